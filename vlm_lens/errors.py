@@ -1,0 +1,29 @@
+"""Errors that a user can mend. The command line prints these without a traceback."""
+
+
+class VLMLensError(Exception):
+    """The base of every error that names its cause and the way out."""
+
+
+class InputError(VLMLensError, ValueError):
+    """A prompt, photo, data set or setting can't be used as given."""
+
+
+class UnsupportedModelError(VLMLensError, ValueError):
+    """No adapter knows this model, or the model lacks what was asked of it."""
+
+
+class SiteError(VLMLensError, ValueError):
+    """A site is unknown, never fired, or can't be used in this way."""
+
+
+class NonFiniteError(VLMLensError, ArithmeticError):
+    """An activation holds NaN or infinity."""
+
+
+class TransportError(VLMLensError, ValueError):
+    """A transport doesn't belong to this model or site, or can't be fitted."""
+
+
+class FileFormatError(VLMLensError, ValueError):
+    """A stored file is missing, damaged, of another kind, or from a newer release."""
