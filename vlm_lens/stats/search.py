@@ -1,0 +1,168 @@
+"""The exact search for each concept's best vocabulary item and threshold, in torch alone.
+
+One float32 matrix product bounds the IoU of every (item, concept) pair (`search_bounds`). Only items
+whose bound could still win are scored again in float64 and sorted (`search_exact`), best bound first.
+The cost is that one product, 2 * patches * vocabulary * d operations, and a little more.
+
+This module travels to remote servers, so it raises built-in errors. `search_api` is the public entry.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from jaxtyping import Float, Real
+from torch import Tensor
+
+from vlm_lens.stats.search_bounds import SAMPLE, Binner, bounds_bytes, torch_bounds
+from vlm_lens.stats.search_exact import Detectors, Leaders, Ranking, tie_margin
+from vlm_lens.stats.search_labels import Labels, float64_device
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+DEFAULT_MEMORY = 2**30
+
+
+def search(
+    features: Float[Tensor, "patch d"],
+    unembedding: Float[Tensor, "vocab d"],
+    labelled: Real[Tensor, "patch concept"],
+    area: Real[Tensor, " patch"],
+    *,
+    top: int = 1,
+    missed: Real[Tensor, " concept"] | None = None,
+    memory: int | None = None,
+    device: torch.device | str | None = None,
+    progress: Callable[[int], object] | None = None,
+    bounds: Callable[[Tensor, Labels, int], Tensor] = torch_bounds,
+) -> Detectors:
+    """See `vlm_lens.stats.best_detectors`. `bounds` may be a faster twin of `torch_bounds`."""
+    _check_shapes(features, unembedding, labelled, area, missed, top)
+    device = float64_device(features.device if device is None else torch.device(device))
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        labels = Labels(labelled, area, missed, device)
+        plan = Plan(labels, features.shape[1], memory)
+        lengths = _lengths(features, "features", plan.exact_block, device)
+        leaders = Leaders(labels, top)
+        if not bool(labels.present.any()):
+            return leaders.detectors()
+        binner = Binner(features, float(lengths.max()), plan.block, device)
+        for first in range(0, len(unembedding), plan.shelf):
+            rows = unembedding[first : first + plan.shelf]
+            _lengths(rows, "unembedding", plan.exact_block, device)
+            bound = labels.total.new_empty(len(rows), len(labels.total))
+            for start in range(0, len(rows), plan.items):
+                chunk = rows[start : start + plan.items]
+                bound[start : start + plan.items] = bounds(binner(chunk), labels, plan.room)
+                if progress is not None:
+                    progress(len(chunk))
+            _settle(features, lengths, rows, first, bound, labels, leaders, plan)
+            del bound
+        return leaders.detectors()
+
+
+class Plan:
+    """Chunk sizes that keep the search's own tensors within `memory` bytes."""
+
+    def __init__(self, labels: Labels, d: int, memory: int | None) -> None:
+        patches, concepts = len(labels.area), len(labels.total)
+        # The labels, with the copies made to order them, and the sort of one item.
+        fixed = 96 * patches + 96 * len(labels.patch) + 64 * concepts
+        binned, exact, bounded = patches + 16 * d + 8 * SAMPLE, 8 * patches + 16 * d, 24 * concepts + 64
+        least = fixed + 4 * max(binned, exact, 2 * bounded, bounds_bytes(labels), 64 * d)
+        memory = max(DEFAULT_MEMORY, 2 * least) if memory is None else int(memory)
+        if memory < least:
+            raise ValueError(
+                f"The search needs at least {least:,} bytes for {patches:,} patches, and memory={memory:,}. "
+                "Raise `memory` (it is in bytes) or use fewer photos."
+            )
+        # Two quarters hold a chunk of items, and one a block of patches or the histograms. The last is
+        # for the bounds and the sample of patches.
+        self.room = (memory - fixed) // 4
+        cpu = labels.area.device.type == "cpu"
+        # On the CPU, larger chunks than these only fall out of the cache.
+        self.items = min(2 * self.room // binned, 1024 if cpu else 16_384)
+        self.block = max(1, min(self.room // (32 * d + 8 * self.items), 2048 if cpu else 65_536))
+        self.exact_items = min(2 * self.room // exact, 128 if cpu else 1024)
+        self.exact_block = max(1, min(self.room // (16 * d + 8 * self.exact_items), 512 if cpu else 65_536))
+        self.shelf = self.room // (2 * bounded)
+
+
+def _settle(
+    features: Float[Tensor, "patch d"],
+    lengths: Float[Tensor, " patch"],
+    rows: Float[Tensor, "item d"],
+    first: int,
+    bound: Float[Tensor, "item concept"],
+    labels: Labels,
+    leaders: Leaders,
+    plan: Plan,
+) -> None:
+    """Sort items until no bound is left that could beat a leader. `rows` start at token `first`."""
+    device = bound.device
+    tokens = torch.arange(first, first + len(rows), device=device)
+    both_wide = features.dtype == rows.dtype == torch.float64
+    eps = torch.finfo(torch.float64 if both_wide else torch.float32).eps
+    while True:
+        bound.masked_fill_(~leaders.beaten_by(bound, tokens[:, None]), 0)
+        best = bound.amax(0)
+        if not bool(best.any()):
+            return
+        # Each concept's best bound counts as 1, so that every concept gets a strong leader early.
+        promise = (bound / best.clamp(min=1e-300)).amax(1)
+        batch = promise.topk(min(plan.exact_items, int(promise.count_nonzero()))).indices
+        vectors = rows[batch.to(rows.device)].to(device).double()
+        scores = _exact_scores(features, vectors, plan.exact_block)
+        for at, item in enumerate(batch.tolist()):
+            concepts = leaders.beaten_by(bound[item], first + item).nonzero()[:, 0].tolist()
+            if concepts:
+                margin = tie_margin(scores[at], lengths * vectors[at].norm(), features.shape[1], eps)
+                ranking = Ranking(scores[at], margin, labels)
+                for concept in concepts:
+                    leaders.add(concept, first + item, *ranking.best(concept))
+                del ranking, margin
+        bound[batch] = 0
+        del scores, vectors
+
+
+def _exact_scores(
+    features: Float[Tensor, "patch d"], vectors: Float[Tensor, "item d"], block: int
+) -> Float[Tensor, "item patch"]:
+    scores = vectors.new_empty(len(vectors), len(features))
+    for start in range(0, len(features), block):
+        part = features[start : start + block].to(vectors.device).double()
+        scores[:, start : start + block] = vectors @ part.T
+    return scores
+
+
+def _lengths(vectors: Float[Tensor, "row d"], name: str, block: int, device: torch.device) -> Tensor:
+    lengths = torch.empty(len(vectors), dtype=torch.float64, device=device)
+    for start in range(0, len(vectors), block):
+        lengths[start : start + block] = vectors[start : start + block].to(device).double().norm(dim=1)
+    if not bool(lengths.isfinite().all()):
+        raise FloatingPointError(
+            f"`{name}` holds NaN or infinity. If the model ran in float16, use bfloat16 or float32."
+        )
+    return lengths
+
+
+def _check_shapes(
+    features: Tensor, unembedding: Tensor, labelled: Tensor, area: Tensor, missed: Tensor | None, top: int
+) -> None:
+    if not (
+        features.ndim == unembedding.ndim == labelled.ndim == 2
+        and features.shape[1] == unembedding.shape[1]
+        and area.shape == labelled.shape[:1] == features.shape[:1]
+        and unembedding.numel() > 0
+    ):
+        raise ValueError(
+            "Expected features [patch, d], unembedding [vocab, d], labelled [patch, concept] and area "
+            f"[patch]; got {[*features.shape]}, {[*unembedding.shape]}, {[*labelled.shape]} and "
+            f"{[*area.shape]}."
+        )
+    if missed is not None and missed.shape != labelled.shape[1:]:
+        raise ValueError(f"Expected missed [concept], here [{labelled.shape[1]}]; got {[*missed.shape]}.")
+    if top < 1:
+        raise ValueError(f"`top` must be 1 or more, not {top}.")

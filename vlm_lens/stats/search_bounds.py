@@ -1,0 +1,92 @@
+"""The search's first stage: an upper bound on the IoU of every item and concept, without sorting.
+
+Each item's scores go into 256 bins. Rounding may put a score in the bin next to its own, so a true
+threshold leaves two adjoining bins in doubt. At best it takes all of their labelled pixels and none of
+their false ones:
+
+    bound = max over b of  labelled(bins >= b) / (concept's pixels + false(bins >= b + 2))
+
+Bin edges decide only how tight the bound is, never whether it holds. This module travels.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor
+
+from vlm_lens.stats.search_labels import Labels
+
+BINS = 256
+SAMPLE = 256
+# In standard deviations from an item's mean score. Detectors live in the upper tail.
+LOWEST, HIGHEST = -3.5, 8.5
+
+
+class Binner:
+    """Scores items on all patches in float32, a block of patches at a time, and keeps only the bins."""
+
+    def __init__(
+        self, features: Float[Tensor, "patch d"], longest: float, block: int, device: torch.device
+    ) -> None:
+        self.features, self.block, self.device = features, block, device
+        # Golden-ratio steps: a fixed stride could land on one grid position of every photo.
+        picks = [int(step * 0.6180339887 % 1 * len(features)) for step in range(min(SAMPLE, block))]
+        # Features no longer than 1 keep every float32 product in range.
+        self.unit = longest or 1.0
+        self.sample = (features[picks].to(device).double() / self.unit).float()
+        self.rounding = _rounding(self.sample)
+
+    def __call__(self, rows: Float[Tensor, "item d"]) -> UInt8[Tensor, "item patch"]:
+        rows = rows.to(self.device, torch.float64, copy=True)
+        rows /= rows.norm(dim=1, keepdim=True).clamp(min=1e-300)
+        spread, mean = torch.std_mean(rows.float() @ self.sample.T, dim=1, correction=0, keepdim=True)
+        width = (spread * ((HIGHEST - LOWEST) / BINS)).clamp(min=2 * self.rounding)
+        offset = -(mean + LOWEST * spread) / width
+        dtype = torch.float32 if 1e-20 < self.unit < 1e20 else torch.float64
+        rows = rows.div_(width.double() * self.unit).to(dtype)
+
+        codes = torch.empty(len(rows), len(self.features), dtype=torch.uint8, device=self.device)
+        for start in range(0, len(self.features), self.block):
+            block = self.features[start : start + self.block].to(self.device).to(dtype)
+            codes[:, start : start + self.block] = (rows @ block.T).add_(offset).clamp_(0, BINS - 1)
+        return codes
+
+
+def _rounding(sample: Float[Tensor, "patch d"]) -> float:
+    """A generous limit on the error of a float32 product of two unit vectors.
+
+    It is measured as well as modelled, because TF32 and the like are far coarser than float32.
+    """
+    few = torch.nn.functional.normalize(sample[:64], dim=1)
+    seen = float(((few @ few.T).double() - few.double() @ few.double().T).abs().max())
+    return max(16 * seen, (4 + 2 * math.sqrt(sample.shape[1])) * torch.finfo(torch.float32).eps)
+
+
+def torch_bounds(
+    codes: UInt8[Tensor, "item patch"], labels: Labels, room: int
+) -> Float[Tensor, "item concept"]:
+    """The bounds on any device, using about `room` bytes."""
+    step = max(1, room // bounds_bytes(labels))
+    if codes.device.type == "cpu":
+        step = min(step, 8)  # stays in the cache
+    return torch.cat([_bounds(part, labels) for part in codes.split(step)])
+
+
+def bounds_bytes(labels: Labels) -> int:
+    """What `torch_bounds` needs for each item."""
+    return 8 * len(labels.area) + 8 * len(labels.patch) + 24 * BINS * (len(labels.total) + 1)
+
+
+def _bounds(codes: UInt8[Tensor, "item patch"], labels: Labels) -> Float[Tensor, "item concept"]:
+    items, concepts = len(codes), len(labels.total)
+    depth = codes.long().neg_().add_(BINS - 1)  # 0 is the highest bin
+    fired = labels.area.new_zeros(items, BINS).scatter_add_(1, depth, labels.area.expand(items, -1))
+    cell = depth.gather(1, labels.patch.expand(items, -1)).add_(labels.concept, alpha=BINS)
+    hit = labels.area.new_zeros(items, concepts * BINS).scatter_add_(1, cell, labels.pixels.expand(items, -1))
+    hit = hit.view(items, concepts, BINS).cumsum_(2)
+    total = labels.total.clamp(min=1e-300)
+    union = (fired.cumsum_(1)[:, None, :-2] - hit[..., :-2]).add_(total[:, None])
+    return torch.maximum(hit[..., 1] / total, hit[..., 2:].div_(union).amax(2))
