@@ -1,0 +1,230 @@
+"""Photos with a concept for each pixel, split into those to fit on and those held out."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from vlm_lens.data.photos import load_photo, pixel_hash
+from vlm_lens.data.places import Place
+from vlm_lens.data.subsets import choose_subset
+from vlm_lens.errors import InputError
+
+VOID = -1
+Mask: TypeAlias = NDArray[np.int32]
+DrawnOn: TypeAlias = Literal["stored", "upright"]
+
+# What each EXIF orientation asks for: whether to mirror, then quarter turns anticlockwise.
+_TURNS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
+
+
+class LabelledPhoto:
+    """A photo and its mask, read from their files only when asked for.
+
+    `drawn_on` says whether the mask of a photo with an EXIF rotation lies on its pixels as stored or
+    as shown. It is consulted only where the mask's size doesn't tell.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        file: Place,
+        read_mask: Callable[[], Mask],
+        concepts: Iterable[int] | None = None,
+        drawn_on: DrawnOn | None = None,
+    ) -> None:
+        if drawn_on not in (None, "stored", "upright"):
+            raise InputError(f'drawn_on is "stored" or "upright", not {drawn_on!r}.')
+        self.id, self.file = id, file
+        self._read_mask, self._drawn_on = read_mask, drawn_on
+        self._concepts = None if concepts is None else frozenset(concepts)
+        self._photo_hash: str | None = None
+        self._mask_hash: str | None = None
+
+    def __repr__(self) -> str:
+        return f"LabelledPhoto({self.id!r})"
+
+    @property
+    def concepts(self) -> frozenset[int]:
+        """The concepts in it: as the JSON lists them where there is one, or else from the mask."""
+        if self._concepts is None:
+            self._concepts = frozenset(np.unique(self._read_mask()).tolist()) - {VOID}
+        return self._concepts
+
+    def image(self) -> Image.Image:
+        """The photo, upright and in RGB."""
+        content = self.file.read()
+        try:
+            return load_photo(content)
+        except InputError as error:
+            raise InputError(f"{self.file}: {error}") from None
+
+    def mask(self) -> Mask:
+        """Each pixel's concept index, -1 where void, as [height, width] of `image()`."""
+        mask = self._read_mask()
+        with open_image(self.file, pixels=False) as photo:
+            # Pillow turns a TIFF as it opens it, and reports the turned size.
+            turn = _TURNS.get(photo.getexif().get(ExifTags.Base.Orientation, 1))
+            sideways = turn is not None and turn[1] % 2 == 1
+            shape = photo.size if sideways and photo.format != "TIFF" else photo.size[::-1]
+        turned = None if turn is None else turned_upright(mask, turn)
+        if turned is not None and turned.shape == shape:
+            if mask.shape == shape and self._drawn_on is None:
+                raise InputError(
+                    f"{self.file} has an EXIF rotation, and its mask fits it either way. Pass "
+                    'drawn_on="upright" if masks were drawn on photos as shown, or drawn_on="stored".'
+                )
+            if mask.shape != shape or self._drawn_on == "stored":
+                return turned
+        if mask.shape != shape:
+            raise InputError(
+                f"The mask of {self.id} is {mask.shape[1]}x{mask.shape[0]}, but {self.file} is "
+                f"{shape[1]}x{shape[0]}. Use the photo at the size that was labelled."
+            )
+        return mask
+
+    def fingerprint(self) -> str:
+        """A hash of the photo's pixels, equal for the same pixels in any file or format."""
+        if self._photo_hash is None:
+            self._photo_hash = pixel_hash(self.image())
+        return self._photo_hash
+
+    def _hashes(self) -> tuple[str, str]:
+        photo_hash = self.fingerprint()
+        if self._mask_hash is None:
+            self._mask_hash = hashlib.sha256(self.mask().astype("<i4").tobytes()).hexdigest()
+        return photo_hash, self._mask_hash
+
+    def _fault(self) -> str | None:
+        try:
+            self._hashes()
+        except InputError as error:
+            return str(error)
+        return None
+
+
+@dataclass(frozen=True, repr=False)
+class LabelledData:
+    """Concept names, and labelled photos to `fit` on and to keep `heldout`.
+
+    `skipped` gives the id and fault of each photo that `validate(skip_unreadable=True)` left out.
+    """
+
+    name: str
+    concepts: tuple[str, ...]
+    fit: Sequence[LabelledPhoto]
+    heldout: Sequence[LabelledPhoto]
+    skipped: Mapping[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        skipped = f", {len(self.skipped):,} skipped" if self.skipped else ""
+        return (
+            f"LabelledData({self.name}: {len(self.concepts):,} concepts, {len(self.fit):,} photos to fit, "
+            f"{len(self.heldout):,} held out{skipped})"
+        )
+
+    def subset(
+        self, fit: int | None = None, heldout: int | None = None, *, seed: int = 0, cover: int = 5
+    ) -> LabelledData:
+        """At most this many photos of each split (None keeps all), chosen by seed and photo id.
+
+        Photos are first chosen so that every concept is in `cover` of them, as far as the size allows, and
+        then at random. With one seed, a smaller subset is part of every larger one.
+        """
+
+        def choose(photos: Sequence[LabelledPhoto], size: int | None) -> Sequence[LabelledPhoto]:
+            if size is None or size >= len(photos):
+                return photos
+            concepts = {photo.id: photo.concepts if cover else frozenset() for photo in photos}
+            chosen = choose_subset(concepts, size, seed, cover)
+            return tuple(photo for photo in photos if photo.id in chosen)
+
+        return replace(self, fit=choose(self.fit, fit), heldout=choose(self.heldout, heldout))
+
+    def validate(self, *, skip_unreadable: bool = False) -> LabelledData:
+        """Read every photo and mask, name the faulty ones, and `check_disjoint`. Take a subset first.
+
+        With `skip_unreadable`, the data that is returned leaves them out and lists them in `skipped`.
+        """
+        photos = [*self.fit, *self.heldout]
+        faults = {photo.id: f"{photo.file} is missing." for photo in photos if not photo.file.is_file()}
+        # Missing photos are reported at once, without waiting for all the others to be decoded.
+        if skip_unreadable or not faults:
+            photos = [photo for photo in photos if photo.id not in faults]
+            with ThreadPoolExecutor(4) as pool:
+                found = pool.map(LabelledPhoto._fault, photos)
+                faults |= {photo.id: fault for photo, fault in zip(photos, found, strict=True) if fault}
+        fit, heldout = (tuple(p for p in split if p.id not in faults) for split in (self.fit, self.heldout))
+        if faults and not (skip_unreadable and fit and heldout):
+            raise InputError(
+                f"{len(faults):,} of {len(self.fit) + len(self.heldout):,} labelled photos can't be used:"
+                f"{_some(list(faults.values()))}\nMend or download them"
+                + (
+                    ": a split has no others."
+                    if skip_unreadable
+                    else ", or skip them with skip_unreadable=True."
+                )
+            )
+        usable = replace(self, fit=fit, heldout=heldout, skipped={**self.skipped, **faults})
+        usable.check_disjoint()
+        return usable
+
+    def check_disjoint(self, transport_fingerprints: Iterable[str] = ()) -> None:
+        """Refuse a held-out photo whose pixels are also a fitting photo's, or were seen by a transport."""
+        seen = dict.fromkeys(transport_fingerprints, "a photo that a transport was fitted on")
+        seen |= {photo.fingerprint(): f"the fitting photo {photo.id}" for photo in self.fit}
+        leaks = [f"{p.id} is {seen[p.fingerprint()]}." for p in self.heldout if p.fingerprint() in seen]
+        if leaks:
+            raise InputError(
+                f"Held-out photos must be new, but by their pixels:{_some(leaks)}\n"
+                "Remove each from one side, or the held-out scores would be too high."
+            )
+
+    def fingerprint(self) -> str:
+        """A hash of the concept names and of every photo's id, pixels and mask, in order."""
+        splits = [[(photo.id, *photo._hashes()) for photo in split] for split in (self.fit, self.heldout)]
+        return hashlib.sha256(json.dumps([self.concepts, splits]).encode()).hexdigest()
+
+
+def open_image(file: Place, *, pixels: bool = True) -> Image.Image:
+    """An image exactly as stored. Without `pixels`, only its header is decoded."""
+    content = file.read()
+    try:
+        image = Image.open(io.BytesIO(content))
+        if pixels:
+            image.load()
+        else:
+            image.getexif()
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"{file} can't be read as an image ({reason}). Replace it.") from None
+    return image
+
+
+def turned_upright(mask: Mask, turn: tuple[int, int]) -> Mask:
+    mirror, quarters = turn
+    return np.ascontiguousarray(np.rot90(mask[:, ::-1] if mirror else mask, quarters))
+
+
+def look_up(values: NDArray[np.integer], concepts: Mapping[int, int]) -> tuple[Mask, list[int]]:
+    """Replace each value with its concept. Also lists the values that occur; unknown ones become void."""
+    # Masks are long runs of one value, so only the runs are looked up.
+    flat = values.ravel()
+    starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+    seen, which = np.unique(flat[starts], return_inverse=True)
+    table = np.array([concepts.get(value, VOID) for value in seen.tolist()], dtype=np.int32)
+    return np.repeat(table[which], np.diff(starts, append=len(flat))).reshape(values.shape), seen.tolist()
+
+
+def _some(lines: list[str], most: int = 5) -> str:
+    more = [f"and {len(lines) - most:,} more."] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in [*lines[:most], *more])

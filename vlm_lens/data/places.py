@@ -1,0 +1,116 @@
+"""Files and folders on disk or inside zips, so that a data set is read as it was downloaded."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+
+from vlm_lens.errors import InputError
+
+DEEPEST = 3
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Place:
+    """`path` on disk, or with `inside`, a name in that zip. A second name is in a zip within the zip."""
+
+    path: Path
+    inside: tuple[str, ...] = ()
+
+    def __truediv__(self, name: str) -> Place:
+        if not self.inside:
+            return Place(self.path / name)
+        return Place(self.path, (*self.inside[:-1], str(PurePosixPath(self.inside[-1], name))))
+
+    def __str__(self) -> str:
+        return "/".join([str(self.path), *filter(None, self.inside)])
+
+    def is_file(self) -> bool:
+        return self.inside[-1] in self._zip().NameToInfo if self.inside else self.path.is_file()
+
+    def read(self) -> bytes:
+        if not self.is_file():
+            raise InputError(f"{self} is missing.")
+        try:
+            return self._zip().read(self.inside[-1]) if self.inside else self.path.read_bytes()
+        except _DAMAGE as error:
+            raise InputError(f"{self} can't be read ({error}). Replace it.") from None
+
+    def _zip(self) -> zipfile.ZipFile:
+        # A forked process must not share a file position with its parent.
+        return _open(self.path, self.inside[:-1], os.getpid(), self.path.stat().st_mtime_ns)
+
+
+def folder_at(root: str | os.PathLike[str]) -> Path:
+    path = Path(root).expanduser().absolute()
+    if not path.exists():
+        raise InputError(f"No such folder: {path}. Check the path.")
+    return path
+
+
+def find(root: Path, name: str) -> Place | None:
+    """The nearest file or folder called `name` under `root`. Zips are tried only if it isn't unpacked."""
+    if root.is_file():
+        return _find_zipped(Place(root, ("",)), name)
+    zips, queue = [], deque([(root, 1)])
+    while queue:
+        folder, depth = queue.popleft()
+        if (found := folder / name).exists():
+            # Some unzippers wrap train2017/ in another train2017/.
+            return Place(found / name if (found / name).is_dir() else found)
+        for path in _children(folder):
+            if path.suffix.lower() == ".zip":
+                zips.append(path)
+            elif depth < DEEPEST:
+                queue.append((path, depth + 1))
+    # Listing a zip of 118,000 photos takes a second, so try the likely ones first.
+    for path in sorted(zips, key=lambda path: (path.stem != name, path.stat().st_size)):
+        if (zipped := _find_zipped(Place(path, ("",)), name)) is not None:
+            return zipped
+    return None
+
+
+def _children(folder: Path) -> list[Path]:
+    """Its visible folders and zips."""
+    try:
+        with os.scandir(folder) as entries:
+            names = [entry.name for entry in entries if entry.is_dir() or entry.name.lower().endswith(".zip")]
+    except PermissionError:
+        return []
+    return [folder / name for name in sorted(names) if not name.startswith((".", "__MACOSX"))]
+
+
+def _find_zipped(top: Place, name: str) -> Place | None:
+    for member in top._zip().namelist():
+        parts = member.split("/") if name in member else []
+        if name in parts and parts[0] != "__MACOSX":
+            return top / "/".join(parts[: parts.index(name) + 1])
+        if parts[-1:] == [f"{name}.zip"]:
+            return _find_zipped(Place(top.path, (*top.inside[:-1], member, "")), name)
+    # A zip called train2017.zip may hold the photos themselves, with no folder.
+    return top if Path(str(top)).stem == name else None
+
+
+@lru_cache(maxsize=16)
+def _open(path: Path, nested: tuple[str, ...], process: int, modified: int) -> zipfile.ZipFile:
+    try:
+        if not nested:
+            return zipfile.ZipFile(path)
+        # Seeking in a compressed member starts again from its first byte, so unpack it once.
+        copy = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the zip that reads it)
+        with _open(path, nested[:-1], process, modified).open(nested[-1]) as member:
+            shutil.copyfileobj(member, copy)
+        copy.flush()
+        return zipfile.ZipFile(copy)
+    except _DAMAGE as error:
+        raise InputError(
+            f"{Place(path, nested)} can't be opened as a zip ({error}). Download it again, or unpack it."
+        ) from None
