@@ -81,8 +81,8 @@ def _first_cells(boxes: NDArray[np.float64], height: int, width: int, *, stride:
 
     # Paint on the coarse grid that the edges cut, largest box first, then stretch it to pixels.
     xs, ys = np.union1d(edges[:, 0::2], [0, width]), np.union1d(edges[:, 1::2], [0, height])
-    columns, rows = np.searchsorted(xs, edges[:, 0::2]).tolist(), np.searchsorted(ys, edges[:, 1::2]).tolist()
+    columns, rows = np.searchsorted(xs, edges.T[0::2]).tolist(), np.searchsorted(ys, edges.T[1::2]).tolist()
     owner = np.full((len(ys) - 1, len(xs) - 1), len(boxes), dtype=np.int64)
-    for box, (left, right), (top, bottom) in zip(placed.tolist(), columns, rows, strict=True):
+    for box, left, right, top, bottom in zip(placed.tolist(), *columns, *rows, strict=True):
         owner[top:bottom, left:right] = box
     return (owner * stride + 1).repeat(np.diff(xs), axis=1).repeat(np.diff(ys), axis=0)

@@ -19,7 +19,7 @@ BLOCK = 2048
 def detector_fires(
     features: Float[Tensor, "patch d"], rows: Float[Tensor, "concept d"], threshold: Float[Tensor, " concept"]
 ) -> Bool[Tensor, "patch concept"]:
-    """Where each detector fires, scored in float64 as the search scored it. `rows` is `unembedding[token]`."""
+    """Where each detector fires, in float64 as in the search. `rows` is `unembedding[token]`."""
     device = float64_device(features.device)
     rows, threshold = rows.detach().to(device).double(), threshold.to(device)
     fires = torch.empty(len(features), len(rows), dtype=torch.bool, device=device)
