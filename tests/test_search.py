@@ -14,10 +14,11 @@ from torch.testing import assert_close
 from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.stats.search import search
 from vlm_lens.stats.search_api import best_detectors
-from vlm_lens.stats.search_bounds import Binner, torch_bounds
+from vlm_lens.stats.search_bounds import Binner
 from vlm_lens.stats.search_counts import add_counts, count_scores, detector_counts
-from vlm_lens.stats.search_fused import fused_bounds
+from vlm_lens.stats.search_fused import FusedLoops
 from vlm_lens.stats.search_labels import Labels
+from vlm_lens.stats.search_loops import TorchLoops
 from vlm_lens.stats.search_pool import (
     choose_pool,
     merge_moments,
@@ -172,9 +173,11 @@ def test_crowded_scores_still_have_thresholds():
 def test_bounds_hold_agree_and_prune():
     features, unembedding, labelled, area = make(5, patches=600, vocab=40)
     labels = Labels(labelled, area, None, features.device)
-    codes = Binner(features, float(features.norm(dim=1).max()), 256, features.device)(unembedding)
-    bounds = torch_bounds(codes, labels, 10**6)
-    assert_same(fused_bounds(codes, labels, 10**6), bounds)
+    binner = Binner(features, float(features.norm(dim=1).max()), 256, features.device)
+    codes = binner(unembedding, TorchLoops())
+    bounds = TorchLoops().bounds(codes, labels, 10**6)
+    assert_same(binner(unembedding, FusedLoops()), codes)
+    assert_same(FusedLoops().bounds(codes, labels, 10**6), bounds)
     token, _, iou = brute_force(features, unembedding, labelled, area, top=40)
     ranked = bounds.T[:4].gather(1, token[:4])
     assert (ranked >= iou[:4]).all()

@@ -15,9 +15,10 @@ import torch
 from jaxtyping import Float, Real
 from torch import Tensor
 
-from vlm_lens.stats.search_bounds import SAMPLE, Binner, bounds_bytes, torch_bounds
+from vlm_lens.stats.search_bounds import SAMPLE, Binner
 from vlm_lens.stats.search_exact import Detectors, Leaders, Ranking, tie_margin
 from vlm_lens.stats.search_labels import Labels, float64_device
+from vlm_lens.stats.search_loops import TorchLoops, bounds_bytes
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -36,11 +37,12 @@ def search(
     memory: int | None = None,
     device: torch.device | str | None = None,
     progress: Callable[[int], object] | None = None,
-    bounds: Callable[[Tensor, Labels, int], Tensor] = torch_bounds,
+    loops: TorchLoops | None = None,
 ) -> Detectors:
-    """See `vlm_lens.stats.best_detectors`. `bounds` may be a faster twin of `torch_bounds`."""
+    """See `vlm_lens.stats.best_detectors`. `loops` may be a faster twin of `TorchLoops`."""
     _check_shapes(features, unembedding, labelled, area, missed, top)
     device = float64_device(features.device if device is None else torch.device(device))
+    loops = loops or TorchLoops()
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         labels = Labels(labelled, area, missed, device)
         plan = Plan(labels, features.shape[1], memory)
@@ -55,10 +57,10 @@ def search(
             bound = labels.total.new_empty(len(rows), len(labels.total))
             for start in range(0, len(rows), plan.items):
                 chunk = rows[start : start + plan.items]
-                bound[start : start + plan.items] = bounds(binner(chunk), labels, plan.room)
+                bound[start : start + plan.items] = loops.bounds(binner(chunk, loops), labels, plan.room)
                 if progress is not None:
                     progress(len(chunk))
-            _settle(features, lengths, rows, first, bound, labels, leaders, plan)
+            _settle(features, lengths, rows, first, bound, labels, leaders, plan, loops)
             del bound
         return leaders.detectors()
 
@@ -70,7 +72,7 @@ class Plan:
         patches, concepts = len(labels.area), len(labels.total)
         # The labels, with the copies made to order them, and the sort of one item.
         fixed = 96 * patches + 96 * len(labels.patch) + 64 * concepts
-        binned, exact, bounded = patches + 16 * d + 8 * SAMPLE, 8 * patches + 16 * d, 24 * concepts + 64
+        binned, exact, bounded = patches + 16 * d + 8 * SAMPLE, 8 * patches + 16 * d, 28 * concepts + 64
         least = fixed + 4 * max(binned, exact, 2 * bounded, bounds_bytes(labels), 64 * d)
         memory = max(DEFAULT_MEMORY, 2 * least) if memory is None else int(memory)
         if memory < least:
@@ -99,6 +101,7 @@ def _settle(
     labels: Labels,
     leaders: Leaders,
     plan: Plan,
+    loops: TorchLoops,
 ) -> None:
     """Sort items until no bound is left that could beat a leader. `rows` start at token `first`."""
     device = bound.device
@@ -106,24 +109,24 @@ def _settle(
     both_wide = features.dtype == rows.dtype == torch.float64
     eps = torch.finfo(torch.float64 if both_wide else torch.float32).eps
     while True:
-        bound.masked_fill_(~leaders.beaten_by(bound, tokens[:, None]), 0)
-        best = bound.amax(0)
-        if not bool(best.any()):
+        open_pairs = leaders.beaten_by(bound, tokens[:, None])
+        alive = open_pairs.any(1)
+        bound, tokens = bound.masked_fill_(~open_pairs, -1)[alive], tokens[alive]
+        if not len(tokens):
             return
         # Each concept's best bound counts as 1, so that every concept gets a strong leader early.
-        promise = (bound / best.clamp(min=1e-300)).amax(1)
-        batch = promise.topk(min(plan.exact_items, int(promise.count_nonzero()))).indices
-        vectors = rows[batch.to(rows.device)].to(device).double()
+        promise = (bound / bound.amax(0).clamp(min=1e-300)).amax(1)
+        batch = promise.topk(min(plan.exact_items, len(tokens))).indices
+        vectors = rows[(tokens[batch] - first).to(rows.device)].to(device).double()
         scores = _exact_scores(features, vectors, plan.exact_block)
-        for at, item in enumerate(batch.tolist()):
-            concepts = leaders.beaten_by(bound[item], first + item).nonzero()[:, 0].tolist()
-            if concepts:
+        for at, (item, token) in enumerate(zip(batch.tolist(), tokens[batch].tolist(), strict=True)):
+            if concepts := leaders.beaten_by(bound[item], token).nonzero()[:, 0].tolist():
                 margin = tie_margin(scores[at], lengths * vectors[at].norm(), features.shape[1], eps)
-                ranking = Ranking(scores[at], margin, labels)
+                ranking = Ranking(scores[at], loops.descending(scores[at]), margin, labels)
                 for concept in concepts:
-                    leaders.add(concept, first + item, *ranking.best(concept))
+                    leaders.add(concept, token, *ranking.best(concept))
                 del ranking, margin
-        bound[batch] = 0
+        bound[batch] = -1
         del scores, vectors
 
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.stats.search import search
-from vlm_lens.stats.search_bounds import torch_bounds
 from vlm_lens.stats.search_exact import Detectors
 from vlm_lens.stats.search_labels import float64_device
 
@@ -45,11 +44,11 @@ def best_detectors(
         progress: Called with the number of items in each finished chunk, as tqdm's `update` is.
     """
     features, unembedding, labelled, area = map(torch.as_tensor, (features, unembedding, labelled, area))
-    bounds = torch_bounds
+    loops = None
     if float64_device(features.device if device is None else torch.device(device)).type == "cpu":
-        from vlm_lens.stats.search_fused import fused_bounds
+        from vlm_lens.stats.search_fused import FusedLoops
 
-        bounds = fused_bounds
+        loops = FusedLoops()
     try:
         return search(
             features,
@@ -61,7 +60,7 @@ def best_detectors(
             memory=memory,
             device=device,
             progress=progress,
-            bounds=bounds,
+            loops=loops,
         )
     except FloatingPointError as error:
         raise NonFiniteError(str(error)) from None

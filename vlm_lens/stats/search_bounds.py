@@ -17,9 +17,8 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
-from vlm_lens.stats.search_labels import Labels
+from vlm_lens.stats.search_loops import BINS, TorchLoops
 
-BINS = 256
 SAMPLE = 256
 # In standard deviations from an item's mean score. Detectors live in the upper tail.
 LOWEST, HIGHEST = -3.5, 8.5
@@ -39,7 +38,7 @@ class Binner:
         self.sample = (features[picks].to(device).double() / self.unit).float()
         self.rounding = _rounding(self.sample)
 
-    def __call__(self, rows: Float[Tensor, "item d"]) -> UInt8[Tensor, "item patch"]:
+    def __call__(self, rows: Float[Tensor, "item d"], loops: TorchLoops) -> UInt8[Tensor, "item patch"]:
         rows = rows.to(self.device, torch.float64, copy=True)
         rows /= rows.norm(dim=1, keepdim=True).clamp(min=1e-300)
         spread, mean = torch.std_mean(rows.float() @ self.sample.T, dim=1, correction=0, keepdim=True)
@@ -51,7 +50,7 @@ class Binner:
         codes = torch.empty(len(rows), len(self.features), dtype=torch.uint8, device=self.device)
         for start in range(0, len(self.features), self.block):
             block = self.features[start : start + self.block].to(self.device).to(dtype)
-            codes[:, start : start + self.block] = (rows @ block.T).add_(offset).clamp_(0, BINS - 1)
+            loops.quantise(rows @ block.T, offset, codes, start)
         return codes
 
 
@@ -63,30 +62,3 @@ def _rounding(sample: Float[Tensor, "patch d"]) -> float:
     few = torch.nn.functional.normalize(sample[:64], dim=1)
     seen = float(((few @ few.T).double() - few.double() @ few.double().T).abs().max())
     return max(16 * seen, (4 + 2 * math.sqrt(sample.shape[1])) * torch.finfo(torch.float32).eps)
-
-
-def torch_bounds(
-    codes: UInt8[Tensor, "item patch"], labels: Labels, room: int
-) -> Float[Tensor, "item concept"]:
-    """The bounds on any device, using about `room` bytes."""
-    step = max(1, room // bounds_bytes(labels))
-    if codes.device.type == "cpu":
-        step = min(step, 8)  # stays in the cache
-    return torch.cat([_bounds(part, labels) for part in codes.split(step)])
-
-
-def bounds_bytes(labels: Labels) -> int:
-    """What `torch_bounds` needs for each item."""
-    return 8 * len(labels.area) + 8 * len(labels.patch) + 24 * BINS * (len(labels.total) + 1)
-
-
-def _bounds(codes: UInt8[Tensor, "item patch"], labels: Labels) -> Float[Tensor, "item concept"]:
-    items, concepts = len(codes), len(labels.total)
-    depth = codes.long().neg_().add_(BINS - 1)  # 0 is the highest bin
-    fired = labels.area.new_zeros(items, BINS).scatter_add_(1, depth, labels.area.expand(items, -1))
-    cell = depth.gather(1, labels.patch.expand(items, -1)).add_(labels.concept, alpha=BINS)
-    hit = labels.area.new_zeros(items, concepts * BINS).scatter_add_(1, cell, labels.pixels.expand(items, -1))
-    hit = hit.view(items, concepts, BINS).cumsum_(2)
-    total = labels.total.clamp(min=1e-300)
-    union = (fired.cumsum_(1)[:, None, :-2] - hit[..., :-2]).add_(total[:, None])
-    return torch.maximum(hit[..., 1] / total, hit[..., 2:].div_(union).amax(2))

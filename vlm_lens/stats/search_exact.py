@@ -79,10 +79,13 @@ class Ranking:
     """One item's patches from the highest score down, in groups that no threshold may split."""
 
     def __init__(
-        self, scores: Float[Tensor, " patch"], margin: Float[Tensor, " patch"], labels: Labels
+        self,
+        scores: Float[Tensor, " patch"],
+        order: Int[Tensor, " patch"],
+        margin: Float[Tensor, " patch"],
+        labels: Labels,
     ) -> None:
         self.labels = labels
-        order = _descending(scores)
         self.scores, margin = scores.gather(0, order), margin.gather(0, order)
         apart = self.scores[:-1] - self.scores[1:] > torch.maximum(margin[:-1], margin[1:])
         # For each group, the rank of its lowest score and the pixels fired down to there.
@@ -101,7 +104,3 @@ class Ranking:
         last = int(self.last[group[at]])
         pair = self.scores[last : last + 2].tolist()
         return (sum(pair) / 2 if len(pair) == 2 else -math.inf), float(iou)
-
-
-def _descending(scores: Float[Tensor, " patch"]) -> Int[Tensor, " patch"]:
-    return scores.argsort(descending=True)
