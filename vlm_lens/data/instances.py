@@ -67,7 +67,7 @@ def coco_instances(
                 )
             files[kind] = CocoFile(place)
         found.append(_split(folder, split, files, concepts, drawn_on))
-    return LabelledData(f"COCO {' and '.join(sorted(wanted))}", tuple(concepts.names), *found)
+    return LabelledData(f"COCO {' and '.join(sorted(wanted))}", tuple(concepts.names), found[0], found[1])
 
 
 def _split(

@@ -12,7 +12,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.places import Place
@@ -205,7 +205,7 @@ def open_image(file: Place, *, pixels: bool = True) -> Image.Image:
         else:
             image.getexif()
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"{file} can't be read as an image ({reason}). Replace it.") from None
     return image
 

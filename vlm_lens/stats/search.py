@@ -54,12 +54,7 @@ def search(
         for first in range(0, len(unembedding), plan.shelf):
             rows = unembedding[first : first + plan.shelf]
             _lengths(rows, "unembedding", plan.exact_block, device)
-            bound = labels.total.new_empty(len(rows), len(labels.total))
-            for start in range(0, len(rows), plan.items):
-                chunk = rows[start : start + plan.items]
-                bound[start : start + plan.items] = loops.bounds(binner(chunk, loops), labels, plan.room)
-                if progress is not None:
-                    progress(len(chunk))
+            bound = _bound(rows, binner, labels, plan, loops, progress)
             _settle(features, lengths, rows, first, bound, labels, leaders, plan, loops)
             del bound
         return leaders.detectors()
@@ -90,6 +85,25 @@ class Plan:
         self.exact_items = min(2 * self.room // exact, 128 if cpu else 1024)
         self.exact_block = max(1, min(self.room // (16 * d + 8 * self.exact_items), 512 if cpu else 65_536))
         self.shelf = self.room // (2 * bounded)
+
+
+def _bound(
+    rows: Float[Tensor, "item d"],
+    binner: Binner,
+    labels: Labels,
+    plan: Plan,
+    loops: TorchLoops,
+    progress: Callable[[int], object] | None,
+) -> Float[Tensor, "item concept"]:
+    bound = labels.total.new_empty(len(rows), len(labels.total))
+    buffer = labels.area.new_empty(min(plan.items, len(rows)), len(labels.area), dtype=torch.uint8)
+    for start in range(0, len(rows), plan.items):
+        chunk = rows[start : start + plan.items]
+        binner(chunk, buffer[: len(chunk)], loops)
+        bound[start : start + plan.items] = loops.bounds(buffer[: len(chunk)], labels, plan.room)
+        if progress is not None:
+            progress(len(chunk))
+    return bound
 
 
 def _settle(

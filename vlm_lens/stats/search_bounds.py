@@ -25,7 +25,7 @@ LOWEST, HIGHEST = -3.5, 8.5
 
 
 class Binner:
-    """Scores items on all patches in float32, a block of patches at a time, and keeps only the bins."""
+    """Scores items on all patches in float32, a block of patches at a time, and writes their bins to `codes`."""
 
     def __init__(
         self, features: Float[Tensor, "patch d"], longest: float, block: int, device: torch.device
@@ -38,7 +38,9 @@ class Binner:
         self.sample = (features[picks].to(device).double() / self.unit).float()
         self.rounding = _rounding(self.sample)
 
-    def __call__(self, rows: Float[Tensor, "item d"], loops: TorchLoops) -> UInt8[Tensor, "item patch"]:
+    def __call__(
+        self, rows: Float[Tensor, "item d"], codes: UInt8[Tensor, "item patch"], loops: TorchLoops
+    ) -> None:
         rows = rows.to(self.device, torch.float64, copy=True)
         rows /= rows.norm(dim=1, keepdim=True).clamp(min=1e-300)
         spread, mean = torch.std_mean(rows.float() @ self.sample.T, dim=1, correction=0, keepdim=True)
@@ -47,11 +49,11 @@ class Binner:
         dtype = torch.float32 if 1e-20 < self.unit < 1e20 else torch.float64
         rows = rows.div_(width.double() * self.unit).to(dtype)
 
-        codes = torch.empty(len(rows), len(self.features), dtype=torch.uint8, device=self.device)
+        buffer = rows.new_empty(len(rows) * min(self.block, len(self.features)))
         for start in range(0, len(self.features), self.block):
             block = self.features[start : start + self.block].to(self.device).to(dtype)
-            loops.quantise(rows @ block.T, offset, codes, start)
-        return codes
+            scores = buffer[: len(rows) * len(block)].view(len(rows), len(block))
+            loops.quantise(torch.mm(rows, block.T, out=scores), offset, codes, start)
 
 
 def _rounding(sample: Float[Tensor, "patch d"]) -> float:

@@ -1,0 +1,170 @@
+"""The exact search against its bare matrix product, against sorting every item, and as photos grow.
+
+    python benchmarks/search.py [narrow] [wide] [growth] [torch] [huge] [--inputs FILE]
+
+FILE is a safetensors file with `features`, `unembedding`, `labelled` and `area`. It replaces the made-up
+inputs of the `narrow` and `torch` cases. Exits with 1 if a target is missed.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from vlm_lens.stats.search import search
+from vlm_lens.stats.search_api import best_detectors
+
+CONCEPTS, PATCHES, PIXELS, LATENT = 133, 64, 4800, 192
+MIB = 2**20
+
+
+def make_inputs(photos, vocab, d):
+    """Like COCO through a small model: a few concepts a photo, most of them rare, and a weak signal.
+
+    Patches of a photo resemble each other, and features and items both have a decaying spectrum and
+    a large mean. Easier inputs, with one clear winner a concept, would flatter the pruning.
+    """
+    torch.manual_seed(0)
+    basis = torch.randn(LATENT, d) * torch.arange(1, LATENT + 1)[:, None] ** -0.35
+    meaning, centre = torch.randn(CONCEPTS, LATENT), torch.randn(LATENT)
+    unembedding = (torch.randn(vocab, LATENT) + torch.randn(LATENT)) @ basis + torch.randn(vocab, d)
+    frequency = 1 / torch.arange(3.0, CONCEPTS + 3)
+    features, labelled = torch.empty(photos, PATCHES, d), []
+    for photo in features:
+        present = torch.multinomial(frequency, 7)
+        # Smooth random fields: at each of 32 by 32 places, the highest one gives the concept.
+        fields = torch.nn.functional.interpolate(torch.randn(1, 8, 4, 4), size=32, mode="bicubic")[0]
+        winner = (fields + 0.7 * torch.randn(8, 1, 1)).argmax(0).view(8, 4, 8, 4).transpose(1, 2)
+        share = torch.zeros(PATCHES, CONCEPTS)
+        share[:, present] = torch.nn.functional.one_hot(winner.reshape(PATCHES, 16), 8).float().mean(1)[:, :7]
+        latent = centre + share @ meaning + 0.5 * torch.randn(LATENT) + 0.7 * torch.randn(PATCHES, LATENT)
+        photo.copy_(latent @ basis + 0.3 * torch.randn(PATCHES, d))
+        labelled.append((share * PIXELS).to_sparse())
+    area = torch.full((photos * PATCHES,), PIXELS)
+    return features.flatten(0, 1), unembedding, torch.cat(labelled).coalesce(), area
+
+
+def seconds(function, *arguments, **options):
+    start = time.perf_counter()
+    function(*arguments, **options)
+    return time.perf_counter() - start
+
+
+def bare_product(features, unembedding, *_):
+    out = torch.empty(1024 * 2048)
+    for rows in unembedding.split(1024):
+        for block in features.split(2048):
+            torch.mm(rows, block.T, out=out[: len(rows) * len(block)].view(len(rows), -1))
+
+
+def sort_every_item(features, unembedding, labelled, area):
+    """The obvious search: sort each item, take running sums, and cut between unequal scores."""
+    total = labelled.sum(1, keepdim=True)
+    best = torch.zeros(len(labelled), dtype=labelled.dtype)
+    for scores in unembedding @ features.T:
+        scores, order = scores.sort(descending=True)
+        hit = labelled.index_select(1, order).cumsum_(1)
+        iou = hit.div_((area[order].cumsum(0) - hit).add_(total))
+        iou[:, (scores[:-1] == scores[1:]).nonzero()[:, 0]] = 0
+        best = torch.maximum(best, iou.amax(1))
+    return best
+
+
+def report(name, value, *, most=None, least=None):
+    met = (most is None or value <= most) and (least is None or value >= least)
+    target = f"at most {most}" if most else f"at least {least}" if least else "no target"
+    print(f"  {name:<44}{value:8.2f}   {target}{'' if met else ': MISSED'}", flush=True)
+    return met
+
+
+def speed(inputs, most, find=best_detectors):
+    features, unembedding, labelled, area = inputs
+    print(f"{len(features):,} patches, {len(unembedding):,} items, width {features.shape[1]:,}")
+    find(features, unembedding[:8], labelled, area)  # compiles the loops
+    half = len(unembedding) // 2
+    # Half of the product on each side of the search, so that a drifting clock speed cancels.
+    product = seconds(bare_product, features, unembedding[:half])
+    taken = seconds(find, *inputs)
+    product += seconds(bare_product, features, unembedding[half:])
+    report("seconds", taken)
+    met = report("times the bare product", taken / product, most=most)
+    dense = labelled.to_dense().T.double().contiguous()  # float32 can't count this many pixels
+    sorting = seconds(sort_every_item, features, unembedding[:128], dense, area) * len(unembedding) / 128
+    least = 50 if most == 2 else None
+    return report("times faster than sorting (from 128 items)", sorting / taken, least=least) and met
+
+
+def time_and_memory(photos, vocab, d, memory):
+    """Seconds, and the most that the process grew by, in MiB."""
+    inputs = make_inputs(photos, vocab, d)
+    best_detectors(*make_inputs(4, 64, d))
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.01):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    taken = seconds(best_detectors, *inputs, memory=memory * MIB)
+    done.set()
+    return taken, (max(sizes) - sizes[0]) / MIB
+
+
+def in_fresh_process(*arguments):
+    """Memory freed by an earlier case would hide this one's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(time_and_memory, *arguments).result()
+
+
+def growth():
+    print("200 and 2,000 photos, 8,192 items, width 576, memory 256 MiB")
+    (short, small), (long, large) = (in_fresh_process(photos, 8192, 576, 256) for photos in (200, 2000))
+    met = [report("times as long", long / short, most=11), report("MiB for 200", small, most=256)]
+    return all([*met, report("MiB for 2,000", large, most=256)])
+
+
+def huge():
+    print("1,280,000 patches, 512 items, width 64, memory 768 MiB")
+    return report("MiB", in_fresh_process(20_000, 512, 64, 768)[1], most=768)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=["narrow", "wide", "growth"])
+    parser.add_argument("--inputs")
+    options = parser.parse_args()
+
+    def narrow():
+        if options.inputs is None:
+            return make_inputs(200, 49_280, 576)
+        tensors = load_file(options.inputs)
+        return (
+            tensors["features"].float(),
+            tensors["unembedding"].float(),
+            tensors["labelled"],
+            tensors["area"],
+        )
+
+    cases = {
+        "narrow": lambda: speed(narrow(), most=2),
+        "wide": lambda: speed(make_inputs(100, 16_384, 5376), most=1.3),
+        "torch": lambda: speed(narrow(), most=None, find=search),
+        "growth": growth,
+        "huge": huge,
+    }
+    if unknown := set(options.cases) - set(cases):
+        parser.error(f"unknown case {unknown.pop()}; choose from {', '.join(cases)}")
+    print(f"{torch.get_num_threads()} threads")
+    met = [cases[case]() for case in options.cases]
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()
