@@ -1,0 +1,33 @@
+"""Look inside vision-language models: `import vlm_lens as vl`."""
+
+from vlm_lens._lazy import exports
+
+__version__ = "0.1.0"
+
+__getattr__, __dir__, __all__ = exports(
+    __name__,
+    {
+        "load": "hooks.loading",
+        "wrap": "hooks.loading",
+        "HookedVLM": "hooks.model",
+        "probe": "hooks.decorators",
+        "edit": "hooks.decorators",
+        "Probe": "hooks.decorators",
+        "Edit": "hooks.decorators",
+        "Context": "hooks.context",
+        "Sample": "data.samples",
+        "Batch": "adapters.batch",
+        "ROLES": "adapters.tokens",
+        "Adapter": "adapters.base",
+        "register_adapter": "adapters.registry",
+        "Result": "results.result",
+        "Results": "results.collection",
+        "load_results": "results.collection",
+        "VLMLensError": "errors",
+        "data": "",
+        "errors": "",
+        "probes": "",
+        "stats": "",
+        "testing": "",
+    },
+)

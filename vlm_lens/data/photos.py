@@ -51,7 +51,9 @@ def pixel_hash(photo: Image.Image) -> str:
 def _read(source: str | os.PathLike[str] | bytes) -> Image.Image:
     name = "The photo's bytes" if isinstance(source, bytes) else str(source)
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()) as file:
+        with Image.open(
+            io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
+        ) as file:
             return _to_rgb(file)
     except FileNotFoundError:
         hint = "Download it first: URLs aren't fetched." if "://" in name else "Check the path."

@@ -101,7 +101,9 @@ def _text(value: Any) -> str | None:
 
 def _is_plain(value: Any) -> bool:
     """Other image columns, say, would bloat remote jobs."""
-    return value is None or isinstance(value, str | int | float | list | tuple | dict) or hasattr(value, "shape")
+    return (
+        value is None or isinstance(value, str | int | float | list | tuple | dict) or hasattr(value, "shape")
+    )
 
 
 def _with_prompt(sample: Sample, prompt: Prompt | None) -> Sample:

@@ -1,0 +1,84 @@
+"""Prepared samples, padded on the left into the tensors that the model takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from PIL import Image
+from torch import Tensor
+
+from vlm_lens.adapters.sites import Sites
+from vlm_lens.adapters.tokens import Patches, Tokens, role_mask
+from vlm_lens.errors import SiteError
+
+
+@dataclass
+class Prepared:
+    """One sample as the processor gave it."""
+
+    inputs: dict[str, Any]
+    tokens: Tokens
+    photos: list[Image.Image]
+    text: str
+
+
+@dataclass(repr=False)
+class Batch:
+    """`inputs` is what the Hugging Face model takes; the rest says what each token is."""
+
+    inputs: dict[str, Any]
+    prepared: list[Prepared]
+    sites: Sites
+    head: Any = None  # lets hooks made from this batch unembed
+
+    def __len__(self) -> int:
+        return len(self.prepared)
+
+    @property
+    def samples(self) -> list[Tokens]:
+        return [item.tokens for item in self.prepared]
+
+    @property
+    def photos(self) -> list[list[Image.Image]]:
+        return [item.photos for item in self.prepared]
+
+    @property
+    def roles(self) -> Int[Tensor, "batch pos"]:
+        """Indices into `vl.ROLES`, and -1 on padding."""
+        return pad_and_join([sample.roles[None] for sample in self.samples], left=True, value=-1)
+
+    def mask(self, *roles: str) -> Bool[Tensor, "batch pos"]:
+        """Where the tokens of these roles are, for indexing a cached activation."""
+        return role_mask(self.roles, roles)
+
+    def patches(self, site: str) -> list[Patches]:
+        """Per sample, the visual tokens at a site, in that site's own order."""
+        space = self.sites[site].space
+        if space != "sequence":
+            return [sample.patches.get(space, Patches(0)) for sample in self.samples]
+        if any(sample.sizes and not role_mask(sample.roles, ["image"]).any() for sample in self.samples):
+            raise SiteError(f"{site} holds only text in this model. Its visual tokens are at hook_visual.")
+        return [sample.patches[space][role_mask(sample.roles, ["image"])] for sample in self.samples]
+
+    def boxes(self, site: str) -> list[Float[Tensor, "token 4"]]:
+        """Per sample, x0, y0, x1, y1 of each visual token in its photo's pixels; NaN if it has no place."""
+        return [patches.boxes for patches in self.patches(site)]
+
+    def __repr__(self) -> str:
+        photos = sum(len(item.photos) for item in self.prepared)
+        return f"Batch({len(self)} sample(s), {photos} photo(s), {self.roles.shape[1]} positions)"
+
+
+def pad_and_join(tensors: list[Tensor], left: bool = False, value: int = 0) -> Tensor:
+    """Concatenate on the first axis, padding the others at their ends, or the second at its start."""
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    padded = []
+    for tensor in tensors:
+        gaps = [(0, full - size) for full, size in zip(shape, tensor.shape[1:], strict=True)]
+        if left:
+            gaps[0] = (gaps[0][1], 0)
+        padded.append(torch.nn.functional.pad(tensor, [n for gap in gaps[::-1] for n in gap], value=value))
+    return torch.cat(padded)

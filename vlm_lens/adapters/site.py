@@ -1,0 +1,65 @@
+"""Where one activation lives in a model. Travels to NDIF."""
+
+from __future__ import annotations
+
+
+class Site:
+    """A named activation, described as data so that both runners can reach it.
+
+    module    path from the Hugging Face model
+    side      "input" or "output" of that module, or "attention" for what its attention function sees
+    space     which tokens lie along it: "sequence" (the language model's positions), "visual" (the visual
+              tokens that the language model gets), "tower", "projector", or an adapter's own
+    width     the size of the last axis
+    argument  for inputs: the keyword to look for, before falling back on the first positional argument;
+              for attention: "query", "key" or "pattern"
+    heads     the last axis is shown as [head, width]
+    gather    shown as [batch, visual token, d], picked from an activation in this space
+    since     shown less the value at this earlier site: an update that no module returns
+    in_place  edits overwrite the tensor, because the block holds it too, as its residual
+    keys      for patterns: the space of the key axis
+    """
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        side: str,
+        space: str,
+        width: int | None,
+        layer: int | None = None,
+        *,
+        argument: str = "hidden_states",
+        heads: bool = False,
+        gather: str | None = None,
+        since: str | None = None,
+        in_place: bool = False,
+        keys: str | None = None,
+        writable: bool = True,
+    ) -> None:
+        self.name, self.module, self.side, self.space = name, module, side, space
+        self.width, self.layer, self.argument, self.heads = width, layer, argument, heads
+        self.gather, self.since, self.in_place, self.keys = gather, since, in_place, keys
+        self.writable = writable
+
+    @property
+    def is_pattern(self) -> bool:
+        return self.keys is not None
+
+    @property
+    def part(self) -> str:
+        """'vision', 'projector' or 'language'."""
+        prefix = self.name.split(".")[0]
+        return {"vision_encoder": "vision", "vision_projector": "projector"}.get(prefix, "language")
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        """The axes that a TransformerLens hook sees. Outside the language model the first counts tiles."""
+        first = "batch" if self.space == "sequence" or self.gather else "tile"
+        if self.is_pattern:
+            return (first, "head", "query", "key")
+        token = "pos" if self.space == "sequence" else "token"
+        return (first, token, "head", "d_head") if self.heads else (first, token, "d")
+
+    def __repr__(self) -> str:
+        return f"Site({self.name} [{', '.join(self.axes)}], {self.side} of {self.module})"

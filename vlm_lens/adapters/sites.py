@@ -1,0 +1,103 @@
+"""A model's sites in forward order: look-up by name or glob, and a readable listing."""
+
+from __future__ import annotations
+
+import difflib
+import html
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.errors import SiteError
+
+Selector = str | Iterable[str] | Callable[[str], bool]
+
+
+class Sites(Mapping[str, Site]):
+    def __init__(self, sites: Iterable[Site]) -> None:
+        self._sites = {site.name: site for site in sites}
+
+    def __getitem__(self, name: str) -> Site:
+        if name not in self._sites:
+            raise self._unknown(name)
+        return self._sites[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._sites
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sites)
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def select(self, selector: Selector) -> list[Site]:
+        """The sites that a name, glob, list of those or predicate picks, in forward order."""
+        if callable(selector):
+            names = set(filter(selector, self))
+        else:
+            patterns = [selector] if isinstance(selector, str) else selector
+            names = {name for pattern in patterns for name in self._matching(pattern)}
+        if not names:
+            raise SiteError("No site was selected. `model.sites` lists them.")
+        return [site for name, site in self._sites.items() if name in names]
+
+    def _matching(self, pattern: str) -> list[str]:
+        if not isinstance(pattern, str):
+            raise SiteError(f"A site is named by text, such as 'blocks.0.hook_visual', but got {pattern!r}.")
+        if pattern in self:
+            return [pattern]
+        names = [name for name in self if fnmatchcase(name, pattern)]
+        if not names:
+            raise self._unknown(pattern)
+        return names
+
+    def _unknown(self, name: str) -> SiteError:
+        kinds = self._kinds()
+        if same_kind := kinds.get(_kind(name)):
+            return SiteError(f"Unknown site {name!r}. This model has {_label(same_kind)}.")
+        nearest = difflib.get_close_matches(name, kinds if "*" in name else self, n=1, cutoff=0.4)
+        hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+        return SiteError(f"Unknown site {name!r}. {hint}`model.sites` lists them all.")
+
+    def _kinds(self) -> dict[str, list[Site]]:
+        kinds: dict[str, list[Site]] = {}
+        for site in self._sites.values():
+            kinds.setdefault(_kind(site.name), []).append(site)
+        return kinds
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [("site", "axes", "width", "edits")] + [
+            (_label(sites), " ".join(sites[0].axes), str(sites[0].width or ""), _edits(sites[0]))
+            for sites in self._kinds().values()
+        ]
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+
+def _edits(site: Site) -> str:
+    return "yes" if site.writable else "read-only"
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\.-?\d+\.", ".*.", name, count=1)
+
+
+def _label(sites: list[Site]) -> str:
+    """'blocks.{0..29}.hook_visual', or 'blocks.{3,8,13}.hook_visual' where layers are skipped."""
+    if len(sites) == 1:
+        return sites[0].name
+    layers = [site.layer or 0 for site in sites]
+    unbroken = layers == list(range(layers[0], layers[-1] + 1))
+    span = f"{layers[0]}..{layers[-1]}" if unbroken else ",".join(map(str, layers))
+    return _kind(sites[0].name).replace("*", f"{{{span}}}")

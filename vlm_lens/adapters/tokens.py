@@ -1,0 +1,131 @@
+"""What each token of a sample is, and which pixels it covers. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from vlm_lens.errors import InputError
+
+ROLES = ("system", "template", "image", "prompt", "answer", "generated")
+SYSTEM, TEMPLATE, IMAGE, PROMPT, ANSWER, GENERATED = range(6)
+
+
+def role_mask(roles: Int[Tensor, "*pos"], names: Iterable[str]) -> Bool[Tensor, "*pos"]:
+    """Besides the roles' own names, "text" is prompt and answer, and "all" is every token of the input."""
+    groups = {name: [index] for index, name in enumerate(ROLES)}
+    groups.update(text=[PROMPT, ANSWER], all=[SYSTEM, TEMPLATE, IMAGE, PROMPT, ANSWER])
+    chosen = []
+    for name in names:
+        if name not in groups:
+            raise InputError(f"Unknown kind of token {name!r}. Choose among {', '.join(groups)}.")
+        chosen += groups[name]
+    return torch.isin(roles, torch.tensor(chosen, dtype=roles.dtype, device=roles.device))
+
+
+class Patches:
+    """Where each of a run of tokens lies. Whole-number fields are -1, and boxes NaN, where there is none.
+
+    boxes     x0, y0, x1, y1 in the original photo's pixels
+    image     which of the sample's images or videos; `frame` counts within a video
+    tile      which grid within that image or frame; `row` and `column` are the place on it
+    overview  the token is in a thumbnail whose pixels are also covered by finer tiles
+    used      false for padding that only fills out a tensor; edits see it, and probes never do
+    """
+
+    FIELDS = ("boxes", "image", "frame", "tile", "row", "column", "overview", "used")
+
+    def __init__(self, count: int, **fields: Any) -> None:
+        def field(name: str, default: int, dtype: torch.dtype) -> Tensor:
+            return torch.as_tensor(fields.get(name, default), dtype=dtype).expand(count).clone()
+
+        self.boxes: Float[Tensor, "token 4"] = fields.get("boxes", torch.full((count, 4), torch.nan))
+        self.image: Int[Tensor, " token"] = field("image", -1, torch.long)
+        self.frame: Int[Tensor, " token"] = field("frame", -1, torch.long)
+        self.tile: Int[Tensor, " token"] = field("tile", -1, torch.long)
+        self.row: Int[Tensor, " token"] = field("row", -1, torch.long)
+        self.column: Int[Tensor, " token"] = field("column", -1, torch.long)
+        self.overview: Bool[Tensor, " token"] = field("overview", False, torch.bool)
+        self.used: Bool[Tensor, " token"] = field("used", True, torch.bool)
+
+    @classmethod
+    def join(cls, parts: list[Patches]) -> Patches:
+        if not parts:
+            return cls(0)
+        fields = {name: torch.cat([getattr(part, name) for part in parts]) for name in cls.FIELDS}
+        return cls(len(fields["boxes"]), **fields)
+
+    def __len__(self) -> int:
+        return len(self.boxes)
+
+    def __getitem__(self, index: Tensor | slice) -> Patches:
+        fields = {name: getattr(self, name)[index] for name in self.FIELDS}
+        return type(self)(len(fields["boxes"]), **fields)
+
+    @property
+    def placed(self) -> Bool[Tensor, " token"]:
+        return ~self.boxes.isnan().any(-1)
+
+    def grids(self) -> list[Int[Tensor, "row column"]]:
+        """Each tile, thumbnail and frame as a grid of indices into these tokens."""
+        grids = []
+        for members in self._groups(self.tile).values():
+            row, column = self.row[members], self.column[members]
+            row, column = row - row.min(), column - column.min()
+            grid = torch.full((int(row.max()) + 1, int(column.max()) + 1), -1)
+            grid[row, column] = members
+            grids.append(grid)
+        return grids
+
+    def cells(self, coarse: Patches) -> Int[Tensor, " token"]:
+        """For each token, the token of `coarse` that covers its centre in the same view, or -1."""
+        cells = torch.full((len(self),), -1)
+        targets = coarse._groups(coarse.overview.long())
+        for view, members in self._groups(self.overview.long()).items():
+            if view not in targets:
+                continue
+            boxes = coarse.boxes[targets[view]]
+            for chunk in members.split(4096):
+                centre = (self.boxes[chunk, None, :2] + self.boxes[chunk, None, 2:]) / 2
+                found, where = ((centre >= boxes[:, :2]) & (centre < boxes[:, 2:])).all(-1).max(-1)
+                cells[chunk[found]] = targets[view][where[found]]
+        return cells
+
+    def _groups(self, by: Int[Tensor, " token"]) -> dict[tuple[int, ...], Int[Tensor, " member"]]:
+        groups: dict[tuple[int, ...], list[int]] = {}
+        keys = torch.stack([self.image, self.frame, by], -1).tolist()
+        for index in self.placed.nonzero()[:, 0].tolist():
+            groups.setdefault(tuple(keys[index]), []).append(index)
+        return {key: torch.tensor(members) for key, members in groups.items()}
+
+    def __repr__(self) -> str:
+        return f"Patches({len(self)} tokens, {int(self.placed.sum())} with a place)"
+
+
+class Tokens:
+    """One prepared sample, without padding: all that probes may know of it beside its activations.
+
+    `patches` has an entry for each space (see `Site`). `key` is a hash of the photos' pixels and the
+    prompt, and `sizes` gives each photo's width and height.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        key: int,
+        ids: Int[Tensor, " pos"],
+        roles: Int[Tensor, " pos"],
+        patches: dict[str, Patches],
+        sizes: list[tuple[int, int]],
+        metadata: dict[str, Any],
+        labels: Any,
+    ) -> None:
+        self.id, self.key, self.ids, self.roles, self.patches = id, key, ids, roles, patches
+        self.sizes, self.metadata, self.labels = sizes, metadata, labels
+
+    def __len__(self) -> int:
+        return len(self.ids)
