@@ -1,0 +1,1 @@
+"""Hooks over an untouched model, and the runners that drive probes and edits through them."""

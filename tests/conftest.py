@@ -1,0 +1,55 @@
+import os
+from functools import cache
+
+# Before anything imports nnsight, whose default host is the public service.
+os.environ.setdefault("NDIF_HOST", "http://127.0.0.1:9")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+
+import vlm_lens as vl
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@cache
+def _tiny(family):
+    return vl.wrap(*vl.testing.tiny(family))
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """`tiny("gemma3")` is a shared hooked model. Build your own if you will change it."""
+    return _tiny
+
+
+@pytest.fixture(params=["idefics3", "gemma3", "mllama"])
+def model(request):
+    return _tiny(request.param)
+
+
+@pytest.fixture
+def gemma():
+    return _tiny("gemma3")
+
+
+@pytest.fixture(scope="session")
+def photos():
+    sizes = [(70, 45), (40, 80), (33, 33), (90, 30)]
+    return [vl.testing.photo(*size, seed=seed) for seed, size in enumerate(sizes)]
+
+
+@pytest.fixture(scope="session")
+def samples(photos):
+    """Samples that differ in shape, length and number of photos."""
+    return [
+        vl.Sample(photos[0], "What is in this picture?", id="a", metadata={"task": "what"}),
+        vl.Sample(photos[1], "Count the things, slowly and well.", id="b", metadata={"task": "count"}),
+        vl.Sample(photos[2:], "Is <image> much like <image> or not?", id="c", metadata={"task": "what"}),
+        vl.Sample(photos[3], "Name it in a word.", id="d", metadata={"task": "count"}),
+    ]
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return vl.load(SMOLVLM, untiled=True, device_map="cpu")

@@ -1,0 +1,76 @@
+"""Attention weights, recomputed only for the queries that are asked for. Travels to NDIF."""
+
+from __future__ import annotations
+
+import torch
+from einops import rearrange
+from jaxtyping import Float, Int, Shaped
+from torch import Tensor
+
+from vlm_lens.errors import SiteError
+
+
+class Attention:
+    """What a model gave its attention function. The model itself keeps its fast kernel.
+
+    `mask` is boolean or additive over [batch, 1, query, key], or only marks padding over [batch, key], or is
+    absent. In the last two cases `causal` and `window` say what the kernel does by itself.
+    """
+
+    def __init__(
+        self,
+        query: Float[Tensor, "batch head query d_head"],
+        key: Float[Tensor, "batch group key d_head"],
+        mask: Shaped[Tensor, "..."] | None,
+        scale: float | None = None,
+        causal: bool = False,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> None:
+        if mask is not None and not isinstance(mask, Tensor):
+            raise SiteError("Can't read this kernel's attention mask. Load with attn_implementation='sdpa'.")
+        self.query, self.key, self.mask = query, key, mask
+        self.scale = query.shape[-1] ** -0.5 if scale is None else scale
+        self.causal, self.window, self.softcap = causal, window, softcap
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.query.shape[:3], self.key.shape[2])
+
+    def rows(self, item: int, queries: Int[Tensor, " query"]) -> Float[Tensor, "head query key"]:
+        """Weights for some queries of one item of the batch, in float32."""
+        queries = queries.to(self.query.device)
+        with torch.autocast(self.query.device.type, enabled=False):
+            q, k = self.query[item][:, queries].float(), self.key[item].float()
+            # Heads that share their keys go into one product, so the keys are never repeated.
+            scores = q.reshape(len(k), -1, q.shape[-1]) @ k.mT * self.scale
+            scores = scores.reshape(len(q), len(queries), -1)
+            if self.softcap:
+                scores = torch.tanh(scores / self.softcap) * self.softcap
+            return self._masked(scores, item, queries).softmax(-1)
+
+    def full(self) -> Float[Tensor, "batch head query key"]:
+        queries = torch.arange(self.shape[2])
+        return torch.stack([self.rows(item, queries) for item in range(self.shape[0])])
+
+    def _masked(self, scores: Tensor, item: int, queries: Tensor) -> Tensor:
+        lowest, (_, _, n_queries, n_keys) = torch.finfo(scores.dtype).min, self.shape
+        if self.mask is not None and self.mask.ndim == 4:
+            mask = self.mask[item if len(self.mask) > 1 else 0]
+            mask = mask.expand(-1, n_queries, -1)[:, queries, :n_keys]
+            return scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask.float()
+        if self.mask is not None:
+            scores = scores.masked_fill(~self.mask[item, -n_keys:].bool(), lowest)
+        if not self.causal:
+            return scores
+        behind = queries[:, None] + (n_keys - n_queries) - torch.arange(n_keys, device=scores.device)
+        return scores.masked_fill((behind < 0) | (behind >= (self.window or n_keys)), lowest)
+
+
+def mix(
+    pattern: Float[Tensor, "batch head query key"], value: Float[Tensor, "batch group key d_head"]
+) -> Float[Tensor, "batch query head d_head"]:
+    """What a pattern, or a change to one, adds to z."""
+    with torch.autocast(pattern.device.type, enabled=False):
+        grouped = rearrange(pattern.float(), "b (g h) q k -> b g (h q) k", g=value.shape[1])
+        return rearrange(grouped @ value.float(), "b g (h q) d -> b q (g h) d", q=pattern.shape[2])

@@ -1,0 +1,46 @@
+"""The model's own way from a final state to words. Travels to NDIF."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+
+class Head:
+    """Calls the final norm and the output layer, and reads no weight unless it is given: sandboxes have none."""
+
+    def __init__(
+        self,
+        norm: Any,
+        project: Any,
+        softcap: float | None,
+        d_model: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        weight: Float[Tensor, "vocab d"] | None = None,
+    ) -> None:
+        self.norm, self.project, self.softcap = norm, project, softcap
+        self.d_model, self.dtype, self.device, self.weight = d_model, dtype, device, weight
+
+    def normalise(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token d"]:
+        """The final norm, in float32."""
+        normed: Tensor = self.norm(h.to(self.device, torch.float32))
+        return normed.float().to(h.device)
+
+    def unembed(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token vocab"]:
+        """Logits as the model makes them, in its own precision and with any soft cap, as float32."""
+        logits: Tensor = self.project(self.norm(h.to(self.device, self.dtype))).float().to(h.device)
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def rows(self, ids: Int[Tensor, " item"] | None = None) -> Float[Tensor, "item d"]:
+        """Rows of the unembedding in the model's own dtype, which holds them exactly; all by default."""
+        if self.weight is not None:
+            return self.weight.detach() if ids is None else self.weight.detach()[ids.to(self.weight.device)]
+        columns = []
+        for chunk in torch.eye(self.d_model, dtype=self.dtype, device=self.device).split(256):
+            logits = self.project(chunk).detach()
+            columns.append(logits if ids is None else logits[:, ids.to(logits.device)])
+        return torch.cat(columns).T

@@ -1,0 +1,279 @@
+"""`HookedVLM`: TransformerLens's interface over an untouched Hugging Face model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from transformer_lens import ActivationCache, HookedRootModule
+from transformer_lens.hook_points import HookPoint
+
+from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.batch import Batch, Prepared
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.sites import Selector, Sites
+from vlm_lens.data.samples import Prompt, Sample, as_samples
+from vlm_lens.errors import InputError, SiteError
+from vlm_lens.hooks import caching, run
+from vlm_lens.hooks.generation import replies, step_by_step
+from vlm_lens.hooks.head import Head
+from vlm_lens.hooks.identity import Identity, identify
+from vlm_lens.hooks.local import LocalRunner
+from vlm_lens.hooks.planning import with_earlier
+from vlm_lens.hooks.tapping import tapping
+from vlm_lens.hooks.taps import Taps
+from vlm_lens.results.collection import Results
+
+Hooks = Sequence[tuple[Any, Callable[..., Any]]]
+Visit = Callable[[Site, Any, int], Tensor | None]
+
+
+class HookedVLM(HookedRootModule):  # type: ignore[misc]
+    """Made by `vl.load` or `vl.wrap`. Torch hooks are on the model only while one of these methods runs."""
+
+    hf_model: Any
+
+    def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
+        super().__init__()
+        object.__setattr__(
+            self, "hf_model", hf_model
+        )  # not a child, or TransformerLens would rename its parts
+        self.adapter, self.processor = adapter, adapter.processor
+        self.tokenizer = adapter.processor.tokenizer
+        self.sites: Sites = adapter.sites
+        self.cfg = SimpleNamespace(n_layers=adapter.n_layers, d_model=adapter.d_model, d_head=adapter.d_head)
+        self.hook_dict = self.mod_dict = {name: _hook_point(name) for name in self.sites}
+        self.runner: Any = LocalRunner(self)
+        self._anchor = torch.zeros((), requires_grad=True)
+        self._fired: set[str] = set()
+
+    @cached_property
+    def identity(self) -> Identity:
+        return identify(self.hf_model, self.adapter)
+
+    @property
+    def head(self) -> Head:
+        norm, project = map(self.hf_model.get_submodule, (self.adapter.final_norm, self.adapter.head))
+        held = project.weight.is_floating_point() and not project.weight.is_meta
+        device = project.weight.device if held else self.hf_model.device
+        weight = project.weight if held else None
+        return Head(
+            norm, project, self.adapter.softcap, self.adapter.d_model, self.hf_model.dtype, device, weight
+        )
+
+    def _apply(self, *args: Any, **kwargs: Any) -> HookedVLM:
+        self.hf_model._apply(*args, **kwargs)  # so that .to(), .cuda() and .float() aren't silently lost
+        return self
+
+    # Inputs
+
+    def prepare(
+        self, images: Any = None, prompt: Prompt | None = None, *, answer: str | None = None
+    ) -> Batch:
+        """One sample: a photo, a list of photos for one prompt, or None for text alone."""
+        if isinstance(images, list | tuple) and any(isinstance(item, Sample | Mapping) for item in images):
+            return self.prepare_batch(images, prompt, answer=answer)
+        if images is None and prompt is None:
+            raise InputError("Give a photo, a prompt, or both.")
+        return self.collate([self.adapter.prepare(Sample(images, prompt, answer))])
+
+    def prepare_batch(self, data: Any, prompt: Prompt | None = None, *, answer: str | None = None) -> Batch:
+        """Several samples, padded on the left. `data` is anything that `probe` takes."""
+        samples = [replace(sample, answer=sample.answer or answer) for sample in as_samples(data, prompt)[0]]
+        if not samples:
+            raise InputError("There are no samples to prepare.")
+        return self.collate([self.adapter.prepare(sample) for sample in samples])
+
+    def collate(self, items: list[Prepared]) -> Batch:
+        batch = self.adapter.collate(items)
+        if self.hf_model.device.type != "meta":
+            batch.inputs = {name: value.to(self.hf_model.device) for name, value in batch.inputs.items()}
+            batch.head = self.head
+        return batch
+
+    # TransformerLens
+
+    def forward(self, batch: Batch, **kwargs: Any) -> Float[Tensor, "batch pos vocab"]:
+        with self.tapped(batch):
+            logits: Tensor = self.hf_model(**{**batch.inputs, **kwargs}).logits
+        return logits
+
+    def run_with_hooks(
+        self, batch: Batch, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), **kwargs: Any
+    ) -> Tensor:
+        """Logits, with `hook(activation, hook)` called at each site that a name, glob or predicate picks."""
+        options = {name: kwargs.pop(name) for name in ("reset_hooks_end", "clear_contexts") if name in kwargs}
+        with self._checked_hooks(fwd_hooks, bwd_hooks, **options):
+            return self.forward(batch, **kwargs)
+
+    def run_with_cache(
+        self,
+        batch: Batch,
+        names_filter: Selector | None = None,
+        *,
+        incl_bwd: bool = False,
+        metric: Callable[[Tensor], Tensor] | None = None,
+        device: Any = None,
+        remove_batch_dim: bool = False,
+        pos_slice: Any = None,
+        check_finite: bool = True,
+        **kwargs: Any,
+    ) -> tuple[Tensor, ActivationCache]:
+        """Logits and activations. The tower's attention patterns are so large that they must be asked for.
+
+        `incl_bwd` adds "SITE_grad", the gradient of `metric(logits)`: by default the log-probability of the
+        forced answer, or of the likeliest next token. No weight's `.grad` is touched.
+        """
+        cache = caching.Cache(self, batch, names_filter, device, remove_batch_dim, pos_slice, check_finite)
+        forward, backward = cache.hooks(""), cache.hooks("_grad") if incl_bwd else []
+        with self.hooks(forward, backward), torch.set_grad_enabled(incl_bwd):
+            logits = self.forward(batch, **kwargs)
+            self._require_fired([names_filter] if names_filter is not None else [])
+            if incl_bwd:
+                value = metric(logits) if metric else caching.reply_score(logits, batch)
+                torch.autograd.grad(value, self._anchor, allow_unused=True)
+        return logits.detach(), cache.finish(incl_bwd)
+
+    def generate(
+        self,
+        batch: Batch,
+        max_new_tokens: int = 50,
+        *,
+        fwd_hooks: Hooks = (),
+        return_type: str = "str",
+        **settings: Any,
+    ) -> Any:
+        """The reply, or a list of them for several samples. Greedy unless `do_sample=True`.
+
+        Hooks see the prompt, then each new token; `hook.ctx["step"]` counts. `return_type="tokens"` gives the
+        ids of prompt and reply, [batch, pos]. Other settings go to transformers' `generate`.
+        """
+        if return_type not in ("str", "tokens"):
+            raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
+        settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
+        with self._checked_hooks(fwd_hooks, ()), self.tapped(batch) as taps:
+            ids = self.hf_model.generate(
+                **batch.inputs, **(step_by_step(settings) if taps.sites else settings)
+            )
+        if return_type == "tokens":
+            return ids
+        eos = settings.get("eos_token_id", self.hf_model.generation_config.eos_token_id)
+        new = replies(ids[:, batch.inputs["input_ids"].shape[1] :], eos)
+        texts = [self.tokenizer.decode(reply, skip_special_tokens=True) for reply in new]
+        return texts[0] if len(texts) == 1 else texts
+
+    def add_hook(self, name: Selector, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        for site in self.sites.select(name):
+            super().add_hook(site.name, hook, *args, **kwargs)
+
+    def _enable_hook(self, name: Selector, hook: Callable[..., Any], dir: str) -> None:
+        self.add_hook(name, hook, dir=dir, level=self.context_level)
+
+    # Probes
+
+    def probe(
+        self,
+        data: Any,
+        probes: Any,
+        prompt: Prompt | None = None,
+        *,
+        edits: Iterable[Any] = (),
+        generate: dict[str, Any] | None = None,
+        batch_size: int = 1,
+        groupby: str | None = None,
+        limit: int | None = None,
+        early_stop: bool = True,
+        progress: bool = True,
+    ) -> Results:
+        """Runs any number of probes in one pass over each sample.
+
+        data      a photo, folder, list, iterator or Hugging Face data set, of photos, records or `vl.Sample`s
+        probes    {name: probe}, a list of probes, or one
+        prompt    for samples without their own; "Describe the image." by default
+        generate  settings for transformers' `generate`, where a probe follows the reply
+        groupby   a field of the samples' metadata: results gain an axis of that name
+        """
+        options = run.Options(prompt, list(edits), generate, batch_size, groupby, limit, early_stop, progress)
+        return run.probe(self, data, probes, options)
+
+    # Plumbing
+
+    @contextmanager
+    def tapped(
+        self,
+        batch: Batch,
+        sites: Sequence[Site] = (),
+        visit: Visit | None = None,
+        writes: Callable[[Site], bool] = lambda site: False,
+    ) -> Iterator[Taps]:
+        """Within this block `hf_model` calls the hook points that have hooks, then `visit` at `sites`."""
+        if not isinstance(batch, Batch):
+            raise InputError(
+                f"Expected a Batch, not {type(batch).__name__}. Make one with model.prepare(...)."
+            )
+        hooked = {name for name, point in self.hook_dict.items() if point.fwd_hooks or point.bwd_hooks}
+        visited = {site.name for site in sites}
+
+        def dispatch(site: Site, x: Any, step: int) -> Tensor | None:
+            changed = self._call_point(site, x, step) if site.name in hooked else None
+            if visit and site.name in visited:
+                edited = visit(site, x if changed is None else changed, step)
+                return changed if edited is None else edited
+            return changed
+
+        taps = Taps(with_earlier(self.sites, hooked | visited), batch.samples, dispatch)
+        self._fired = taps.fired
+        for name in hooked:
+            self.hook_dict[name].ctx["batch"] = batch
+        with tapping(self.hf_model, taps, lambda site: site.name in hooked or writes(site)):
+            yield taps
+
+    def _call_point(self, site: Site, x: Tensor, step: int) -> Tensor:
+        point = self.hook_dict[site.name]
+        point.ctx["step"] = step
+        if point.bwd_hooks and torch.is_grad_enabled():
+            # A gradient asked of this zero passes every backward hook, and needs no trainable weight.
+            x = x + self._anchor
+        result: Tensor = point(x)
+        return result
+
+    @contextmanager
+    def _checked_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks, **options: bool) -> Iterator[None]:
+        with self.hooks(fwd_hooks, bwd_hooks, **options):
+            yield
+            self._require_fired([name for name, _ in (*fwd_hooks, *bwd_hooks)])
+        for _, hook in fwd_hooks:
+            getattr(hook, "check", lambda: None)()  # from `as_hooks`: did the edit touch anything?
+
+    def _require_fired(self, selectors: Iterable[Selector]) -> None:
+        for selector in selectors:
+            if not isinstance(selector, str) and not callable(selector):
+                self._require_fired(selector)
+            elif not self._fired & (names := {site.name for site in self.sites.select(selector)}):
+                raise SiteError(
+                    f"{min(names)} never fired. Sites that handle images need a prompt with an image."
+                )
+
+    def __repr__(self) -> str:
+        model, adapter = self.hf_model, self.adapter
+        name, dtype = (
+            model.config.name_or_path or type(model).__name__,
+            str(model.dtype).removeprefix("torch."),
+        )
+        return (
+            f"HookedVLM({name}, {adapter.paradigm.upper()}, {adapter.n_layers} layers of {adapter.d_model}, "
+            f"{len(self.sites)} sites, {dtype} on {model.device})"
+        )
+
+
+def _hook_point(name: str) -> HookPoint:
+    point = HookPoint()
+    point.name = name
+    return point

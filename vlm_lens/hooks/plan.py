@@ -1,0 +1,58 @@
+"""Everything that a run asks of the model, with its sites resolved. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from vlm_lens.adapters.site import Site
+
+Request = tuple[Site, tuple[str, ...]]  # a site, and the kinds of token wanted there
+States = dict[str, dict[Any, Any]]  # probe name -> group (None without groupby) -> state
+
+
+class Reader:
+    """A reducer and what it reads, in forward order."""
+
+    def __init__(self, reducer: Any, requests: list[Request]) -> None:
+        self.reducer, self.requests = reducer, requests
+        self.needs_grad = bool(getattr(reducer, "needs_grad", False))
+        self.each_step = bool(getattr(reducer, "each_step", False))
+        self.needs_generation = bool(getattr(reducer, "needs_generation", False)) or any(
+            "generated" in tokens for _, tokens in requests
+        )
+
+
+class Plan:
+    """`sites` is every site to tap, in forward order. `generate` holds settings for the model's `generate`."""
+
+    def __init__(
+        self,
+        readers: dict[str, Reader],
+        edits: list[tuple[str, Callable[..., Any], list[Request]]],
+        sites: list[Site],
+        final: Site,
+        generate: dict[str, Any] | None = None,
+        groupby: str | None = None,
+        early_stop: bool = True,
+    ) -> None:
+        self.readers, self.edits, self.sites, self.final = readers, edits, sites, final
+        self.generate, self.groupby, self.early_stop = generate, groupby, early_stop
+        self.needs_grad = any(reader.needs_grad for reader in readers.values())
+
+    def merge(self, a: States, b: States) -> States:
+        """What one pass over the samples of both would give."""
+        merged = {name: dict(a.get(name, {})) for name in self.readers}
+        for name, groups in b.items():
+            for group, state in groups.items():
+                mine = merged[name].get(group)
+                merged[name][group] = state if mine is None else self.readers[name].reducer.merge(mine, state)
+        return merged
+
+    def export(self, states: States) -> States:
+        """Each reducer's last step. Exported states can't be merged."""
+        exported = {}
+        for name, groups in states.items():
+            export = getattr(self.readers[name].reducer, "export", None)
+            exported[name] = {group: export(state) if export else state for group, state in groups.items()}
+        return exported

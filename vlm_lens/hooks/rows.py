@@ -1,0 +1,106 @@
+"""One sample's chosen tokens, taken out of a batch's activation and put back. Travels to NDIF."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.tokens import GENERATED, Patches, Tokens, role_mask
+from vlm_lens.hooks.taps import row_starts
+
+
+class Rows:
+    """Strips padding, and knows how each kind of site lays out its tokens."""
+
+    def __init__(self, samples: list[Tokens]) -> None:
+        self.samples = samples
+        self.length = max(len(sample) for sample in samples)
+        self._chosen: dict[tuple[Any, ...], Tensor] = {}
+
+    def choose(self, site: Site, item: int, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:
+        """Indices into the sample's own tokens at this site, among those that this step computes."""
+        key = (site.space, item, tokens, step)
+        if key not in self._chosen:
+            self._chosen[key] = _choose(self.samples[item], site.space, tokens, step)
+        return self._chosen[key]
+
+    def choose_to_edit(
+        self, site: Site, item: int, tokens: tuple[str, ...], step: int
+    ) -> Int[Tensor, " token"]:
+        """With padding tiles too: they attend to the photo, so an edit that passed them over would leak it."""
+        index = self.choose(site, item, tokens, step)
+        whole = len(index) and site.space != "sequence"
+        return torch.arange(len(self.samples[item].patches[site.space])) if whole else index
+
+    def take(self, site: Site, x: Any, item: int, index: Tensor, step: int) -> Float[Tensor, "token ..."]:
+        """A float32 copy: [token, d], [token, head, d_head], or for a pattern [query, head, key]."""
+        rows = self._rows(site, x, item, index, step)
+        if not site.is_pattern:
+            return _by_token(site, x)[rows.to(x.device)].float()
+        columns, evicted = self._keys(site, item, x.shape[-1], step)
+        if isinstance(x, Tensor):
+            weights = _by_token(site, x)[rows.to(x.device)].float()
+        else:
+            tile, query = rows // x.shape[2], rows % x.shape[2]
+            parts = [x.rows(t, query[tile == t]) for t in range(int(tile[0]), int(tile[-1]) + 1)]
+            weights = torch.cat(parts, 1).transpose(0, 1)
+        return torch.nn.functional.pad(weights[..., columns], (evicted, 0))
+
+    def put(self, site: Site, x: Tensor, item: int, index: Tensor, step: int, new: Tensor) -> Tensor:
+        """A copy of x with `new` in place of what `take` gave."""
+        rows, flat = self._rows(site, x, item, index, step).to(x.device), _by_token(site, x).clone()
+        if not site.is_pattern:
+            flat[rows] = new.to(flat)
+            return flat.reshape(x.shape)
+        columns, evicted = self._keys(site, item, x.shape[-1], step)
+        flat[rows, :, columns] = new[..., evicted:].to(flat)
+        return flat.unflatten(0, (x.shape[0], -1)).transpose(1, 2)
+
+    def _rows(self, site: Site, x: Any, item: int, index: Tensor, step: int) -> Int[Tensor, " token"]:
+        if step:
+            return torch.tensor([item])
+        if site.gather:
+            return index + item * int(x.shape[1])
+        shape = x.shape
+        total = shape[0] * shape[2] if site.is_pattern else shape[: -2 if site.heads else -1].numel()
+        return index + row_starts(site, site.space, self.samples, total)[item]
+
+    def _keys(self, site: Site, item: int, count: int, step: int) -> tuple[slice, int]:
+        """The sample's columns among `count` keys, and how many of its first keys a sliding cache has dropped."""
+        sample = self.samples[item]
+        if site.part != "language":
+            return slice(None), 0
+        if site.keys != "sequence":
+            return slice(len(sample.patches[site.keys or ""])), 0
+        own = len(sample) + step
+        return slice(max(count - own, 0), None), max(own - count, 0)
+
+
+def extended(sample: Tokens, generated: Int[Tensor, " token"]) -> Tokens:
+    """The sample with generated tokens after it."""
+    sequence = Patches.join([sample.patches["sequence"], Patches(len(generated))])
+    ids, roles = torch.cat([sample.ids, generated]), torch.cat([sample.roles, generated * 0 + GENERATED])
+    patches = {**sample.patches, "sequence": sequence}
+    return Tokens(sample.id, sample.key, ids, roles, patches, sample.sizes, sample.metadata, sample.labels)
+
+
+def _choose(sample: Tokens, space: str, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:
+    if space != "sequence":
+        wanted = space in sample.patches and ("image" in tokens or "all" in tokens)
+        return sample.patches[space].used.nonzero()[:, 0] if wanted else torch.arange(0)
+    if step:
+        wanted = "generated" in tokens or "last" in tokens
+        return torch.tensor([len(sample) + step - 1]) if wanted else torch.arange(0)
+    chosen = role_mask(sample.roles, [name for name in tokens if name != "last"])
+    chosen[-1] |= "last" in tokens
+    return chosen.nonzero()[:, 0]
+
+
+def _by_token(site: Site, x: Tensor) -> Tensor:
+    if site.is_pattern:
+        return x.transpose(1, 2).flatten(0, 1)
+    return x.reshape(-1, *x.shape[-2 if site.heads else -1 :])

@@ -1,0 +1,116 @@
+"""Between a module's raw tensor and a site's activation, in both directions. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.tokens import IMAGE, Tokens
+from vlm_lens.errors import SiteError
+
+
+class Taps:
+    """What a runner feeds. `visit(site, x, step)` returns a replacement for x, or None if it only read.
+
+    `sites` are in forward order, and include those that the others' `since` names.
+    """
+
+    def __init__(
+        self, sites: list[Site], samples: list[Tokens], visit: Callable[[Site, Any, int], Any]
+    ) -> None:
+        self.sites, self.samples, self.visit = sites, samples, visit
+        self.step = 0  # the runner adds one after each forward pass of a generation
+        self.fired: set[str] = set()
+        self._earlier: dict[str, Any] = {site.since: None for site in sites if site.since}
+        self._picks: dict[str, tuple[Tensor, Tensor]] = {}
+
+    def boundaries(self) -> dict[tuple[str, str], list[Site]]:
+        """Sites by (module, side), in forward order."""
+        groups: dict[tuple[str, str], list[Site]] = {}
+        for site in self.sites:
+            groups.setdefault((site.module, site.side), []).append(site)
+        return groups
+
+    def feed(self, site: Site, raw: Any) -> Any:
+        """The value with which the model goes on: `raw` itself unless something may have changed."""
+        if raw is None or (self.step and site.space != "sequence"):  # images are cached after the first step
+            return raw
+        self.fired.add(site.name)
+        x = self.visit(site, self._show(site, raw), self.step)
+        if x is not None:
+            raw = self._restore(site, raw, x)
+        if site.name in self._earlier:
+            self._earlier[site.name] = raw
+        return raw
+
+    def _show(self, site: Site, raw: Any) -> Any:
+        if site.gather:
+            index, valid = self._pick(site, raw)
+            return raw.reshape(-1, raw.shape[-1])[index].masked_fill(~valid[..., None], 0)
+        if site.since:
+            return raw - self._earlier[site.since].to(raw.device)
+        if site.heads and site.side != "attention":
+            return raw.unflatten(-1, (-1, site.width))
+        return raw.clone() if site.in_place or not site.writable else raw
+
+    def _restore(self, site: Site, raw: Any, x: Tensor) -> Any:
+        if site.is_pattern:
+            return x
+        shown = self._show(site, raw)
+        if not isinstance(x, Tensor) or x.shape != shown.shape:
+            got = tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__
+            raise SiteError(
+                f"A hook at {site.name} returned {got}. Return None or shape {tuple(shown.shape)}."
+            )
+        x = x.to(raw)
+        if not site.writable and not torch.allclose(x, shown, rtol=0, atol=0, equal_nan=True):
+            raise SiteError(f"{site.name} is read-only. `model.sites` shows the sites that take edits.")
+        if site.gather:
+            index, valid = self._pick(site, raw)
+            x = raw.reshape(-1, raw.shape[-1]).index_copy(0, index[valid], x[valid])
+        elif site.since:
+            x = raw + (x - shown)
+        return raw.copy_(x) if site.in_place else x.reshape(raw.shape)
+
+    def _pick(
+        self, site: Site, raw: Tensor
+    ) -> tuple[Int[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
+        """Where each sample's visual tokens lie among the flattened tokens of `raw`."""
+        space = site.gather or site.space
+        starts = row_starts(site, space, self.samples, raw.shape[:-1].numel())
+        if space not in self._picks:
+            rows = [
+                start + _visual_rows(sample, space)
+                for start, sample in zip(starts, self.samples, strict=True)
+            ]
+            index = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
+            self._picks[space] = (index.clamp(min=0), index >= 0)
+        index, valid = self._picks[space]
+        return index.to(raw.device), valid.to(raw.device)
+
+
+def row_starts(site: Site, space: str, samples: list[Tokens], total: int) -> list[int]:
+    """Each sample's first row, among the `total` rows of a first forward pass with its leading axes flattened."""
+    counts = [len(sample.patches.get(space, ())) for sample in samples]
+    if space == "sequence":
+        expected = len(samples) * max(counts)
+        starts = [(item + 1) * max(counts) - count for item, count in enumerate(counts)]
+    else:
+        expected, starts = sum(counts), [sum(counts[:item]) for item in range(len(counts))]
+    if total != expected:
+        raise SiteError(
+            f"{site.name} has {total} tokens where the prepared samples have {expected}. Either batch.inputs was "
+            "changed, or the processor isn't this model's, or the model dropped an all-zero image as padding."
+        )
+    return starts
+
+
+def _visual_rows(sample: Tokens, space: str) -> Int[Tensor, " token"]:
+    if space == "sequence":
+        return (sample.roles == IMAGE).nonzero()[:, 0]
+    return torch.arange(len(sample.patches.get(space, ())))

@@ -1,0 +1,115 @@
+"""From reducers' states to labelled arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from vlm_lens.errors import InputError
+from vlm_lens.results.result import Result
+from vlm_lens.stats.moments import mean_and_error, pad_alike
+
+
+def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any]) -> xr.Dataset:
+    """A `Measuring` state: means with FIELD_sem and FIELD_count, or values along a "sample" axis.
+
+    Axes without `coords` are numbered, and those that `dims` doesn't name are called FIELD_0 and so on.
+    """
+    arrays: dict[str, Any] = {}
+    for name, axes in dims.items():
+        if isinstance(state, list):
+            absent = torch.empty((0,) * len(axes))  # some fields exist only for some samples
+            values = [fields.get(name, absent) for _, fields in state]
+            stacked = torch.stack(pad_alike(values, torch.nan if values[0].is_floating_point() else -1))
+            arrays[name] = (("sample", *_axes(name, axes, stacked.ndim - 1)), stacked.numpy())
+        else:
+            for suffix, value in zip(("", "_sem", "_count"), mean_and_error(state[name]), strict=True):
+                arrays[name + suffix] = (_axes(name, axes, value.ndim), value.numpy())
+    if isinstance(state, list):
+        coords = {"sample": [name for name, _ in state], **coords}
+    dataset = xr.Dataset(arrays, {dim: _labels(labels) for dim, labels in coords.items()})
+    return dataset.assign_coords({dim: np.arange(n) for dim, n in dataset.sizes.items() if dim not in coords})
+
+
+def _labels(labels: Any) -> np.ndarray:
+    # As objects, since numpy's own text type drops trailing NUL characters.
+    return np.array(labels, dtype=object if any(isinstance(label, str) for label in labels) else None)
+
+
+def _axes(name: str, named: Sequence[str], count: int) -> tuple[str, ...]:
+    return (*named[:count], *(f"{name}_{i}" for i in range(count - len(named))))
+
+
+def from_state(state: Any, sites: list[str]) -> Result:
+    """For a class probe that gives no `Result` of its own: its arrays, labelled by site where that is plain."""
+    if isinstance(state, xr.DataArray):
+        state = state.to_dataset(name=state.name or "value")
+    if not isinstance(state, xr.Dataset):
+        state = xr.Dataset(dict(_arrays("", state, sites)))
+    if not state.data_vars:
+        raise InputError("A probe's final state is empty. Its `update` must return what it has gathered.")
+    return Result("values", state, str(next(iter(state.data_vars))))
+
+
+def _arrays(name: str, value: Any, sites: list[str]) -> list[tuple[str, xr.DataArray]]:
+    if isinstance(value, Mapping) and set(value) == set(sites):
+        by_site = [dict(_arrays(name, value[site], [])) for site in sites]
+        index = xr.DataArray(_labels(sites), dims="site")
+        return [(key, xr.concat([part[key] for part in by_site], index, join="outer")) for key in by_site[0]]
+    if isinstance(value, tuple):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        return [
+            pair for key, part in value.items() for pair in _arrays(f"{name}_{key}".lstrip("_"), part, sites)
+        ]
+    if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+        value = torch.stack(pad_alike([part.cpu().double() for part in value], torch.nan))
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        value = value.float() if value.dtype == torch.bfloat16 else value
+    name, array = name or "value", np.asarray(value)
+    return [(name, xr.DataArray(array, {f"{name}_{i}": np.arange(n) for i, n in enumerate(array.shape)}))]
+
+
+def grouped(results: Mapping[str, Result], field: str) -> Result:
+    """Per-sample results gain the group as a label on each sample, and the others gain an axis."""
+    groups = sorted(results)
+    parts = [results[group] for group in groups]
+    if field in parts[0].dataset.variables:
+        raise InputError(
+            f"Can't group by {field!r}, as the result has an axis of that name. Rename the field."
+        )
+    fill: dict[Any, Any] = {
+        name: 0 if str(name).endswith("_count") else -1
+        for name, array in parts[0].dataset.data_vars.items()
+        if array.dtype.kind == "i"
+    }
+    options: dict[str, Any] = {"join": "outer", "fill_value": fill, "data_vars": "all"}
+    datasets = _in_first_seen_order([part.dataset for part in parts], fill)
+    if "sample" in parts[0].dataset.dims:
+        labelled = [
+            data.assign_coords({field: ("sample", _labels([group] * data.sizes["sample"]))})
+            for group, data in zip(groups, datasets, strict=True)
+        ]
+        dataset = xr.concat(labelled, "sample", **options)
+    else:
+        dataset = xr.concat(datasets, xr.DataArray(_labels(groups), dims=field), **options)
+    notes = list(dict.fromkeys(note for part in parts for note in part.notes))
+    photos = {name: photo for part in parts for name, photo in part.photos.items()}
+    return replace(parts[0], dataset=dataset, notes=notes, photos=photos)
+
+
+def _in_first_seen_order(datasets: list[xr.Dataset], fill: dict[Any, Any]) -> list[xr.Dataset]:
+    """An outer join would sort text labels, and put blocks.10 before blocks.2."""
+    dims = [
+        dim for dim, index in datasets[0].indexes.items() if dim != "sample" and index.dtype.kind not in "iuf"
+    ]
+    labels = {
+        dim: _labels(list(dict.fromkeys(x for data in datasets for x in data.indexes[dim]))) for dim in dims
+    }
+    return [data.reindex(labels, fill_value=fill) for data in datasets]

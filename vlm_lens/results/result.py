@@ -1,0 +1,91 @@
+"""One probe's result: labelled arrays that draw themselves, convert to pandas and save."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from vlm_lens.errors import InputError
+from vlm_lens.results.files import PathLike
+from vlm_lens.results.previews import Preview
+
+
+@dataclass(repr=False, eq=False)
+class Result:
+    """`data` is the main array, with `sem` and `count` beside a mean. `result["name"]` gives the others.
+
+    `kind` chooses the plot, `meta` is the provenance, and `notes` are caveats that go wherever the result does.
+    """
+
+    kind: str
+    dataset: xr.Dataset
+    main: str
+    notes: list[str] = field(default_factory=list)
+    meta: dict[str, Any] = field(default_factory=dict)
+    photos: dict[str, list[Preview]] = field(default_factory=dict)
+    name: str = ""
+
+    @property
+    def data(self) -> xr.DataArray:
+        return self.dataset[self.main]
+
+    @property
+    def sem(self) -> xr.DataArray:
+        """The standard error of the mean over samples."""
+        return self[f"{self.main}_sem"]
+
+    @property
+    def count(self) -> xr.DataArray:
+        """How many samples each mean rests on."""
+        return self[f"{self.main}_count"]
+
+    def __getitem__(self, name: str) -> xr.DataArray:
+        if name not in self.dataset.variables:
+            raise InputError(
+                f"This result has no {name!r}. It has {', '.join(self._ipython_key_completions_())}."
+            )
+        return self.dataset[name]
+
+    def sel(self, **labels: Any) -> Result:
+        """A part, by label: `result.sel(task="ocr").plot()`."""
+        return replace(self, dataset=self.dataset.sel(labels))
+
+    def to_pandas(self, name: str | None = None) -> pd.DataFrame:
+        """A tidy table, one row an entry, of one array (by default the main one) and all that share its axes."""
+        array = self[name or self.main]
+        alike = self.dataset[
+            [key for key, other in self.dataset.data_vars.items() if other.dims == array.dims]
+        ]
+        if not array.dims:
+            return pd.DataFrame([{key: value.item() for key, value in alike.data_vars.items()}])
+        table = alike.to_dataframe(dim_order=array.dims).reset_index()
+        # Samples differ in length, and the entries that only pad the shorter ones mean nothing.
+        return table[table[array.name].notna()].reset_index(drop=True) if "sample" in array.dims else table
+
+    def plot(self, **options: Any) -> Any:
+        """A matplotlib figure, which Jupyter shows."""
+        from vlm_lens.viz.plots import plot
+
+        return plot(self, **options)
+
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """As `Results.save`, for this result alone; `vl.load_results` gives it back as a `Result`."""
+        from vlm_lens.results.store import save
+
+        save({self.name or self.kind: self}, path, overwrite, single=True)
+
+    def _repr_html_(self) -> str:
+        from vlm_lens.viz.html import result_html
+
+        return result_html(self)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return [str(name) for name in self.dataset.data_vars]
+
+    def __repr__(self) -> str:
+        axes = ", ".join(f"{dim}: {size}" for dim, size in self.data.sizes.items())
+        samples = f" from {self.meta['samples']} sample(s)" if "samples" in self.meta else ""
+        return f"Result({self.name or self.kind!r}: {self.main} [{axes}]{samples})"
