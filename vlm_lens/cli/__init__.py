@@ -1,0 +1,32 @@
+"""`vlm-lens`: thin commands over the Python API. Each imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+import typer
+
+from vlm_lens.cli import probe
+from vlm_lens.errors import VLMLensError
+
+app = typer.Typer(
+    help="Look inside vision-language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.callback()(lambda: None)
+app.command()(probe.probe)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """What a user can mend ends in one short message, not a traceback."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"Note: {message}", file=sys.stderr)
+            app(arguments, prog_name="vlm-lens")
+    except (VLMLensError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None

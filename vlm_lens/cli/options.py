@@ -1,0 +1,39 @@
+"""The arguments that commands share, and the model that they describe."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+
+Model = Annotated[str, Argument(help="A Hugging Face model's name, or its folder.")]
+Data = Annotated[str, Argument(help="A photo, or a folder of photos.")]
+Sites = Annotated[
+    list[str] | None, Option(help="Site names or globs, with commas between or the flag repeated.")
+]
+Limit = Annotated[int | None, Option(min=1, help="Use at most this many photos.")]
+BatchSize = Annotated[int, Option(min=1, help="Samples in each forward pass.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: float32 on the CPU.")]
+Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps, or auto to spread over GPUs.")]
+Prompt = Annotated[str, Option(help="What the model is asked about each photo.")]
+Untiled = Annotated[
+    bool, Option("--untiled/--tiled", help="One view of each photo, or the processor's tiles.")
+]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace another run's output.")]
+
+
+def load_model(name: str, dtype: str | None, device: str | None, untiled: bool, **options: Any) -> HookedVLM:
+    from vlm_lens.hooks.loading import load
+
+    model = load(name, dtype=dtype, device_map=device, untiled=untiled, **options)
+    print(model)
+    if untiled and model.adapter.untiled:
+        print("Each photo is shown as one untiled view.")
+    return model
+
+
+def site_list(sites: list[str] | None) -> list[str] | None:
+    return [name.strip() for names in sites for name in names.split(",")] if sites else None

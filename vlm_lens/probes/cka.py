@@ -1,0 +1,82 @@
+"""CKA: how alike the tokens' arrangement is from one site to another."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.errors import SiteError
+from vlm_lens.hooks.decorators import Kinds, Probe, check_reduce
+from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.probes.reducers.cka import CKAReducer
+from vlm_lens.results.build import measured
+from vlm_lens.results.result import Result
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.hooks.run import Run
+
+FEW_TOKENS = 16
+
+
+class CKA(Probe):
+    """Linear CKA between every pair of sites, over each sample's tokens, then the mean over samples.
+
+    sites              by default every layer's visual tokens, or for text its residual stream. Where tower and
+                       language sites are mixed, the tower's patches are averaged onto the language model's grid.
+    tokens             "image", "text" (without the chat template), "generated", or several kinds
+    unbiased           the default, biased estimator is near 1 for few tokens of many dimensions, even for noise
+    exclude_high_norm  drops tokens whose norm at any site is over `high_norm` times that site's median
+    max_tokens         longer samples are cut to a seeded subset, as memory grows with its square
+    """
+
+    def __init__(
+        self,
+        sites: Selector | None = None,
+        tokens: Kinds = "image",
+        *,
+        unbiased: bool = False,
+        exclude_high_norm: bool = False,
+        high_norm: float = 5.0,
+        max_tokens: int | None = 2048,
+        seed: int = 0,
+        reduce: str = "mean",
+    ) -> None:
+        self.tokens, self.reduce = token_kinds(tokens), check_reduce(reduce)
+        self.sites = sites or (
+            "blocks.*.hook_visual" if self.tokens == ("image",) else "blocks.*.hook_resid_post"
+        )
+        self.unbiased, self.exclude_high_norm, self.high_norm = unbiased, exclude_high_norm, high_norm
+        self.max_tokens, self.seed = max_tokens, seed
+
+    def reducer(self, model: HookedVLM) -> CKAReducer:
+        sites = model.sites.select(self.sites)
+        pool = len({site.space for site in sites}) > 1
+        if pool and self.tokens != ("image",):
+            raise SiteError("These sites hold different tokens. CKA compares them only with tokens='image'.")
+        if any(site.is_pattern for site in sites):
+            raise SiteError("CKA compares activations, not attention patterns. Narrow `sites`.")
+        return CKAReducer([site.name for site in sites], pool, self.settings())
+
+    def present(self, state: Any, run: Run) -> Result:
+        dims = {"cka": ("site", "other_site"), "high_norm_tokens": ("site",), "tokens": (), "subsampled": ()}
+        data = measured(state, dims, {"site": run.sites, "other_site": run.sites})
+        notes = []
+        if (tokens := float(data["tokens"].mean())) < FEW_TOKENS:
+            notes.append(
+                f"Only {tokens:.0f} tokens a sample, too few for CKA to mean much. For text, give a caption as "
+                "the answer, or use tokens='generated'."
+            )
+        if (high := float(data["high_norm_tokens"].max())) and not self.exclude_high_norm:
+            notes.append(
+                f"Up to {high:.1f} tokens a sample have over {self.high_norm:g} times the median norm, and may "
+                "dominate. Compare with exclude_high_norm=True."
+            )
+        if data["subsampled"].any():
+            notes.append(
+                f"Samples of over {self.max_tokens} tokens were cut to a seeded subset (`max_tokens`)."
+            )
+        if data["cka"].isnull().any() or ("cka_count" in data and (data.cka_count < data.tokens_count).any()):
+            notes.append("Some samples aren't measured: their tokens were all equal, or too few.")
+        unwanted = [name for name in data if str(name).startswith("subsampled")]
+        return Result("cka", data.drop_vars(unwanted), "cka", notes)

@@ -1,0 +1,61 @@
+"""Fourier: how much fine spatial detail the visual tokens carry at each site."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import xarray as xr
+
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.errors import SiteError
+from vlm_lens.hooks.decorators import Probe, check_reduce
+from vlm_lens.probes.reducers.fourier import FourierReducer
+from vlm_lens.results.build import measured
+from vlm_lens.results.result import Result
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.hooks.run import Run
+
+
+class Fourier(Probe):
+    """The log amplitude of the highest frequency less that of the lowest: higher means finer detail.
+
+    Each tile, thumbnail and frame is a grid of its own. `result["curve"]` has the whole diagonal by site,
+    `side` (the grid's shorter one) and `frequency`, in units of pi radians a token.
+    """
+
+    def __init__(self, sites: Selector = "blocks.*.hook_visual", *, reduce: str = "mean") -> None:
+        self.sites, self.reduce = sites, check_reduce(reduce)
+
+    def reducer(self, model: HookedVLM) -> FourierReducer:
+        sites = model.sites.select(self.sites)
+        if any(site.is_pattern for site in sites):
+            raise SiteError("Fourier reads activations, not attention patterns. Narrow `sites`.")
+        return FourierReducer([site.name for site in sites], self.reduce)
+
+    def present(self, state: Any, run: Run) -> Result:
+        names = {name for _, fields in state for name in fields} if isinstance(state, list) else set(state)
+        sides = sorted(int(name.removeprefix("curve_")) for name in names - {"score"})
+        fill: Any = {"curve_count": 0}
+        curves = xr.concat(
+            [_curve(state, side, run.sites) for side in sides], "side", join="outer", fill_value=fill
+        )
+        data = measured(state, {"score": ("site",)}, {"site": run.sites}).merge(curves, join="exact")
+        notes = []
+        if sides[0] < 3:
+            notes.append(
+                "A grid under 3 tokens wide has only frequency zero, and scores 0 whatever it holds."
+            )
+        if len(sides) > 1:
+            notes.append(
+                f"Grids of sides {sides} end at different frequencies: compare their curves, not scores."
+            )
+        return Result("fourier", data, "score", notes)
+
+
+def _curve(state: Any, side: int, sites: list[str]) -> xr.Dataset:
+    name, frequencies = f"curve_{side}", [2 * k / side for k in range(math.ceil(side / 2))]
+    data = measured(state, {name: ("site", "frequency")}, {"site": sites, "frequency": frequencies})
+    return data.rename({old: str(old).replace(name, "curve") for old in data}).expand_dims(side=[side])

@@ -1,0 +1,79 @@
+"""PCA: whether image and text tokens come to share a space."""
+
+from __future__ import annotations
+
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.errors import InputError, SiteError
+from vlm_lens.hooks.decorators import Kinds, Probe
+from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.probes.reducers.pca import PCAReducer
+from vlm_lens.results.result import Result
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.hooks.run import Run
+
+FEW_TOKENS = 8
+
+
+class PCA(Probe):
+    """At each layer, one 3-D basis for visual and text tokens, in which the two have equal weight.
+
+    sites       hook_visual or hook_resid_post of the layers wanted; text comes from the same layer's stream
+    text        the kinds of token that count as text, such as ("text", "generated")
+    max_tokens  the size of the seeded sample of each modality; `centroid_cosine` uses every token
+    normalise   scales each token to length 1 first, so that a few large ones can't set the axes
+    """
+
+    def __init__(
+        self,
+        sites: Selector = "blocks.*.hook_visual",
+        text: Kinds = "text",
+        *,
+        max_tokens: int = 256,
+        normalise: bool = False,
+        seed: int = 0,
+    ) -> None:
+        self.sites, self.text = sites, token_kinds(text)
+        self.max_tokens, self.normalise, self.seed = max_tokens, normalise, seed
+        if max_tokens < 2 or {"image", "all"} & set(self.text):
+            raise InputError("PCA needs max_tokens of 2 or more, and `text` that leaves out the image.")
+
+    def reducer(self, model: HookedVLM) -> PCAReducer:
+        sites = model.sites.select(self.sites)
+        for site in sites:
+            if not any(fnmatchcase(site.name, f"blocks.*.hook_{end}") for end in ("visual", "resid_post")):
+                raise SiteError(
+                    f"PCA sets visual tokens beside text, so it reads blocks.*.hook_visual, not {site.name}."
+                )
+        layers = list(dict.fromkeys(site.layer for site in sites))
+        image = [model.sites[f"blocks.{layer}.hook_visual"].name for layer in layers]
+        return PCAReducer(image, [f"blocks.{layer}.hook_resid_post" for layer in layers], self.settings())
+
+    def present(self, state: dict[str, Any], run: Run) -> Result:
+        points = state["points"].split(state["kept"], dim=1)
+        padded = np.full((len(points[0]), 2, max(state["kept"]), 3), np.nan)
+        for modality, part in enumerate(points):
+            padded[:, modality, : part.shape[1]] = part.numpy()
+        arrays = {
+            "points": (("site", "modality", "point", "component"), padded),
+            "explained_variance": (("site", "component"), state["explained"].numpy()),
+            "principal_angle": (("site", "angle"), state["angles"].numpy()),
+            "centroid_cosine": (("site",), state["centroid_cosine"].numpy()),
+        }
+        sites = [name for name in run.sites if name.endswith("hook_visual")]
+        axes = {"point": np.arange(padded.shape[2]), "component": [1, 2, 3], "angle": [1, 2, 3]}
+        data = xr.Dataset(arrays, {"site": sites, "modality": ["image", "text"], **axes})
+        notes = []
+        if state["text_per_sample"] < FEW_TOKENS:
+            notes.append(
+                f"Only {state['text_per_sample']:.0f} text tokens a sample. Give a caption as the answer, or use "
+                "text=('text', 'generated')."
+            )
+        return Result("pca", data, "points", notes)

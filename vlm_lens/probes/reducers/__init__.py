@@ -1,0 +1,1 @@
+"""The halves of the built-in probes that run beside the model. All of them travel to NDIF."""

@@ -1,0 +1,62 @@
+"""Results as HTML: a fragment for Jupyter, and one self-contained page for a run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from vlm_lens.results.files import to_json
+
+if TYPE_CHECKING:
+    from vlm_lens.results.result import Result
+
+EXPLANATIONS = {
+    "cka": "How alike the tokens' arrangement is between two sites: 1 is the same up to rotation and scale.",
+    "fourier": "Amplitude at high spatial frequency relative to the lowest: higher means finer detail.",
+    "pca": "Image and text tokens on shared principal axes, and numbers for how far apart they lie.",
+    "attention_mass": "The share of attention that each part of the input gets while the model writes its reply.",
+    "lens": "The words that each patch reads as, after its transport to the last layer.",
+}
+
+
+@cache
+def templates() -> Environment:
+    loader = PackageLoader("vlm_lens.viz")
+    return Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+
+
+def result_html(result: Result) -> str:
+    return templates().get_template("result.html").render(section=_section(result))
+
+
+def report(results: Mapping[str, Result], title: str, remarks: Sequence[str] = ()) -> str:
+    sections, scripts = [], False
+    for result in results.values():
+        sections.append(section := _section(result))
+        if result.kind == "pca":
+            figure = result.plot(interactive=True)
+            section["live"] = figure.to_html(
+                full_html=False, include_plotlyjs=not scripts, config={"displaylogo": False}
+            )
+            scripts = True
+    meta = next((result.meta for result in results.values()), {})
+    page = templates().get_template("report.html")
+    return page.render(title=title, remarks=remarks, sections=sections, meta=meta)
+
+
+def _section(result: Result) -> dict[str, Any]:
+    return {
+        "name": result.name or result.kind,
+        "summary": repr(result),
+        "explanation": EXPLANATIONS.get(result.kind, ""),
+        "notes": result.notes,
+        "picture": result.plot().data_uri(),
+        "provenance": json.dumps(json.loads(to_json(result.meta)), indent=1, ensure_ascii=False),
+        "live": "",
+    }

@@ -1,0 +1,50 @@
+"""Chooses a result's plot by its kind."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from vlm_lens.viz.style import plain
+
+if TYPE_CHECKING:
+    from vlm_lens.results.result import Result
+
+# Kind: "module.function" beside this file, which takes the result and returns a figure.
+PLOTS = {
+    "values": "curves.values",
+    "cka": "curves.cka",
+    "fourier": "curves.fourier",
+    "attention_mass": "curves.attention_mass",
+    "pca": "pca.plot",
+}
+
+
+def plot(result: Result, **options: Any) -> Any:
+    module, function = PLOTS.get(result.kind, PLOTS["values"]).split(".")
+    return getattr(importlib.import_module(f"vlm_lens.viz.{module}"), function)(result, **options)
+
+
+def groups(result: Result) -> list[tuple[str, xr.Dataset]]:
+    """Each group's title and means. A per-sample result is averaged here, with standard errors."""
+    data, field = result.dataset, result.meta.get("groupby")
+    if field not in data.coords or not data[field].ndim:
+        return [("", _averaged(data))]
+    labels = data[field].to_numpy()
+    parts = {label: data.isel({data[field].dims[0]: labels == label}) for label in dict.fromkeys(labels)}
+    return [
+        (plain(f"{field} = {label}"), _averaged(part.squeeze(field) if field in part.dims else part))
+        for label, part in parts.items()
+    ]
+
+
+def _averaged(data: xr.Dataset) -> xr.Dataset:
+    if "sample" not in data.dims:
+        return data
+    count = data.count("sample")
+    mean = data.sum("sample") / count.where(count > 0)
+    error = np.sqrt(((data - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1))
+    return mean.assign({f"{name}_sem": error[name] for name in mean})  # type: ignore[index]
