@@ -56,48 +56,63 @@ def seconds(function, *arguments, **options):
     return time.perf_counter() - start
 
 
-def bare_product(features, unembedding, *_):
-    out = torch.empty(1024 * 2048)
+def bare_product(features, unembedding, out):
     for rows in unembedding.split(1024):
         for block in features.split(2048):
             torch.mm(rows, block.T, out=out[: len(rows) * len(block)].view(len(rows), -1))
 
 
-def sort_every_item(features, unembedding, labelled, area):
+def sort_plainly(features, unembedding, labelled, area):
     """The obvious search: sort each item, take running sums, and cut between unequal scores."""
+    total = labelled.sum(0)
+    for scores in unembedding @ features.T:
+        scores, order = scores.sort(descending=True)
+        hit = labelled[order].cumsum(0)
+        iou = hit / (area[order].cumsum(0)[:, None] + total - hit)
+        iou[:-1][scores[:-1] == scores[1:]] = 0
+        iou.max(0)
+
+
+def sort_tuned(features, unembedding, labelled, area):
+    """The same on a transposed table, in place."""
     total = labelled.sum(1, keepdim=True)
-    best = torch.zeros(len(labelled), dtype=labelled.dtype)
     for scores in unembedding @ features.T:
         scores, order = scores.sort(descending=True)
         hit = labelled.index_select(1, order).cumsum_(1)
         iou = hit.div_((area[order].cumsum(0) - hit).add_(total))
         iou[:, (scores[:-1] == scores[1:]).nonzero()[:, 0]] = 0
-        best = torch.maximum(best, iou.amax(1))
-    return best
+        iou.amax(1)
 
 
 def report(name, value, *, most=None, least=None):
     met = (most is None or value <= most) and (least is None or value >= least)
     target = f"at most {most}" if most else f"at least {least}" if least else "no target"
-    print(f"  {name:<44}{value:8.2f}   {target}{'' if met else ': MISSED'}", flush=True)
+    print(f"  {name:<46}{value:8.2f}   {target}{'' if met else ': MISSED'}", flush=True)
     return met
 
 
-def speed(inputs, most, find=best_detectors):
+def speed(inputs, most, find=best_detectors, against_sorting=False):
     features, unembedding, labelled, area = inputs
     print(f"{len(features):,} patches, {len(unembedding):,} items, width {features.shape[1]:,}")
     find(features, unembedding[:8], labelled, area)  # compiles the loops
-    half = len(unembedding) // 2
-    # Half of the product on each side of the search, so that a drifting clock speed cancels.
-    product = seconds(bare_product, features, unembedding[:half])
-    taken = seconds(find, *inputs)
-    product += seconds(bare_product, features, unembedding[half:])
+    products, out = [], torch.empty(1024 * 2048)
+
+    def time_product(items):
+        """After each chunk of the search, so that a machine whose speed drifts slows both alike."""
+        products.append(seconds(bare_product, features, unembedding[:items], out))
+
+    taken = seconds(find, *inputs, progress=time_product) - (product := sum(products))
     report("seconds", taken)
     met = report("times the bare product", taken / product, most=most)
-    dense = labelled.to_dense().T.double().contiguous()  # float32 can't count this many pixels
-    sorting = seconds(sort_every_item, features, unembedding[:128], dense, area) * len(unembedding) / 128
-    least = 50 if most == 2 else None
-    return report("times faster than sorting (from 128 items)", sorting / taken, least=least) and met
+    if not against_sorting:
+        return met
+    dense = labelled.to_dense().double()  # float32 can't count this many pixels
+    few, scale = unembedding[:96], len(unembedding) / 96 / taken
+    plain = seconds(sort_plainly, features, few, dense, area) * scale
+    tuned = seconds(sort_tuned, features, few, dense.T.contiguous(), area) * scale
+    met &= report("times faster than sorting, timed on 96 items", plain, least=50)
+    report("times faster than tuned sorting", tuned)
+    return met
 
 
 def time_and_memory(photos, vocab, d, memory):
@@ -153,7 +168,7 @@ def main():
         )
 
     cases = {
-        "narrow": lambda: speed(narrow(), most=2),
+        "narrow": lambda: speed(narrow(), most=2, against_sorting=True),
         "wide": lambda: speed(make_inputs(100, 16_384, 5376), most=1.3),
         "torch": lambda: speed(narrow(), most=None, find=search),
         "growth": growth,

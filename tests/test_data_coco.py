@@ -63,7 +63,11 @@ def test_zips_as_downloaded(root, tmp_path):
 def test_json_as_people_save_it(root, encoding):
     expected, document = coco_panoptic(root).fingerprint(), json.loads((root / VAL).read_text())
     for category in document["categories"]:
-        category |= {"id": str(500 - category["id"]), "name": f" {category['name'].upper()}", "note": "é"}
+        category |= {
+            "id": str(500 - category["id"]),
+            "name": f" {category['name']}".upper().replace(" ", "\xa0"),
+            "note": "é",
+        }
     for annotation in document["annotations"]:
         annotation["image_id"] = f"{annotation['image_id']:012}"
         for segment in annotation["segments_info"]:
@@ -89,6 +93,7 @@ def test_json_as_people_save_it(root, encoding):
             "lacks segment 5",
         ),
         (lambda d: d["categories"].pop(), "uses category_id 193"),
+        (lambda d: d["categories"][0].update(name=None), "a category has no name"),
         (lambda d: d["images"].pop(), "uses image_id 11"),
         (lambda d: d["annotations"].pop(), "no annotation for 1 of its images"),
         (lambda d: d["annotations"].append(d["annotations"][0]), "photo 8 .* twice"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,14 +14,16 @@ from vlm_lens.errors import InputError
 
 
 class Concepts:
-    """Concept names in the order first met. Files agree by name, whatever their ids and letter case."""
+    """Concept names in the order first met. Files agree by name, whatever their ids, case and spacing."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
         self._index: dict[str, int] = {}
 
     def add(self, name: str) -> int:
-        name = name.strip()
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError("a category has no name")
+        name = unicodedata.normalize("NFC", " ".join(name.split()))
         if name.casefold() not in self._index:
             self._index[name.casefold()] = len(self.names)
             self.names.append(name)

@@ -96,7 +96,9 @@ def _from_table(lines: list[str]) -> list[tuple[str, str]] | None:
                 [header.index(c) for c in known if c in header] for known in (_VALUE_COLUMNS, _NAME_COLUMNS)
             )
             if value and name:
-                rows = csv.reader(lines[at + 1 :], delimiter=delimiter, skipinitialspace=True)
+                rows = csv.reader(
+                    (f"{row}\n" for row in lines[at + 1 :]), delimiter=delimiter, skipinitialspace=True
+                )
                 padded = [row + [""] * len(header) for row in rows]
                 if wide := [row for row in padded if any(row[len(header) :])]:
                     raise ValueError(f"the row of {wide[0][value[0]]!r} has more cells than the header")

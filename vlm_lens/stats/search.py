@@ -53,7 +53,6 @@ def search(
         binner = Binner(features, float(lengths.max()), plan.block, device)
         for first in range(0, len(unembedding), plan.shelf):
             rows = unembedding[first : first + plan.shelf]
-            _lengths(rows, "unembedding", plan.exact_block, device)
             bound = _bound(rows, binner, labels, plan, loops, progress)
             _settle(features, lengths, rows, first, bound, labels, leaders, plan, loops)
             del bound
@@ -67,7 +66,7 @@ class Plan:
         patches, concepts = len(labels.area), len(labels.total)
         # The labels, with the copies made to order them, and the sort of one item.
         fixed = 96 * patches + 96 * len(labels.patch) + 64 * concepts
-        binned, exact, bounded = patches + 16 * d + 8 * SAMPLE, 8 * patches + 16 * d, 28 * concepts + 64
+        binned, exact, bounded = patches + 16 * d + 24 * SAMPLE, 8 * patches + 16 * d, 28 * concepts + 64
         least = fixed + 4 * max(binned, exact, 2 * bounded, bounds_bytes(labels), 64 * d)
         memory = max(DEFAULT_MEMORY, 2 * least) if memory is None else int(memory)
         if memory < least:
@@ -83,7 +82,7 @@ class Plan:
         self.items = min(2 * self.room // binned, 1024 if cpu else 16_384)
         self.block = max(1, min(self.room // (32 * d + 8 * self.items), 2048 if cpu else 65_536))
         self.exact_items = min(2 * self.room // exact, 128 if cpu else 1024)
-        self.exact_block = max(1, min(self.room // (16 * d + 8 * self.exact_items), 512 if cpu else 65_536))
+        self.exact_block = max(1, min(self.room // (16 * d + 8 * self.exact_items), 256 if cpu else 65_536))
         self.shelf = self.room // (2 * bounded)
 
 
@@ -99,7 +98,8 @@ def _bound(
     buffer = labels.area.new_empty(min(plan.items, len(rows)), len(labels.area), dtype=torch.uint8)
     for start in range(0, len(rows), plan.items):
         chunk = rows[start : start + plan.items]
-        binner(chunk, buffer[: len(chunk)], loops)
+        lengths = _lengths(chunk, "unembedding", plan.exact_block, bound.device)
+        binner(chunk, lengths, buffer[: len(chunk)], loops)
         bound[start : start + plan.items] = loops.bounds(buffer[: len(chunk)], labels, plan.room)
         if progress is not None:
             progress(len(chunk))

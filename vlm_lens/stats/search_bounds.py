@@ -19,13 +19,13 @@ from torch import Tensor
 
 from vlm_lens.stats.search_loops import BINS, TorchLoops
 
-SAMPLE = 256
+SAMPLE = 96
 # In standard deviations from an item's mean score. Detectors live in the upper tail.
 LOWEST, HIGHEST = -3.5, 8.5
 
 
 class Binner:
-    """Scores items on all patches in float32, a block of patches at a time, and writes their bins to `codes`."""
+    """Scores items in float32, a block of patches at a time, and writes their bins to `codes`."""
 
     def __init__(
         self, features: Float[Tensor, "patch d"], longest: float, block: int, device: torch.device
@@ -33,21 +33,30 @@ class Binner:
         self.features, self.block, self.device = features, block, device
         # Golden-ratio steps: a fixed stride could land on one grid position of every photo.
         picks = [int(step * 0.6180339887 % 1 * len(features)) for step in range(min(SAMPLE, block))]
-        # Features no longer than 1 keep every float32 product in range.
+        # Scores are measured in units of the longest feature times the item's length.
         self.unit = longest or 1.0
         self.sample = (features[picks].to(device).double() / self.unit).float()
         self.rounding = _rounding(self.sample)
 
     def __call__(
-        self, rows: Float[Tensor, "item d"], codes: UInt8[Tensor, "item patch"], loops: TorchLoops
+        self,
+        rows: Float[Tensor, "item d"],
+        lengths: Float[Tensor, " item"],
+        codes: UInt8[Tensor, "item patch"],
+        loops: TorchLoops,
     ) -> None:
-        rows = rows.to(self.device, torch.float64, copy=True)
-        rows /= rows.norm(dim=1, keepdim=True).clamp(min=1e-300)
-        spread, mean = torch.std_mean(rows.float() @ self.sample.T, dim=1, correction=0, keepdim=True)
+        lengths = lengths.masked_fill(lengths == 0, 1)[:, None]
+        ordinary = all(
+            1e-12 < size < 1e12 for size in (self.unit, float(lengths.min()), float(lengths.max()))
+        )
+        dtype = torch.float32 if ordinary else torch.float64
+        rows = rows.to(self.device).to(dtype)
+        sampled = rows @ self.sample.to(dtype).T / lengths
+        spread, mean = torch.std_mean(sampled, dim=1, correction=0, keepdim=True)
         width = (spread * ((HIGHEST - LOWEST) / BINS)).clamp(min=2 * self.rounding)
-        offset = -(mean + LOWEST * spread) / width
-        dtype = torch.float32 if 1e-20 < self.unit < 1e20 else torch.float64
-        rows = rows.div_(width.double() * self.unit).to(dtype)
+        offset = (-(mean + LOWEST * spread) / width).float()
+        # Scaled rows give scores in units of bins.
+        rows = rows / (width * lengths * self.unit).to(dtype)
 
         buffer = rows.new_empty(len(rows) * min(self.block, len(self.features)))
         for start in range(0, len(self.features), self.block):
