@@ -20,6 +20,7 @@ __getattr__, __dir__, __all__ = exports(
         "ROLES": "adapters.tokens",
         "Adapter": "adapters.base",
         "register_adapter": "adapters.registry",
+        "overlay": "viz.overlay",
         "Result": "results.result",
         "Results": "results.collection",
         "load_results": "results.collection",
