@@ -1,12 +1,15 @@
 """The exact search against its bare matrix product, against sorting every item, and as photos grow.
 
-    python benchmarks/search.py [narrow] [wide] [growth] [torch] [huge] [--inputs FILE]
+    python benchmarks/search.py [narrow] [wide] [growth] [torch] [pool] [huge] [--inputs FILE]
 
 FILE is a safetensors file with `features`, `unembedding`, `labelled` and `area`. It replaces the made-up
-inputs of the `narrow` and `torch` cases. Exits with 1 if a target is missed.
+inputs of the `narrow`, `torch` and `pool` cases. Exits with 1 if a target is missed.
 """
 
 import argparse
+import contextlib
+import ctypes
+import functools
 import multiprocessing
 import sys
 import threading
@@ -19,6 +22,8 @@ from safetensors.torch import load_file
 
 from vlm_lens.stats.search import search
 from vlm_lens.stats.search_api import best_detectors
+from vlm_lens.stats.search_counts import add_counts
+from vlm_lens.stats.search_pool import choose_pool, pool_detectors, pool_histograms, pool_moments
 
 CONCEPTS, PATCHES, PIXELS, LATENT = 133, 64, 4800, 192
 MIB = 2**20
@@ -115,10 +120,23 @@ def speed(inputs, most, find=best_detectors, against_sorting=False):
     return met
 
 
+def pool_quality(features, unembedding, labelled, area):
+    print("The pool search against the exact one")
+    pool = choose_pool(pool_moments(features, labelled, area), unembedding)
+    batches = zip(features.split(512), labelled.to_dense().split(512), area.split(512), strict=True)
+    histograms = functools.reduce(add_counts, (pool_histograms(x, pool, *labels) for x, *labels in batches))
+    exact = best_detectors(features, unembedding, labelled, area)
+    return report(
+        "share of the mean fitting IoU", pool_detectors(pool, histograms).iou.nanmean() / exact.iou.nanmean()
+    )
+
+
 def time_and_memory(photos, vocab, d, memory):
     """Seconds, and the most that the process grew by, in MiB."""
     inputs = make_inputs(photos, vocab, d)
     best_detectors(*make_inputs(4, 64, d))
+    with contextlib.suppress(AttributeError):  # glibc keeps freed memory, which the search could reuse unseen
+        ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
@@ -171,6 +189,7 @@ def main():
         "narrow": lambda: speed(narrow(), most=2, against_sorting=True),
         "wide": lambda: speed(make_inputs(100, 16_384, 5376), most=1.3),
         "torch": lambda: speed(narrow(), most=None, find=search),
+        "pool": lambda: pool_quality(*narrow()),
         "growth": growth,
         "huge": huge,
     }

@@ -1,6 +1,7 @@
 """The exact search, the frozen counts and the pool search, against brute force."""
 
 import math
+import sys
 from fractions import Fraction
 from functools import partial, reduce
 
@@ -195,9 +196,11 @@ def test_several_threads_and_memory_mapped_features(tmp_path, monkeypatch):
 
 
 @both_paths
-@pytest.mark.parametrize(("patches", "vocab", "d", "times"), [(4000, 40, 16, 1), (1500, 200, 700, 3)])
-def test_tensors_stay_within_the_budget(find, patches, vocab, d, times):
-    features, *rest = make(7, patches, vocab, d)
+@pytest.mark.parametrize(
+    ("sizes", "times"), [((4000, 40, 16), 1), ((1500, 200, 700), 2), ((300, 1500, 4, 60), 1)]
+)
+def test_tensors_stay_within_the_budget(find, sizes, times):
+    features, *rest = make(7, *sizes)
     problem = (features.bfloat16(), *rest)
     memory = times * least_memory(problem)
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -205,6 +208,23 @@ def test_tensors_stay_within_the_budget(find, patches, vocab, d, times):
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     held = np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
     assert memory / 10 < held.max() <= memory
+
+
+def test_the_torch_path_travels_by_value():
+    import cloudpickle
+    from nnsight.intervention.serialization import dumps, loads
+
+    registered = "vlm_lens" in cloudpickle.list_registry_pickle_by_value()
+    cloudpickle.register_pickle_by_value(sys.modules["vlm_lens"])
+    try:
+        sent = dumps([search, detector_counts, pool_moments, choose_pool, pool_histograms, pool_detectors])
+    finally:
+        if not registered:
+            cloudpickle.unregister_pickle_by_value(sys.modules["vlm_lens"])
+    assert not any(name in sent for name in (b"numba", b"numpy", b"vlm_lens.errors"))
+    arrived, problem = loads(sent)[0], make(11)
+    assert arrived is not search
+    assert_brute_force(arrived(*problem), *problem)
 
 
 def test_bad_input_is_named():

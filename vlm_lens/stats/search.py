@@ -64,26 +64,25 @@ class Plan:
 
     def __init__(self, labels: Labels, d: int, memory: int | None) -> None:
         patches, concepts = len(labels.area), len(labels.total)
-        # The labels, with the copies made to order them, and the sort of one item.
-        fixed = 96 * patches + 96 * len(labels.patch) + 64 * concepts
+        # The labels, with the copies made to order them; the sort of one item; and the sample of patches.
+        fixed = 96 * patches + 96 * len(labels.patch) + 64 * concepts + 32 * SAMPLE * d
         binned, exact, bounded = patches + 16 * d + 24 * SAMPLE, 8 * patches + 16 * d, 28 * concepts + 64
-        least = fixed + 4 * max(binned, exact, 2 * bounded, bounds_bytes(labels), 64 * d)
+        least = fixed + 4 * max(binned, exact, bounded, bounds_bytes(labels), 64 * d)
         memory = max(DEFAULT_MEMORY, 2 * least) if memory is None else int(memory)
         if memory < least:
             raise ValueError(
                 f"The search needs at least {least:,} bytes for {patches:,} patches, and memory={memory:,}. "
                 "Raise `memory` (it is in bytes) or use fewer photos."
             )
-        # Two quarters hold a chunk of items, and one a block of patches or the histograms. The last is
-        # for the bounds and the sample of patches.
+        # Two quarters hold a chunk of items, one a block of patches or the histograms, and one the bounds.
         self.room = (memory - fixed) // 4
         cpu = labels.area.device.type == "cpu"
         # On the CPU, larger chunks than these only fall out of the cache.
         self.items = min(2 * self.room // binned, 1024 if cpu else 16_384)
-        self.block = max(1, min(self.room // (32 * d + 8 * self.items), 2048 if cpu else 65_536))
+        self.block = max(1, min(self.room // (16 * d + 8 * self.items), 2048 if cpu else 65_536))
         self.exact_items = min(2 * self.room // exact, 128 if cpu else 1024)
         self.exact_block = max(1, min(self.room // (16 * d + 8 * self.exact_items), 256 if cpu else 65_536))
-        self.shelf = self.room // (2 * bounded)
+        self.shelf = self.room // bounded  # items whose bounds are held at once
 
 
 def _bound(

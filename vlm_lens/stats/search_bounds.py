@@ -32,7 +32,7 @@ class Binner:
     ) -> None:
         self.features, self.block, self.device = features, block, device
         # Golden-ratio steps: a fixed stride could land on one grid position of every photo.
-        picks = [int(step * 0.6180339887 % 1 * len(features)) for step in range(min(SAMPLE, block))]
+        picks = [int(step * 0.6180339887 % 1 * len(features)) for step in range(SAMPLE)]
         # Scores are measured in units of the longest feature times the item's length.
         self.unit = longest or 1.0
         self.sample = (features[picks].to(device).double() / self.unit).float()
