@@ -21,8 +21,9 @@ class Head:
         dtype: torch.dtype,
         device: torch.device,
         weight: Float[Tensor, "vocab d"] | None = None,
+        find: Any = None,
     ) -> None:
-        self.norm, self.project, self.softcap = norm, project, softcap
+        self.norm, self.project, self.softcap, self.find = norm, project, softcap, find
         self.d_model, self.dtype, self.device, self.weight = d_model, dtype, device, weight
 
     def normalise(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token d"]:
@@ -34,6 +35,11 @@ class Head:
         """Logits as the model makes them, in its own precision and with any soft cap, as float32."""
         logits: Tensor = self.project(self.norm(h.to(self.device, self.dtype))).float().to(h.device)
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def call(self, path: str, x: Tensor) -> Tensor:
+        """Another of the model's modules, which `find` gives by its path, applied to x; as float32."""
+        result: Tensor = self.find(path)(x.to(self.dtype))
+        return result.float()
 
     def rows(self, ids: Int[Tensor, " item"] | None = None) -> Float[Tensor, "item d"]:
         """Rows of the unembedding in the model's own dtype, which holds them exactly; all by default."""

@@ -64,8 +64,9 @@ class HookedVLM(HookedRootModule):  # type: ignore[misc]
         held = project.weight.is_floating_point() and not project.weight.is_meta
         device = project.weight.device if held else self.hf_model.device
         weight = project.weight if held else None
+        adapter, find = self.adapter, self.hf_model.get_submodule
         return Head(
-            norm, project, self.adapter.softcap, self.adapter.d_model, self.hf_model.dtype, device, weight
+            norm, project, adapter.softcap, adapter.d_model, self.hf_model.dtype, device, weight, find
         )
 
     def _apply(self, *args: Any, **kwargs: Any) -> HookedVLM:

@@ -1,0 +1,114 @@
+"""`vl.fit_transport`: from photos to a transport."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens.adapters.prompts import conversation
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.data.photos import load_photo, pixel_hash
+from vlm_lens.data.samples import Prompt, Sample, as_samples
+from vlm_lens.errors import InputError, TransportError
+from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.lens import methods
+from vlm_lens.lens.fitting import Fitting
+from vlm_lens.lens.transport import Transport
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+
+RECORD_BYTES = 2**31  # of activations held from the gradients' pass, to spare the model a second one
+
+
+def fit_transport(
+    model: HookedVLM,
+    photos: Any = None,
+    method: str | None = None,
+    sites: Selector | None = None,
+    *,
+    prompt: Prompt | None = None,
+    sweeps: int = 2,
+    seed: int = 0,
+    batch_size: int = 1,
+    limit: int | None = None,
+    progress: bool = True,
+) -> Transport:
+    """One affine map for each site, from a patch's activation to the last block's output. It uses no labels.
+
+    photos  anything that `model.probe` takes; 'identity' needs none
+    method  identity, ridge, jacobian, tuned, blend or blend_forward; by default blend, or in a layer-wise
+            model jacobian. Only jacobian, tuned and blend need gradients
+    sites   names or globs; by default about eight, from the vision tower to the last block
+    sweeps  each takes d_model backward passes in all; more give a Jacobian with less noise
+    """
+    method = methods.default_method(model) if method is None else method
+    remote = getattr(model, "remote", None) is not None
+    if method == "tuned" and remote:
+        raise TransportError(
+            "'tuned' trains through the model's head, so it needs the weights here. Use 'ridge'."
+        )
+    for site in methods.patch_sites(model, sites) if sites is not None else ():
+        if reason := methods.obstacle(model, method, site):
+            raise TransportError(reason)
+    samples = [] if method == "identity" else _named(photos, prompt, limit)
+    hashes = {str(sample.id): _hashes(model, sample) for sample in samples}
+    fit = Fitting(model, [method], sites, hashes, _prompt(samples), seed, sweeps)
+
+    def run(label: str, **reducers: Any) -> dict[str, Any]:
+        options = Options(batch_size=batch_size, progress=progress, label=label)
+        return {
+            name: groups[None] for name, groups in reduce(model, samples, reducers, options).states.items()
+        }
+
+    gradients = None
+    if jacobian := fit.jacobian():
+        keep = not remote and fit.regresses and _record_bytes(fit, samples) <= RECORD_BYTES
+        states = run("Taking gradients", jacobian=jacobian, **({"records": fit.records()} if keep else {}))
+        gradients = states["jacobian"]
+        if keep:
+            return fit.solve(gradients, (record for _, record in states["records"]))[method]
+    sums = fit.sums(gradients)
+    solved = sums.export(run("Fitting", sums=sums)["sums"]) if sums else None
+    return fit.transports(gradients, solved)[method]
+
+
+def _named(photos: Any, prompt: Prompt | None, limit: int | None) -> list[Sample]:
+    """The samples, each with an id of its own. They are listed because the sweeps are shared out beforehand."""
+    if limit is not None and limit < 1:
+        raise InputError(f"limit must be at least 1, not {limit}.")
+    samples = {}
+    for number, sample in enumerate(islice(as_samples([] if photos is None else photos, prompt)[0], limit)):
+        path = os.fspath(sample.images) if isinstance(sample.images, str | os.PathLike) else None
+        name = sample.id or path or f"sample {number}"
+        while name in samples:
+            name = f"{name} ({number})"
+        samples[name] = replace(sample, id=name)
+    if not samples:
+        raise InputError(
+            "There are no photos to fit on. Give a folder or a list; an iterator works only once."
+        )
+    return list(samples.values())
+
+
+def _hashes(model: HookedVLM, sample: Sample) -> list[str]:
+    _, sources = conversation(sample, model.adapter.placeholder)
+    if not sources:
+        raise InputError(f"{sample.id} has no photo, so a transport can't be fitted on it. Leave it out.")
+    return [pixel_hash(load_photo(source)) for source in sources]
+
+
+def _prompt(samples: list[Sample]) -> Prompt | None:
+    prompts = [sample.prompt for sample in samples]
+    if all(isinstance(prompt, str) and prompt == prompts[0] for prompt in prompts):
+        return prompts[0] if prompts else None
+    return "(each sample's own)"
+
+
+def _record_bytes(fit: Fitting, samples: list[Sample]) -> int:
+    """Judged from the first sample."""
+    cells = len(fit.model.adapter.prepare(samples[0]).tokens.patches["visual"])
+    width = sum(fit.model.sites[site].width or 0 for site in fit.stored_sites) + fit.model.adapter.d_model
+    return 4 * cells * width * len(samples)

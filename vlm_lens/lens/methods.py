@@ -1,0 +1,130 @@
+"""The ways to fit a transport, their settings, and the sites that each reads in a given model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.errors import SiteError, TransportError
+from vlm_lens.lens.records import ValuePath
+from vlm_lens.lens.solve import RIDGE_PENALTY
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+
+_BLEND = {"penalty": {"vision": 0.3, "language": 0.1}, "whitening": 0.5}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "identity": {},
+    "ridge": {"penalty": RIDGE_PENALTY},
+    "jacobian": {"penalty": RIDGE_PENALTY},
+    "tuned": {"penalty": RIDGE_PENALTY, "steps": 100, "patches": 8192},
+    "blend": {"terms": {"jacobian": 1.0, "values": 0.5, "final": 0.5}, **_BLEND},
+    "blend_forward": {"terms": {"values": 1.0, "final": 0.7}, **_BLEND},
+}
+METHODS = tuple(SETTINGS)
+
+# Depths, from 0 at the first block to 1 at the last.
+ANCHOR_DEPTH = 0.24
+SOURCE_DEPTHS = [0.24 + 0.48 * i / 7 for i in range(8)]
+VALUES_FROM = 0.4
+DEFAULT_DEPTHS = {"vision": (0.64, 1.0), "language": (0.1, 0.24, 0.52, 0.8, 1.0)}
+
+
+def scoring(method: str) -> str:
+    return "log_probs" if "terms" in SETTINGS[method] else "logits"
+
+
+def default_method(model: HookedVLM) -> str:
+    return "blend" if model.adapter.in_context else "jacobian"
+
+
+def applies(model: HookedVLM, method: str, site: str) -> bool:
+    return obstacle(model, method, site) is None
+
+
+def obstacle(model: HookedVLM, method: str, site: str) -> str | None:
+    """Why this method has no transport for this site, if it hasn't."""
+    if method not in SETTINGS:
+        raise TransportError(f"There is no method {method!r}. Choose among {', '.join(METHODS)}.")
+    width, d_model = model.sites[site].width, model.adapter.d_model
+    if method == "identity" and width != d_model:
+        return (
+            f"{site} is {width} wide and the language model {d_model}, so 'identity' can't read it. "
+            "Fit a transport for it with vl.fit_transport or `vlm-lens fit`."
+        )
+    if method not in ("identity", "jacobian") and not model.adapter.in_context:
+        return f"{method!r} needs each patch's final state, which layer-wise models lack. Use 'jacobian'."
+    return None
+
+
+def patch_sites(model: HookedVLM, selector: Any) -> list[str]:
+    """The chosen sites, each of which must hold one vector a patch."""
+    sites = model.sites.select(selector)
+    for site in sites:
+        if site.heads or site.is_pattern:
+            raise SiteError(
+                f"{site.name} is split by head. A transport reads sites such as blocks.*.hook_visual."
+            )
+        if site.space == "sequence" and not model.adapter.in_context:
+            raise SiteError(f"{site.name} holds only text in this model. Read blocks.*.hook_visual.")
+    return [site.name for site in sites]
+
+
+def default_sites(model: HookedVLM) -> list[str]:
+    """A few, from the vision tower to the last language block."""
+    vision = [
+        name for name in model.sites if name.startswith("vision_encoder.") and name.endswith("resid_post")
+    ]
+    projector = [name for name in model.sites if name == "vision_projector.hook_out"]
+    language = _at(_visual(model), DEFAULT_DEPTHS["language"])
+    return [*_at(vision, DEFAULT_DEPTHS["vision"]), *projector, *language]
+
+
+def is_last(model: HookedVLM, name: str) -> bool:
+    """Whether the site is the last block's output, which needs no transport."""
+    site, final = model.sites[name], model.adapter.final_site
+    return (site.module, site.side, site.since) == (final.module, final.side, None)
+
+
+def is_composed(model: HookedVLM, name: str) -> bool:
+    """Whether the site's Jacobian is a ridge onto the anchor, and then the anchor's: the tower is costly."""
+    return model.sites[name].part == "vision" or model.sites[name].space == "tower"
+
+
+def anchor(model: HookedVLM) -> str:
+    return _at(_reaching_text(model), [ANCHOR_DEPTH])[0]
+
+
+def sources(model: HookedVLM) -> list[str]:
+    """The middle blocks, whose Jacobians a blend sums."""
+    return _at(_reaching_text(model), SOURCE_DEPTHS)
+
+
+def value_paths(model: HookedVLM) -> list[ValuePath]:
+    paths = []
+    for layer in range(round(VALUES_FROM * (model.adapter.n_layers - 1)), model.adapter.n_layers):
+        value, pattern, z = (model.sites[f"blocks.{layer}.attn.hook_{end}"] for end in ("v", "pattern", "z"))
+        norm = _norm_after(pattern, model.sites[f"blocks.{layer}.hook_attn_out"])
+        paths.append((value.name, pattern.name, [z.module, *norm]))
+    return paths
+
+
+def _norm_after(attention: Site, update: Site) -> list[str]:
+    """Sandwich blocks norm the attention's output before adding it."""
+    return [] if update.since or update.module.startswith(attention.module) else [update.module]
+
+
+def _visual(model: HookedVLM) -> list[str]:
+    return [site.name for site in model.sites.select("blocks.*.hook_visual")]
+
+
+def _reaching_text(model: HookedVLM) -> list[str]:
+    """As many as there are visual sites, so that depths keep their meaning, but never the last output."""
+    names = _visual(model)
+    if not is_last(model, names[-1]):
+        return names
+    return [*names[:-1], names[-2] if len(names) > 1 else "vision_projector.hook_out"]
+
+
+def _at(names: list[str], depths: Any) -> list[str]:
+    return list(dict.fromkeys(names[round(depth * (len(names) - 1))] for depth in depths)) if names else []

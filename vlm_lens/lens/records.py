@@ -1,0 +1,103 @@
+"""What fitting needs of one photo's forward pass. Travels to NDIF.
+
+A record is a flat dict of tensors, with one row for each of the language model's visual tokens (cells):
+
+SITE        the activation, averaged onto the cells; NaN where none of the site's patches falls
+boxes       each cell's pixels
+neighbours  the 3 by 3 cells around each on its own grid, and -1 beyond the edge
+lots        a random number for each cell, keyed by the photo, for drawing samples in any order
+values      what the cell offers the text through attention, summed over the chosen blocks
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlm_lens.adapters.tokens import IMAGE, Patches
+from vlm_lens.errors import TransportError
+from vlm_lens.hooks.context import Context
+
+Record = dict[str, Tensor]
+# One block's value site, its pattern site, and the modules that lead from the heads to the residual stream.
+ValuePath = tuple[str, str, list[str]]
+
+
+class Records:
+    """Keeps each sample's record: the state is a list of (sample id, record), on the CPU."""
+
+    def __init__(self, sites: Iterable[str], values: Iterable[ValuePath] = ()) -> None:
+        self.pooled, self.values = list(sites), list(values)
+        self.sites: dict[str, Any] = dict.fromkeys(self.pooled, "image")
+        for value, pattern, _ in self.values:
+            self.sites.update({value: "image", pattern: ("template", "prompt", "answer")})
+
+    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> Tensor:
+        if x.ndim == 2:
+            return ctx.pool(x)[0]
+        if ctx.where is None or not ctx.where.is_pattern:
+            return x
+        queries = (ctx.index >= text_start(ctx)).to(x.device)
+        return x[queries][..., (ctx.key_roles == IMAGE).to(x.device)].sum(-1).mean(0)
+
+    def record(self, readings: dict[str, Tensor], ctx: Context) -> Record:
+        cells = ctx.sample.patches["visual"]
+        cells = cells[cells.used]
+        record = {site: readings[site] for site in self.pooled}
+        record.update(boxes=cells.boxes, neighbours=neighbours(cells))
+        record["lots"] = torch.randint(2**62, (len(cells),), generator=ctx.generator())
+        if self.values:
+            offers = [_offer(readings[v], readings[mass], path, ctx) for v, mass, path in self.values]
+            record["values"] = torch.stack(offers).sum(0)
+        return record
+
+    def update(self, state: Any, readings: dict[str, Tensor], ctx: Context) -> list[tuple[str, Record]]:
+        kept: list[tuple[str, Record]] = [] if state is None else state
+        kept.append((ctx.sample_id, {name: x.cpu() for name, x in self.record(readings, ctx).items()}))
+        return kept
+
+    def merge(self, a: list[tuple[str, Record]], b: list[tuple[str, Record]]) -> list[tuple[str, Record]]:
+        return a + b
+
+
+def text_start(ctx: Context, marker: int | None = None) -> int:
+    """The first position after the last image. Layer-wise models leave only a `marker` token, or nothing."""
+    image = ctx.sample.roles == IMAGE
+    if marker is not None and not image.any():
+        image = ctx.sample.ids == marker
+    start = int(image.nonzero().max()) + 1 if image.any() else 0
+    if start == len(image):
+        raise TransportError(
+            f"No text follows the image in {ctx.sample_id}. Put some of the prompt after it."
+        )
+    return start
+
+
+def neighbours(cells: Patches) -> Int[Tensor, "cell 9"]:
+    around = torch.full((len(cells), 9), -1)
+    around[:, 4] = torch.arange(len(cells))
+    for grid in cells.grids():
+        windows = torch.nn.functional.pad(grid, (1, 1, 1, 1), value=-1).unfold(0, 3, 1).unfold(1, 3, 1)
+        around[grid[grid >= 0]] = windows.flatten(2)[grid >= 0]
+    return around
+
+
+def smooth(x: Float[Tensor, "cell d"], around: Int[Tensor, "cell 9"]) -> Float[Tensor, "cell d"]:
+    """The mean over each cell's neighbourhood, itself included."""
+    inside = (around >= 0)[..., None]
+    return torch.where(inside, x[around], 0).sum(1) / inside.sum(1)
+
+
+def _offer(
+    values: Float[Tensor, "cell group d_head"], mass: Float[Tensor, " head"], path: list[str], ctx: Context
+) -> Float[Tensor, "cell d_model"]:
+    """The block's update to a text position, had each head spent all its image attention on this cell."""
+    heads = values.repeat_interleave(len(mass) // values.shape[1], dim=1) * mass.to(values.device)[:, None]
+    x = heads.flatten(1)
+    for module in path:
+        x = ctx.head.call(module, x)
+    return x.to(ctx.head.device)

@@ -1,0 +1,165 @@
+"""A transport: one affine map a site, with what it was fitted on, and its file."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from vlm_lens.data.samples import Prompt
+from vlm_lens.errors import FileFormatError, InputError, TransportError
+from vlm_lens.hooks.identity import difference
+from vlm_lens.lens.affine import PARTS, Affine
+from vlm_lens.results.files import PathLike, read_tensors, to_json, versions, write_tensors
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+
+FORMAT = 1
+SCORINGS = ("logits", "log_probs")
+
+
+@dataclass(repr=False, eq=False)
+class Transport:
+    """`transport[site](x)` carries activations to the last block's output, where the model's head reads them.
+
+    `scoring` says how patches are compared on one word: by "logits" or "log_probs". `meta` holds the model's
+    identity, the prompt, the processor's and method's settings, and the fitting photos' pixel hashes.
+    """
+
+    maps: dict[str, Affine]
+    method: str
+    scoring: str
+    meta: dict[str, Any]
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self.maps)
+
+    @property
+    def photos(self) -> list[str]:
+        return list(self.meta["photos"])
+
+    def __contains__(self, site: str) -> bool:
+        return site in self.maps
+
+    def __getitem__(self, site: str) -> Affine:
+        if site not in self.maps:
+            raise TransportError(
+                f"This {self.method} transport has no map for {site}. It has {_listed(self.sites)}. "
+                "Choose among those, or fit one with that site."
+            )
+        return self.maps[site]
+
+    def check(self, model: HookedVLM, sites: Iterable[str] = ()) -> None:
+        """Refuses another model, or a site that has no map."""
+        if reason := difference(self.meta["model"], model.identity):
+            raise TransportError(
+                f"This transport was fitted on {self.meta['model']['name']}, and {model.identity['name']} is "
+                f"another model ({reason}). Fit one for it with vl.fit_transport or `vlm-lens fit`."
+            )
+        for site in sites:
+            if (width := _widths(self[site])[0]) not in (None, model.sites[site].width):
+                raise TransportError(
+                    f"The map for {site} takes {width} features, not {model.sites[site].width}."
+                )
+
+    def select(self, sites: Iterable[str]) -> Transport:
+        """The transport at these sites only."""
+        return replace(self, maps={site: self[site] for site in sites})
+
+    def join(self, other: Transport) -> Transport:
+        """The sites of both, which must differ only in their sites."""
+        ours, theirs = ({**t.meta, "method": t.method, "versions": None} for t in (self, other))
+        if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
+            raise TransportError(f"These transports differ in {differing[0]}, so they can't be joined.")
+        return replace(self, maps={**self.maps, **other.maps})
+
+    def low_rank(self, rank: int) -> Transport:
+        """Each map cut to this rank, and held as two thin matrices."""
+        if rank < 1:
+            raise InputError(f"rank must be at least 1, not {rank}.")
+        maps = {site: affine.low_rank(rank) for site, affine in self.maps.items()}
+        return replace(self, maps=maps, meta={**self.meta, "rank": min(rank, self.meta.get("rank", rank))})
+
+    def save(self, path: PathLike, rank: int | None = None, half: bool = False) -> None:
+        """One safetensors file. `rank` and `half` (matrices in float16) make it smaller, at some loss."""
+        kept = self if rank is None else self.low_rank(rank)
+        tensors = {
+            f"{site}/{name}": _halved(part, site) if half and part.ndim == 2 else part
+            for site, affine in kept.maps.items()
+            for name, part in affine.parts.items()
+        }
+        header = {"sites": kept.sites, "method": kept.method, "scoring": kept.scoring, "meta": kept.meta}
+        write_tensors(Path(path).expanduser(), "transport", FORMAT, tensors, header)
+
+    def __repr__(self) -> str:
+        fitted = f", fitted on {len(self.photos)} photo(s)" if self.photos else ""
+        return (
+            f"Transport({self.method} for {self.meta['model']['name']} at {len(self.maps)} site(s){fitted})"
+        )
+
+
+def describe(model: HookedVLM, settings: Any, prompt: Prompt | None, photos: list[str]) -> dict[str, Any]:
+    """A transport's `meta`, as it will read back from a file."""
+    meta = {
+        "model": model.identity,
+        "dtype": str(model.hf_model.dtype).removeprefix("torch."),
+        "prompt": prompt,
+        "processor_kwargs": model.adapter.processor_kwargs,
+        "settings": settings,
+        "photos": photos,
+        "versions": versions(),
+    }
+    return dict(json.loads(to_json(meta)))
+
+
+def load_transport(path: PathLike) -> Transport:
+    """Reads what `Transport.save` wrote. For a published Jacobian lens, see `vl.load_jacobian_lens`."""
+    path = Path(path).expanduser()
+    if path.suffix in (".pt", ".pth") and zipfile.is_zipfile(path):
+        raise FileFormatError(f"{path} is a torch file. If it is a Jacobian lens, use vl.load_jacobian_lens.")
+    tensors, header = read_tensors(path, "transport", FORMAT)
+    try:
+        maps = {
+            site: Affine(**{part: tensors.pop(key) for part in PARTS if (key := f"{site}/{part}") in tensors})
+            for site in header["sites"]
+        }
+        transport = Transport(maps, header["method"], header["scoring"], header["meta"])
+        difference(transport.meta["model"], transport.meta["model"])
+        d_model = transport.meta["model"]["d_model"]
+        sound = all(_is_sound(affine, d_model) for affine in maps.values()) and bool(repr(transport))
+    except (KeyError, TypeError, AttributeError, IndexError, RuntimeError):
+        sound = False
+    if not sound or tensors or not maps or transport.scoring not in SCORINGS:
+        raise FileFormatError(f"{path} is a damaged transport. Fit it again.")
+    return transport
+
+
+def _widths(affine: Affine) -> tuple[int | None, int | None]:
+    """Of the input and output, or None for the identity."""
+    if not affine.parts:
+        return None, None
+    return affine.parts.get("down", affine.parts["weight"]).shape[1], len(affine.parts["weight"])
+
+
+def _is_sound(affine: Affine, d_model: int) -> bool:
+    moved = affine(torch.ones(_widths(affine)[0] or d_model))
+    return moved.shape == (d_model,) and bool(moved.isfinite().all())
+
+
+def _halved(matrix: Tensor, site: str) -> Tensor:
+    half = matrix.half()
+    if not (half.float() - matrix).norm() <= 0.01 * matrix.float().norm():
+        raise TransportError(f"The map for {site} is out of float16's range. Save it without `half`.")
+    return half
+
+
+def _listed(sites: list[str]) -> str:
+    return ", ".join(sites if len(sites) <= 8 else [*sites[:4], "...", *sites[-3:]])
