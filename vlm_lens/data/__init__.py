@@ -6,6 +6,7 @@ __getattr__, __dir__, __all__ = exports(
     __name__,
     {
         "load_photo": "photos",
+        "example_photos": "examples",
         "coco_panoptic": "panoptic",
         "coco_instances": "instances",
         "mask_folders": "masks",

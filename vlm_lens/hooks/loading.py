@@ -42,6 +42,7 @@ def load(
     settings = call_settings(processor, settings)
     if device_map is None:
         device_map = "auto" if torch.cuda.is_available() else "cpu"
+    _check_device(device_map)
     dtype = _dtype(dtype) or (torch.float32 if str(device_map) == "cpu" else "auto")
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, device_map=device_map, **kwargs)
     return HookedVLM(model, adapter(model.config, processor, settings))
@@ -98,6 +99,15 @@ def call_settings(processor: Any, settings: dict[str, Any], built_with: bool = T
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {', '.join(sorted(known))}."
             raise InputError(f"{type(processor).__name__} has no setting {key!r}. {hint}")
     return {key: value for key, value in settings.items() if key in known}
+
+
+def _check_device(device: Any) -> None:
+    if not isinstance(device, str) or device in ("auto", "balanced", "balanced_low_0", "sequential"):
+        return
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, NotImplementedError):
+        raise InputError(f"There is no device {device!r} here. Use cpu, cuda, cuda:N, mps or auto.") from None
 
 
 def _dtype(dtype: str | torch.dtype | None) -> Any:

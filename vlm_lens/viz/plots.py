@@ -33,8 +33,10 @@ def groups(result: Result) -> list[tuple[str, xr.Dataset]]:
     data, field = result.dataset, result.meta.get("groupby")
     if field not in data.coords or not data[field].ndim:
         return [("", _averaged(data))]
-    labels = data[field].to_numpy()
-    parts = {label: data.isel({data[field].dims[0]: labels == label}) for label in dict.fromkeys(labels)}
+    labels, dim = data[field].to_numpy().tolist(), data[field].dims[0]
+    parts = {
+        label: data.isel({dim: np.array([x == label for x in labels])}) for label in dict.fromkeys(labels)
+    }
     return [
         (plain(f"{field} = {label}"), _averaged(part.squeeze(field) if field in part.dims else part))
         for label, part in parts.items()
