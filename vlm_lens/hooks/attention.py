@@ -37,23 +37,22 @@ class Attention:
     def shape(self) -> tuple[int, ...]:
         return (*self.query.shape[:3], self.key.shape[2])
 
-    def rows(self, item: int, queries: Int[Tensor, " query"]) -> Float[Tensor, "head query key"]:
-        """Weights for some queries of one item of the batch, in float32."""
-        queries = queries.to(self.query.device)
+    def rows(self, item: int, chosen: Int[Tensor, " query"] | None = None) -> Float[Tensor, "head query key"]:
+        """Weights for one item of the batch, in float32: for the chosen queries, or for all."""
+        queries = slice(None) if chosen is None else chosen.to(self.query.device)
         with torch.autocast(self.query.device.type, enabled=False):
-            q, k = self.query[item][:, queries].float(), self.key[item].float()
+            q, k = self.query[item, :, queries].float(), self.key[item].float()
             # Heads that share their keys go into one product, so the keys are never repeated.
-            scores = q.reshape(len(k), -1, q.shape[-1]) @ k.mT * self.scale
-            scores = scores.reshape(len(q), len(queries), -1)
+            scores = q.reshape(k.shape[0], -1, q.shape[-1]) @ k.mT * self.scale
+            scores = scores.reshape(*q.shape[:2], -1)
             if self.softcap:
                 scores = torch.tanh(scores / self.softcap) * self.softcap
             return self._masked(scores, item, queries).softmax(-1)
 
     def full(self) -> Float[Tensor, "batch head query key"]:
-        queries = torch.arange(self.shape[2])
-        return torch.stack([self.rows(item, queries) for item in range(self.shape[0])])
+        return torch.stack([self.rows(item) for item in range(self.shape[0])])
 
-    def _masked(self, scores: Tensor, item: int, queries: Tensor) -> Tensor:
+    def _masked(self, scores: Tensor, item: int, queries: Tensor | slice) -> Tensor:
         lowest, (_, _, n_queries, n_keys) = torch.finfo(scores.dtype).min, self.shape
         if self.mask is not None and self.mask.ndim == 4:
             mask = self.mask[item if len(self.mask) > 1 else 0]
@@ -61,9 +60,10 @@ class Attention:
             return scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask.float()
         if self.mask is not None:
             scores = scores.masked_fill(~self.mask[item, -n_keys:].bool(), lowest)
-        if not self.causal:
+        if not self.causal or (n_queries == 1 and not self.window):
             return scores
-        behind = queries[:, None] + (n_keys - n_queries) - torch.arange(n_keys, device=scores.device)
+        positions = torch.arange(n_keys, device=scores.device)
+        behind = positions[n_keys - n_queries :][queries, None] - positions
         return scores.masked_fill((behind < 0) | (behind >= (self.window or n_keys)), lowest)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -86,7 +87,9 @@ class Pass:
                     raise _no_tokens(f"The edit {name!r}", sample, requests[0])
 
     def _wants_grad(self, site: Site) -> bool:
-        return any(reader.needs_grad for _, reader, _ in self._readers.get(site.name, ()))
+        return self.plan.needs_grad and any(
+            reader.needs_grad for _, reader, _ in self._readers.get(site.name, ())
+        )
 
     def _context(self, item: int, site: Site | None, index: Tensor | None, step: int, x: Tensor) -> Context:
         scratch, sample = self._scratch[item], self.samples[item]
@@ -201,7 +204,7 @@ def reply_log_probability(final: Float[Tensor, "pos d"], ctx: Context) -> Float[
 
 def finite(x: Tensor, what: str) -> Tensor:
     # A sum is the cheapest witness. It may overflow by itself, so look properly before refusing.
-    if not x.detach().sum().isfinite() and not x.isfinite().all():
+    if not math.isfinite(x.sum().item()) and not x.isfinite().all():
         raise NonFiniteError(
             f"{what} holds NaN or infinity. If the model is in float16, load it as bfloat16 or float32; "
             "otherwise check your edits and its weights."

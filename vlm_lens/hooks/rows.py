@@ -38,17 +38,19 @@ class Rows:
 
     def take(self, site: Site, x: Any, item: int, index: Tensor, step: int) -> Float[Tensor, "token ..."]:
         """A float32 copy: [token, d], [token, head, d_head], or for a pattern [query, head, key]."""
-        rows = self._rows(site, x, item, index, step)
-        if not site.is_pattern:
-            return _by_token(site, x)[rows.to(x.device)].float()
-        columns, evicted = self._keys(site, item, x.shape[-1], step)
         if isinstance(x, Tensor):
-            weights = _by_token(site, x)[rows.to(x.device)].float()
+            taken = _by_token(site, x)[self._rows(site, x, item, index, step).to(x.device)].float()
+        elif step:  # the one new token; this runs for every layer at every step, so it takes the short way
+            taken = x.rows(item).transpose(0, 1)
         else:
+            rows = self._rows(site, x, item, index, step)
             tile, query = rows // x.shape[2], rows % x.shape[2]
             parts = [x.rows(t, query[tile == t]) for t in range(int(tile[0]), int(tile[-1]) + 1)]
-            weights = torch.cat(parts, 1).transpose(0, 1)
-        return torch.nn.functional.pad(weights[..., columns], (evicted, 0))
+            taken = torch.cat(parts, 1).transpose(0, 1)
+        if not site.is_pattern:
+            return taken
+        columns, evicted = self._keys(site, item, taken.shape[-1], step)
+        return torch.nn.functional.pad(taken, (evicted, 0)) if evicted else taken[..., columns]
 
     def put(self, site: Site, x: Tensor, item: int, index: Tensor, step: int, new: Tensor) -> Tensor:
         """A copy of x with `new` in place of what `take` gave."""

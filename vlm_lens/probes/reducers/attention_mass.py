@@ -15,24 +15,21 @@ SEGMENTS = ("system", "template", "image", "text", "generated")
 
 
 class AttentionMassReducer(Measuring):
-    """Reads one query row a step and site, and sums it over segments there and then."""
+    """Keeps one row of weights a step and site, averaged over heads, until the reply ends."""
 
     tokens, needs_generation, each_step = "last", True, True
 
     def __init__(self, sites: list[str], segments: dict[str, Any], reduce: str) -> None:
         self.sites, self.segments, self.reduce = sites, segments, reduce
 
-    def read(self, x: Float[Tensor, "1 head key"], ctx: Context) -> Float[Tensor, " column"]:
-        weights, key = x[0].mean(0), (id(self), ctx.where and ctx.where.keys)
+    def read(self, x: Float[Tensor, "1 head key"], ctx: Context) -> tuple[Tensor, Tensor]:
+        key = (id(self), ctx.where and ctx.where.keys)
         if key not in ctx.scratch:  # always at step 0
             ctx.scratch[key] = self._columns(ctx)
-        columns = ctx.scratch[key].to(weights.device)
-        mass: Tensor = weights[: len(columns)] @ columns
-        mass[SEGMENTS.index("generated")] += weights[len(columns) :].sum()
-        return mass
+        return x.mean((0, 1)), ctx.scratch[key]
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        mass = torch.stack([torch.stack(steps).cpu() for steps in readings.values()])
+        mass = torch.stack([_summed([row for row, _ in steps], steps[0][1]) for steps in readings.values()])
         by_step, by_frame = mass.tensor_split([len(SEGMENTS) + len(self.segments)], dim=-1)
         present = _frames(ctx.sample.patches["visual"], ctx).any(0)
         by_frame = by_frame.mean(1).reshape(len(mass), *present.shape)
@@ -56,6 +53,13 @@ class AttentionMassReducer(Measuring):
                 )
             masks, taken = [*(mask & ~own for mask in masks), own], taken | own
         return torch.cat([torch.stack(masks, -1), _frames(ctx.key_patches, ctx).flatten(1)], -1).float()
+
+
+def _summed(rows: list[Tensor], columns: Float[Tensor, "key column"]) -> Float[Tensor, "step column"]:
+    weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).cpu()
+    mass = weights[:, : len(columns)] @ columns
+    mass[:, SEGMENTS.index("generated")] += weights[:, len(columns) :].sum(-1)
+    return mass
 
 
 def _frames(patches: Any, ctx: Context) -> Bool[Tensor, "key image frame"]:
