@@ -63,7 +63,7 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    own_repr = type(value).__repr__ is not object.__repr__ and not callable(value)
+    own_repr = " at 0x" not in repr(value) and not callable(value)
     return repr(value)[:200] if own_repr else getattr(value, "__name__", type(value).__name__)
 
 

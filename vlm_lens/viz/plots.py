@@ -48,5 +48,5 @@ def _averaged(data: xr.Dataset) -> xr.Dataset:
         return data
     count = data.count("sample")
     mean = data.sum("sample") / count.where(count > 0)
-    error = np.sqrt(((data - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1))
-    return mean.assign({f"{name}_sem": error[name] for name in mean})  # type: ignore[index]
+    error = (((data - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1)) ** 0.5
+    return mean.assign({f"{name}_sem": error[name] for name in mean})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -50,7 +50,7 @@ def _glyphs() -> frozenset[int]:
     return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
 
 
-def short_names(sites: Sequence[Any]) -> list[str]:
+def short_names(sites: Iterable[Any]) -> list[str]:
     """V11, proj, L7; with the hook's name too where that alone tells sites apart."""
     names = [str(site) for site in sites]
     short = []
@@ -62,7 +62,7 @@ def short_names(sites: Sequence[Any]) -> list[str]:
     return [f"{start} {name.rpartition('hook_')[2]}" for start, name in zip(short, names, strict=True)]
 
 
-def site_axis(axis: Any, sites: Sequence[Any], most: int = 11) -> None:
+def site_axis(axis: Any, sites: Iterable[Any], most: int = 11) -> None:
     """Labels `ax.xaxis` or `ax.yaxis`, on which the sites stand at 0, 1, 2 and so on."""
     names = short_names(sites)
     ticks = np.arange(0, len(names), -(-len(names) // most))
