@@ -196,9 +196,9 @@ def test_blends_follow_their_recipe(in_context, many, method):
     target = (
         target @ vectors @ torch.diag((values / values.mean()) ** (-settings["whitening"] / 2)) @ vectors.T
     )
-    for site, part in ((VISION, "vision"), (EARLY, "language")):
+    for site in (VISION, EARLY):
         x = patches(model, many, site)
-        expected = least_squares(x[:8], target - target.mean((0, 1)), settings["penalty"][part], True)
+        expected = least_squares(x[:8], target - target.mean((0, 1)), settings["penalty"], True)
         close(transport[site](x[8:]), expected(x[8:]))
     assert transport.scoring == "log_probs"
 

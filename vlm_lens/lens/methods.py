@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import SiteError, TransportError
 from vlm_lens.lens.records import ValuePath
-from vlm_lens.lens.solve import RIDGE_PENALTY
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
-_BLEND = {"penalty": {"vision": 0.3, "language": 0.1}, "whitening": 0.5}
+RIDGE_PENALTY = 0.01
+_BLEND = {"penalty": 0.1, "whitening": 0.5}
 SETTINGS: dict[str, dict[str, Any]] = {
     "identity": {},
     "ridge": {"penalty": RIDGE_PENALTY},
@@ -30,6 +30,11 @@ VALUES_FROM = 0.4
 DEFAULT_DEPTHS = {"vision": (0.64, 1.0), "language": (0.1, 0.24, 0.52, 0.8, 1.0)}
 
 
+def require_known(method: str) -> None:
+    if method not in METHODS:
+        raise TransportError(f"There is no method {method!r}. Choose among {', '.join(METHODS)}.")
+
+
 def scoring(method: str) -> str:
     return "log_probs" if "terms" in SETTINGS[method] else "logits"
 
@@ -44,8 +49,7 @@ def applies(model: HookedVLM, method: str, site: str) -> bool:
 
 def obstacle(model: HookedVLM, method: str, site: str) -> str | None:
     """Why this method has no transport for this site, if it hasn't."""
-    if method not in SETTINGS:
-        raise TransportError(f"There is no method {method!r}. Choose among {', '.join(METHODS)}.")
+    require_known(method)
     width, d_model = model.sites[site].width, model.adapter.d_model
     if method == "identity" and width != d_model:
         return (

@@ -10,7 +10,6 @@ from vlm_lens.errors import TransportError
 from vlm_lens.hooks.head import Head
 from vlm_lens.lens.affine import Affine
 
-RIDGE_PENALTY = 0.01
 TUNING_BATCH = 128
 TUNING_RATE = 0.3  # over the input's width, since a step of Adam moves every weight at once
 
@@ -21,7 +20,7 @@ def ridge(
     gram: Float[Tensor, "d_in d_in"],
     cross: Float[Tensor, "d_in d_out"],
     bias: Float[Tensor, " d_out"],
-    penalty: float = RIDGE_PENALTY,
+    penalty: float,
     per_feature: bool = False,
 ) -> Affine:
     """`gram` and `cross` are centred sums. The penalty is a share of gram's diagonal, or of its mean."""

@@ -130,10 +130,11 @@ class Sums:
                 0
             )
             blend = blend @ whiten[settings["whitening"]].to(blend)
-            penalty = settings["penalty"]["vision" if site.startswith("vision_encoder.") else "language"]
-            return solve.ridge(count, mean, gram, blend, blend.new_zeros(blend.shape[1]), penalty, True)
+            bias = blend.new_zeros(blend.shape[1])  # the target's mean would give every patch the same words
+            return solve.ridge(count, mean, gram, blend, bias, settings["penalty"], per_feature=True)
         (target,) = self._targets(method)
-        fitted = solve.ridge(count, mean, gram, cross(target), state[f"{site}/y/{target}"] / count)
+        bias = state[f"{site}/y/{target}"] / count
+        fitted = solve.ridge(count, mean, gram, cross(target), bias, settings["penalty"])
         return self._tune(fitted, state, site) if method == "tuned" else fitted
 
     def _tune(self, start: Affine, state: State, site: str) -> Affine:
