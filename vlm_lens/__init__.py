@@ -9,6 +9,7 @@ __getattr__, __dir__, __all__ = exports(
     {
         "load": "hooks.loading",
         "wrap": "hooks.loading",
+        "Remote": "hooks.remote.settings",
         "HookedVLM": "hooks.model",
         "probe": "hooks.decorators",
         "edit": "hooks.decorators",
@@ -16,6 +17,7 @@ __getattr__, __dir__, __all__ = exports(
         "Edit": "hooks.decorators",
         "Context": "hooks.context",
         "Sample": "data.samples",
+        "Video": "data.video",
         "Batch": "adapters.batch",
         "ROLES": "adapters.tokens",
         "Adapter": "adapters.base",
@@ -31,6 +33,7 @@ __getattr__, __dir__, __all__ = exports(
         "dissect": "concepts.run",
         "Study": "concepts.study",
         "load_study": "concepts.study",
+        "look": "probes.look",
         "VLMLensError": "errors",
         "data": "",
         "errors": "",

@@ -15,15 +15,16 @@ from torch import Tensor
 
 from vlm_lens.adapters import prompts
 from vlm_lens.adapters.batch import Batch, Prepared, pad_and_join
-from vlm_lens.adapters.blocks import LLAMA, SIGLIP, Block
+from vlm_lens.adapters.blocks import SIGLIP, Block, language_block
+from vlm_lens.adapters.geometry import Size
+from vlm_lens.adapters.inside import Inside
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import IMAGE, Patches, Tokens
 from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.samples import Sample
-from vlm_lens.errors import InputError
-
-Size = tuple[int, int]
+from vlm_lens.data.video import Clip, Video
+from vlm_lens.errors import InputError, UnsupportedModelError
 
 
 class Adapter:
@@ -36,9 +37,12 @@ class Adapter:
     tower_block: Block = SIGLIP
     projector = "model.multi_modal_projector"
     language_model = "model.language_model"
-    language_block: Block = LLAMA
     head = "lm_head"
 
+    # Spaces whose tokens have no place in the photo, such as a perceiver's latents.
+    placeless: tuple[str, ...] = ()
+    # Where a padded batch's positions start, or None if the model finds them from its attention mask.
+    first_position: ClassVar[int | None] = 0
     # Processor settings that give one untiled view of a photo.
     untiled: ClassVar[dict[str, Any]] = {}
     # Inputs whose second axis is the sequence. The others are padded at their ends.
@@ -48,6 +52,9 @@ class Adapter:
         "token_type_ids",
         "mm_token_type_ids",
     )
+    # For remote runs: what those inputs hold at a generated token, where it isn't their last value again.
+    reply_fill: ClassVar[dict[str, int]] = {"attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
+    inside = Inside()
 
     def __init__(self, config: Any, processor: Any, processor_kwargs: dict[str, Any] | None = None) -> None:
         self.config, self.processor = config, processor
@@ -61,7 +68,30 @@ class Adapter:
         """
         raise NotImplementedError
 
+    def video_geometry(
+        self, sizes: list[Size], counts: list[int], inputs: dict[str, Any]
+    ) -> dict[str, Patches]:
+        """The same for videos of `counts` frames, in families that take them."""
+        raise NotImplementedError
+
+    @property
+    def takes_video(self) -> bool:
+        return type(self).video_geometry is not Adapter.video_geometry
+
+    def text_geometry(self) -> dict[str, Patches]:
+        """The same for a prompt with no picture."""
+        return {"visual": Patches(0)}
+
+    def setting(self, name: str) -> Any:
+        """The value that the image processor will use, or None."""
+        given = {**getattr(self.processor, "images_kwargs", {}), **self.processor_kwargs}
+        return given.get(name, getattr(self.processor.image_processor, name, None))
+
     # Sites
+
+    @cached_property
+    def language_block(self) -> Block:
+        return language_block(self.text_config.model_type)
 
     @cached_property
     def sites(self) -> Sites:
@@ -82,7 +112,8 @@ class Adapter:
             yield from self.block_sites(i, f"{self.language_model}.layers.{i}")
 
     def block_sites(self, i: int, path: str) -> Iterable[Site]:
-        yield from self.language_block.sites(f"blocks.{i}", path, i, "sequence", self.d_model, self.d_head)
+        widths = (self.d_model, self.d_head, self.d_mlp)
+        yield from self.language_block.sites(f"blocks.{i}", path, i, "sequence", *widths)
         if self.in_context:
             yield Site(
                 f"blocks.{i}.hook_visual", path, "output", "visual", self.d_model, i, gather="sequence"
@@ -106,6 +137,10 @@ class Adapter:
         return int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
 
     @property
+    def d_mlp(self) -> int | None:
+        return getattr(self.text_config, "intermediate_size", None)
+
+    @property
     def final_site(self) -> Site:
         """The last block's output: what the final norm and the head read."""
         return self.sites[f"blocks.{self.n_layers - 1}.hook_resid_post"]
@@ -126,44 +161,93 @@ class Adapter:
         """What stands for one image in the text that the processor gets."""
         return str(self.processor.image_token)
 
+    @property
+    def marks(self) -> dict[str, str]:
+        """What users may write for a picture, and its kind. Without a chat template the first is written."""
+        marks = {self.placeholder: "image", "<image>": "image"}
+        return marks | ({self.processor.video_token: "video", "<video>": "video"} if self.takes_video else {})
+
     def template(self, messages: prompts.Messages, open_reply: bool) -> str:
         if self.processor.chat_template:
             options = {"tokenize": False, "add_generation_prompt": open_reply}
             return str(self.processor.apply_chat_template(messages, **options))
-        return "\n".join("".join(p.get("text", self.placeholder) for p in m["content"]) for m in messages)
+        return "\n".join(map(self.plain_text, messages))
+
+    def plain_text(self, message: dict[str, Any]) -> str:
+        written = {kind: mark for mark, kind in reversed(self.marks.items())}
+        return "".join(written.get(part["type"]) or part["text"] for part in message["content"])
 
     def encode(self, text: str, photos: list[Image.Image]) -> dict[str, Any]:
+        return self._process(text, images=[photos] if photos else None)
+
+    def encode_videos(self, text: str, clips: list[Clip]) -> dict[str, Any]:
+        timing = {"video_metadata": [clip.metadata for clip in clips], "do_sample_frames": False}
+        return self._process(text, videos=[clip.frames for clip in clips], **timing)
+
+    def _process(self, text: str, **media: Any) -> dict[str, Any]:
         bos = self.processor.tokenizer.bos_token
         options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
-        options |= self.processor_kwargs
-        images = [photos] if photos else None
-        return dict(self.processor(text=[text], images=images, return_tensors="pt", **options))
+        return dict(
+            self.processor(text=[text], return_tensors="pt", **options | self.processor_kwargs | media)
+        )
+
+    def role_inputs(self, roles: Int[Tensor, " pos"]) -> dict[str, Tensor]:
+        """Any of the model's inputs that depend on who wrote each token."""
+        return {}
 
     def visual_positions(self, ids: Int[Tensor, " pos"]) -> Bool[Tensor, " pos"]:
         """Where visual tokens stand in the sequence."""
-        return (ids == self.config.image_token_id) & self.in_context  # type: ignore[no-any-return]
+        if not self.in_context:
+            return torch.zeros_like(ids, dtype=torch.bool)
+        video = getattr(self.config, "video_token_id", None)
+        return torch.isin(ids, torch.tensor([self.config.image_token_id, -1 if video is None else video]))
 
     def prepare(self, sample: Sample) -> Prepared:
-        messages, sources = prompts.conversation(sample, self.placeholder)
-        photos = [load_photo(source) for source in sources]
+        messages, sources = prompts.conversation(sample, self.marks)
+        clips = self._clips([source for source in sources if isinstance(source, Video)])
+        photos = [clip.frames[0] for clip in clips] or [load_photo(source) for source in sources]
         text, spans = prompts.render(messages, self.template)
-        inputs = self.encode(text, photos)
+        try:
+            inputs = self.encode_videos(text, clips) if clips else self.encode(text, photos)
+        except ValueError as error:
+            raise InputError(
+                f"The model's processor refuses {_name(sources) or 'a sample'}: {error}"
+            ) from error
         ids, sizes = inputs["input_ids"][0], [photo.size for photo in photos]
         if not len(ids):
             raise InputError("The sample has no photo and an empty prompt. Give it one or the other.")
-        patches = self.geometry(sizes, inputs) if photos else {"visual": Patches(0)}
+        if clips:
+            patches = self.video_geometry(sizes, [len(clip.frames) for clip in clips], inputs)
+        else:
+            patches = self.geometry(sizes, inputs) if photos else self.text_geometry()
         visual = self.visual_positions(ids)
         patches["sequence"] = self._along_sequence(patches["visual"], visual)
+        # Where <video> is no token of its own, it would merge with the words beside it.
+        aligned = text.replace("<video>", "<image>") if clips and self.placeholder == "<image>" else text
         roles = prompts.token_roles(
-            self.processor.tokenizer, text, spans, ids, _in_image(patches["sequence"])
+            self.processor.tokenizer, aligned, spans, ids, _in_image(patches["sequence"])
         )
         roles[visual] = IMAGE
-        digest = hashlib.sha256("".join([*map(pixel_hash, photos), text]).encode()).hexdigest()
-        name = sample.id if sample.id is not None else _name(sources, digest)
+        shown = [frame for clip in clips for frame in clip.frames] or photos
+        digest = hashlib.sha256("".join([*map(pixel_hash, shown), text]).encode()).hexdigest()
+        name = sample.id if sample.id is not None else _name(sources) or f"sample-{digest[:8]}"
         tokens = Tokens(
             name, int(digest[:15], 16), ids, roles, patches, sizes, dict(sample.metadata), sample.labels
         )
-        return Prepared(inputs, tokens, photos, text)
+        return Prepared(inputs | self.role_inputs(roles), tokens, photos, text, clips)
+
+    def _clips(self, videos: list[Video]) -> list[Clip]:
+        if videos and not self.takes_video:
+            raise UnsupportedModelError(
+                f"Models of type {self.config.model_type!r} take no video. Give its frames as photos: "
+                "vl.Video(path).read().frames."
+            )
+        clips = [video.read() for video in videos]
+        if len(counts := {len(clip.frames) for clip in clips}) > 1:  # most processors pad or fail
+            raise InputError(
+                f"Videos in one prompt need equally many frames. Use vl.Video(frames={min(counts)})."
+            )
+        return clips
 
     def _along_sequence(self, patches: Patches, visual: Bool[Tensor, " pos"]) -> Patches:
         if self.in_context and int(visual.sum()) != len(patches):
@@ -176,18 +260,27 @@ class Adapter:
     # Batches
 
     def batch_key(self, item: Prepared) -> Hashable:
-        """Samples share a batch only if their keys are equal: for models that padding would change."""
-        return None
+        """Samples share a batch only if their keys are equal: for models that padding would change.
+
+        Videos go through the tower in a call of their own, in which a padding frame would count as a real one.
+        """
+        return len(item.videos[0].frames) if item.videos else None
 
     def collate(self, items: list[Prepared]) -> Batch:
         """Samples are processed singly and joined here, so no sample's inputs depend on its batch."""
         if len({self.batch_key(item) for item in items}) > 1:
             raise InputError(
                 "Padding these samples into one batch would change this model's output, because they differ "
-                "in their images. Prepare them apart; `model.probe` does so by itself."
+                "in their images or frames. Prepare them apart; `model.probe` does so by itself."
             )
         names = dict.fromkeys(name for item in items for name in item.inputs)
-        return Batch({name: self._join(name, items) for name in names}, items, self.sites)
+        inputs = {name: self._join(name, items) for name in names}
+        if self.first_position is not None and len({len(item.tokens) for item in items}) > 1:
+            # Otherwise padding would shift the positions, and with them the rotated queries and keys.
+            inputs["position_ids"] = (inputs["attention_mask"].cumsum(-1) - 1).clamp(
+                min=0
+            ) + self.first_position
+        return Batch(inputs, items, self.sites)
 
     def _join(self, name: str, items: list[Prepared]) -> Tensor:
         if name not in self.sequence_inputs:
@@ -206,8 +299,7 @@ def _in_image(sequence: Patches) -> Bool[Tensor, " pos"]:
     return inside
 
 
-def _name(sources: list[Any], digest: str) -> str:
-    """Never the place in the data set, so that order and sharding change nothing."""
-    if sources and all(isinstance(source, str | os.PathLike) for source in sources):
-        return "+".join(map(os.fspath, sources))
-    return f"sample-{digest[:8]}"
+def _name(sources: list[Any]) -> str:
+    """The files' paths, if all are files. Never the place in the data set, so that order changes nothing."""
+    files = [source.source if isinstance(source, Video) else source for source in sources]
+    return "+".join(map(os.fspath, files)) if all(isinstance(f, str | os.PathLike) for f in files) else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,17 +12,19 @@ from torch import Tensor
 
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import Patches, Tokens, role_mask
+from vlm_lens.data.video import Clip
 from vlm_lens.errors import SiteError
 
 
 @dataclass
 class Prepared:
-    """One sample as the processor gave it."""
+    """One sample as the processor gave it. With `videos`, `photos` holds the first frame of each."""
 
     inputs: dict[str, Any]
     tokens: Tokens
     photos: list[Image.Image]
     text: str
+    videos: list[Clip] = field(default_factory=list)
 
 
 @dataclass(repr=False)
@@ -36,6 +38,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.prepared)
+
+    @property
+    def shape(self) -> torch.Size:
+        """[batch, pos], so that TransformerLens's patching helpers take a batch where they expect tokens."""
+        return self.roles.shape
 
     @property
     def samples(self) -> list[Tokens]:

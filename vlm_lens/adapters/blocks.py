@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlm_lens.adapters.site import Site
+from vlm_lens.errors import UnsupportedModelError
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,8 @@ class Block:
     """Module paths inside one block. The defaults are Llama's.
 
     `attn_out` and `mlp_out` name the modules whose outputs are added to the residual stream. None says
-    that a gate stands between, so the update is read as the change in the stream.
+    that a gate stands between, so the update is read as the change in the stream. Where `q`, `k` and `v`
+    name one module, they are its thirds.
     """
 
     attn: str = "self_attn"
@@ -24,10 +26,15 @@ class Block:
     attn_out: str | None = "self_attn"
     mlp_norm: str = "post_attention_layernorm"
     mlp_out: str | None = "mlp"
+    mlp: str = "mlp"
+    neurons: str | None = "mlp.down_proj"  # takes the MLP's hidden activations
     rotary: bool = True
+    pattern: bool = True  # false where the attention function is called once a window
     keys: str | None = None  # the space of keys and values, in cross-attention
 
-    def sites(self, name: str, path: str, layer: int, space: str, width: int, d_head: int) -> list[Site]:
+    def sites(
+        self, name: str, path: str, layer: int, space: str, width: int, d_head: int, d_mlp: int | None = None
+    ) -> list[Site]:
         """In forward order. `name` is the block's TransformerLens name and `path` its module's."""
 
         def stream(hook: str, module: str, side: str, **options: Any) -> Site:
@@ -35,20 +42,24 @@ class Block:
                 f"{name}.{hook}", f"{path}.{module}".rstrip("."), side, space, width, layer, **options
             )
 
-        def update(hook: str, module: str | None, before: str, after: Site) -> Site:
+        def update(part: str, module: str | None, ungated: str, before: str, after: Site) -> list[Site]:
             if module:
-                return stream(hook, module, "output")
+                return [stream(f"hook_{part}_out", module, "output")]
+            raw = stream(f"{part}.hook_out", ungated, "output")
             options: dict[str, Any] = {"since": f"{name}.{before}", "in_place": after.in_place}
-            return Site(f"{name}.{hook}", after.module, after.side, space, width, layer, **options)
+            where = (after.module, after.side, space, width, layer)
+            return [raw, Site(f"{name}.hook_{part}_out", *where, ungated=raw.name, **options)]
 
         mid = stream("hook_resid_mid", self.mlp_norm, "input", in_place=True)
         post = stream("hook_resid_post", "", "output")
+        neurons = Site(f"{name}.mlp.hook_post", f"{path}.{self.neurons}", "input", space, d_mlp, layer)
         return [
             stream("hook_resid_pre", "", "input"),
             *self.attention_sites(f"{name}.attn", f"{path}.{self.attn}", layer, space, d_head),
-            update("hook_attn_out", self.attn_out, "hook_resid_pre", mid),
+            *update("attn", self.attn_out, self.attn, "hook_resid_pre", mid),
             mid,
-            update("hook_mlp_out", self.mlp_out, "hook_resid_mid", post),
+            *([neurons] if self.neurons and d_mlp else []),
+            *update("mlp", self.mlp_out, self.mlp, "hook_resid_mid", post),
             post,
         ]
 
@@ -62,17 +73,40 @@ class Block:
             # The key cache has been filled by now, so an edit would not outlast this step.
             heads("hook_rot_k", path, "attention", argument="key", writable=False),
         ]
+        q, k, v = [(third, 3) if self.q == self.k else None for third in range(3)]
+        pattern = Site(
+            f"{name}.hook_pattern", path, "attention", space, None, layer, argument="pattern", keys=keys
+        )
         return [
-            heads("hook_q", f"{path}.{self.q}", "output"),
-            heads("hook_k", f"{path}.{self.k}", "output", keys),
-            heads("hook_v", f"{path}.{self.v}", "output", keys),
+            heads("hook_q", f"{path}.{self.q}", "output", chunk=q),
+            heads("hook_k", f"{path}.{self.k}", "output", keys, chunk=k),
+            heads("hook_v", f"{path}.{self.v}", "output", keys, chunk=v),
             *(rotated if self.rotary else []),
-            Site(
-                f"{name}.hook_pattern", path, "attention", space, None, layer, argument="pattern", keys=keys
-            ),
+            *([pattern] if self.pattern else []),
             heads("hook_z", f"{path}.{self.o}", "input"),
         ]
 
 
 LLAMA = Block()
-SIGLIP = Block(o="out_proj", mlp_norm="layer_norm2", rotary=False)
+SANDWICH = replace(
+    LLAMA,
+    attn_out="post_attention_layernorm",
+    mlp_norm="pre_feedforward_layernorm",
+    mlp_out="post_feedforward_layernorm",
+)
+SIGLIP = Block(o="out_proj", mlp_norm="layer_norm2", neurons=None, rotary=False)  # and CLIP
+
+# By the text config's model_type. Others may share Llama's module names and still scale their updates or logits.
+LANGUAGE_BLOCKS = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "gemma"), LLAMA),
+    **dict.fromkeys(("gemma2", "gemma3_text"), SANDWICH),
+}
+
+
+def language_block(model_type: str) -> Block:
+    if model_type not in LANGUAGE_BLOCKS:
+        raise UnsupportedModelError(
+            f"This checkpoint's language model is of type {model_type!r}, but only {', '.join(LANGUAGE_BLOCKS)} "
+            "are described. Subclass its adapter, set `language_block`, and run `vlm-lens check`."
+        )
+    return LANGUAGE_BLOCKS[model_type]

@@ -6,10 +6,10 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from vlm_lens.adapters.base import Adapter, Size
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Prepared
-from vlm_lens.adapters.blocks import Block
-from vlm_lens.adapters.geometry import grid, split
+from vlm_lens.adapters.blocks import LLAMA, Block
+from vlm_lens.adapters.geometry import Size, View, cover, split
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Patches
 
@@ -21,6 +21,7 @@ CROSS = replace(GATED, attn="cross_attn", keys="visual")
 class Mllama(Adapter):
     model_types = ("mllama",)
     paradigm = "lw-gc"
+    language_block = LLAMA
     sequence_inputs: ClassVar = (*Adapter.sequence_inputs, "cross_attention_mask")
 
     def tower_sites(self) -> Iterable[Site]:
@@ -33,10 +34,15 @@ class Mllama(Adapter):
             name = f"vision_encoder.encoder_layers.{i}"
             yield from block.sites(name, f"model.vision_model.{path}", i, "tower", vision.hidden_size, d_head)
 
+    def projector_sites(self) -> Iterable[Site]:
+        for site in super().projector_sites():
+            site.leading = ("batch", "image", "tile")
+            yield site
+
     def block_sites(self, i: int, path: str) -> Iterable[Site]:
         if i not in self.text_config.cross_attention_layers:
             return super().block_sites(i, path)
-        first, *rest = CROSS.sites(f"blocks.{i}", path, i, "sequence", self.d_model, self.d_head)
+        first, *rest = CROSS.sites(f"blocks.{i}", path, i, "sequence", self.d_model, self.d_head, self.d_mlp)
         options: dict[str, Any] = {"argument": "cross_attention_states", "gather": "visual"}
         return [
             first,
@@ -62,16 +68,12 @@ class Mllama(Adapter):
         from transformers.models.mllama.image_processing_mllama import get_image_size_fit_to_canvas
 
         vision = self.config.vision_config
-        pixels, side = vision.image_size, vision.image_size // vision.patch_size
+        pixels = vision.image_size
         rows, columns = vision.supported_aspect_ratios[ratio_id - 1]
         height, width = get_image_size_fit_to_canvas(
             size[1], size[0], rows * pixels, columns * pixels, pixels
         )
         canvas = (0, 0, columns * pixels * size[0] / width, rows * pixels * size[1] / height)
-        tiles = [
-            Patches.join(
-                [Patches(1, image=image, tile=tile), grid(side, side, region, size, image=image, tile=tile)]
-            )
-            for tile, region in enumerate(split(canvas, rows, columns))
-        ]
-        return tiles + [Patches(side**2 + 1, image=image, used=False)] * (vision.max_num_tiles - len(tiles))
+        views = [View(region, size, image, tile) for tile, region in enumerate(split(canvas, rows, columns))]
+        tiles = [cover([view], pixels, vision.patch_size, cls=1) for view in views]
+        return tiles + [Patches(len(tiles[0]), image=image, used=False)] * (vision.max_num_tiles - len(tiles))

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from difflib import SequenceMatcher
 from typing import Any
 
 import torch
 from jaxtyping import Bool, Int
+from jinja2 import TemplateError
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import ANSWER, PROMPT, SYSTEM, TEMPLATE
 from vlm_lens.data.samples import DEFAULT_PROMPT, Sample
+from vlm_lens.data.video import Video, as_video, is_video
 from vlm_lens.errors import InputError
 
 Messages = list[dict[str, Any]]
+Template = Callable[[Messages, bool], str]
 Span = tuple[int, int, int]  # start, end, role
 
 SPEAKERS = {"system": SYSTEM, "user": PROMPT, "assistant": ANSWER}
@@ -23,59 +26,82 @@ SPEAKERS = {"system": SYSTEM, "user": PROMPT, "assistant": ANSWER}
 OPEN, CLOSE = "\ufdd0", "\ufdd1"
 
 
-def conversation(sample: Sample, placeholder: str) -> tuple[Messages, list[Any]]:
-    """The sample as messages whose content is a list of parts, and its photos in their order."""
+def conversation(sample: Sample, marks: Mapping[str, str]) -> tuple[Messages, list[Any]]:
+    """The sample as messages whose content is a list of parts, and its photos or `Video`s in their order.
+
+    `marks` maps each text that stands for a picture in a prompt to "image" or "video".
+    """
     prompt = DEFAULT_PROMPT if sample.prompt is None else sample.prompt
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(turns, list) or not turns:
         raise InputError(f"A prompt is text or a list of chat messages, but got {prompt!r:.80}.")
-    messages = [_message(turn, placeholder) for turn in turns]
-    slots = [part for message in messages for part in message["content"] if part["type"] == "image"]
-    given = sample.image_list
+    messages = [_message(turn, marks) for turn in turns]
+    slots = [part for message in messages for part in message["content"] if part["type"] != "text"]
+    given = [as_video(source) if is_video(source) else source for source in sample.image_list]
     if given and not slots:
-        slots = [{"type": "image"} for _ in given]
+        slots = [{"type": _kind(source)} for source in given]
         next((m for m in messages if m["role"] == "user"), messages[0])["content"][:0] = slots
-    photos = [slot.pop("image", None) for slot in slots]
-    if (empty := sum(photo is None for photo in photos)) != len(given):
-        raise InputError(
-            f"The prompt has {empty} image placeholder(s) but {len(given)} image(s) came with it. Write one "
-            "<image> for each, or none to put them all first."
-        )
+    sources = [slot.pop("source", None) for slot in slots]
+    empty = [slot["type"] for slot, source in zip(slots, sources, strict=True) if source is None]
+    for kind in ("image", "video"):
+        if empty.count(kind) != (count := [*map(_kind, given)].count(kind)):
+            raise InputError(
+                f"The prompt has {empty.count(kind)} {kind} placeholder(s) but {count} {kind}(s) came with it. "
+                f"Write one <{kind}> for each, or none to put them all first."
+            )
+    if len({slot["type"] for slot in slots}) > 1:
+        raise InputError("A prompt holds photos or videos, not both. Give the frames as photos instead.")
     if sample.answer:
-        messages.append({"role": "assistant", "content": [{"type": "text", "text": sample.answer}]})
-    return messages, [given.pop(0) if photo is None else photo for photo in photos]
+        messages.append(_message({"role": "assistant", "content": str(sample.answer)}, {}))
+    return messages, [given.pop(0) if source is None else source for source in sources]
 
 
-def _message(turn: Any, placeholder: str) -> dict[str, Any]:
-    if not isinstance(turn, dict) or turn.get("role") not in SPEAKERS or turn.get("content") is None:
+def _kind(source: Any) -> str:
+    return "video" if isinstance(source, Video) else "image"
+
+
+def _message(turn: Any, marks: Mapping[str, str]) -> dict[str, Any]:
+    if not isinstance(turn, dict) or str(turn.get("role")) not in SPEAKERS or turn.get("content") is None:
         raise InputError(
             f"A chat message needs 'content' and a 'role' among {list(SPEAKERS)}, but got {turn!r:.80}. "
             "For one prompt a sample, give a list of samples."
         )
-    content = turn["content"] if isinstance(turn["content"], list) else [turn["content"]]
-    return {"role": turn["role"], "content": [p for part in content for p in _parts(part, placeholder)]}
+    content = (turn["content"] or [""]) if isinstance(turn["content"], list) else [turn["content"]]
+    return {"role": turn["role"], "content": [p for part in content for p in _parts(part, marks)]}
 
 
-def _parts(part: Any, placeholder: str) -> list[dict[str, Any]]:
+def _parts(part: Any, marks: Mapping[str, str]) -> list[dict[str, Any]]:
     part = {"type": "text", "text": part} if isinstance(part, str) else part
     kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "image":
-        sources = [part[key] for key in ("image", "path", "url") if part.get(key) is not None]
-        return [{"type": "image", "image": sources[0] if sources else None}]
-    if kind != "text" or not isinstance(part.get("text"), str):
-        raise InputError(f"A message's parts are of type 'text' or 'image', but got {part!r:.80}.")
-    parts: list[dict[str, Any]] = []
-    for piece in re.split(f"<image>|{re.escape(placeholder)}", part["text"]):
-        parts += [{"type": "image"}, {"type": "text", "text": piece}]
-    return [p for p in parts[1:] if p.get("text") != ""] or [{"type": "text", "text": ""}]
+    if kind in ("image", "video"):
+        source = next((part[key] for key in (kind, "path", "url") if part.get(key) is not None), None)
+        if kind == "video" and source is not None and not isinstance(source, Video):
+            source = Video(source, part.get("num_frames"))
+        return [{"type": kind, "source": source}]
+    if kind != "text" or not isinstance(text := part.get("text"), str):
+        raise InputError(f"A message's parts are of type 'text', 'image' or 'video', but got {part!r:.80}.")
+    if found := re.search(f"[{OPEN}{CLOSE}\ud800-\udfff]", text):
+        raise InputError(f"The prompt holds U+{ord(found[0]):04X}, which isn't a character. Remove it.")
+    pattern = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
+    pieces = re.split(f"({pattern})", text) if marks else [text]
+    parts = [{"type": marks[p]} if p in marks else {"type": "text", "text": p} for p in pieces if p]
+    return parts or [{"type": "text", "text": ""}]
 
 
-def render(messages: Messages, template: Callable[[Messages, bool], str]) -> tuple[str, list[Span]]:
+def render(messages: Messages, template: Template) -> tuple[str, list[Span]]:
     """The templated text, and where each speaker's own words lie in it. A last reply is left open."""
     replied = messages[-1]["role"] == "assistant"
-    marked = template(
-        [{**m, "content": [_mark(p, m["role"]) for p in m["content"]]} for m in messages], not replied
-    )
+    turns = [{**m, "content": [_mark(p, m["role"]) for p in m["content"]]} for m in messages]
+    try:
+        marked = template(turns, not replied)
+    except TemplateError as error:
+        raise InputError(f"The model's chat template refuses this conversation: {error}") from None
+    if marked.count(OPEN) < sum(OPEN in part.get("text", "") for m in turns for part in m["content"]):
+        raise InputError(
+            "The model's chat template leaves out some of these messages. Move that text into the user's turn."
+        )
+    if messages[0]["role"] != "system":
+        marked = _mark_default_system(marked, turns, template, not replied)
     if replied and CLOSE in marked:
         marked = marked[: marked.rindex(CLOSE) + 1]
     first, *rest = re.split(f"{OPEN}(\\d)|{CLOSE}", marked)
@@ -85,6 +111,22 @@ def render(messages: Messages, template: Callable[[Messages, bool], str]) -> tup
             spans.append((len(text), len(text) + len(piece), int(role)))
         text += piece
     return text, spans
+
+
+def _mark_default_system(marked: str, turns: Messages, template: Template, open_reply: bool) -> str:
+    """Some templates write a system turn of their own. It is found where one of ours would have gone."""
+    blank = f"{OPEN}{SYSTEM}{CLOSE}"
+    try:
+        ours = template(
+            [{"role": "system", "content": [{"type": "text", "text": blank}]}, *turns], open_reply
+        )
+    except (TemplateError, InputError, TypeError):  # this template takes no system turn
+        return marked
+    before, found, after = ours.partition(blank)
+    words = marked[len(before) : len(marked) - len(after)]
+    if not (found and words and marked == before + words + after):
+        return marked
+    return f"{before}{OPEN}{SYSTEM}{words}{CLOSE}{after}"
 
 
 def _mark(part: dict[str, Any], speaker: str) -> dict[str, Any]:
@@ -104,7 +146,19 @@ def token_roles(
     for start, end, role in spans:
         known[(offsets[:, 0] < end) & (offsets[:, 1] > start)] = role
     roles, outside = torch.full_like(ids, TEMPLATE), (~in_image).nonzero()[:, 0]
-    matcher = SequenceMatcher(None, plain["input_ids"], ids[outside].tolist(), autojunk=False)
-    for source, target, length in matcher.get_matching_blocks():
+    for source, target, length in _matches(plain["input_ids"], ids[outside].tolist()):
         roles[outside[target : target + length]] = known[source : source + length]
     return roles
+
+
+def _matches(a: list[int], b: list[int]) -> list[tuple[int, int, int]]:
+    """Runs that two lists share. The ends are matched first: that is exact, and leaves little to search."""
+    tail = _shared(a[::-1], b[::-1])
+    a, b = a[: len(a) - tail], b[: len(b) - tail]
+    head = _shared(a, b)
+    blocks = SequenceMatcher(None, a[head:], b[head:], autojunk=False).get_matching_blocks()
+    return [(0, 0, head), *((i + head, j + head, n) for i, j, n in blocks), (len(a), len(b), tail)]
+
+
+def _shared(a: list[int], b: list[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
+from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vlm_lens.adapters.base import Adapter
@@ -11,7 +14,6 @@ from vlm_lens.errors import UnsupportedModelError
 
 A = TypeVar("A", bound=type[Adapter])
 
-BUILT_IN = ("gemma3", "idefics3", "mllama")  # modules beside this one
 _registered: dict[str, type[Adapter]] = {}
 
 
@@ -38,8 +40,11 @@ def adapter_for(config: Any) -> type[Adapter]:
     return ours[kind]
 
 
+@cache
 def _built_in() -> dict[str, type[Adapter]]:
-    modules = [importlib.import_module(f"vlm_lens.adapters.{name}") for name in BUILT_IN]
+    """From every module beside this one, so that a new family is only a new file."""
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [importlib.import_module(f"vlm_lens.adapters.{name}") for name in names]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
     return {
         kind: cls for cls in classes if issubclass(cls, Adapter) for kind in vars(cls).get("model_types", ())

@@ -18,6 +18,10 @@ class Site:
     since     shown less the value at this earlier site: an update that no module returns
     in_place  edits overwrite the tensor, because the block holds it too, as its residual
     keys      for patterns: the space of the key axis
+    chunk     (index, count): one of equal parts of the last axis, as in a fused projection
+    ungated   for a gated update: the site that holds it before its gate
+    repeats   the model computes this again at each step of a generation, though it holds visual tokens
+    leading   the names of the axes before the tokens, where they aren't the usual one
     """
 
     def __init__(
@@ -36,11 +40,16 @@ class Site:
         in_place: bool = False,
         keys: str | None = None,
         writable: bool = True,
+        chunk: tuple[int, int] | None = None,
+        ungated: str | None = None,
+        repeats: bool = False,
+        leading: tuple[str, ...] | None = None,
     ) -> None:
         self.name, self.module, self.side, self.space = name, module, side, space
         self.width, self.layer, self.argument, self.heads = width, layer, argument, heads
         self.gather, self.since, self.in_place, self.keys = gather, since, in_place, keys
-        self.writable = writable
+        self.writable, self.chunk, self.ungated = writable, chunk, ungated
+        self.repeats, self.leading = repeats, leading
 
     @property
     def is_pattern(self) -> bool:
@@ -55,11 +64,12 @@ class Site:
     @property
     def axes(self) -> tuple[str, ...]:
         """The axes that a TransformerLens hook sees. Outside the language model the first counts tiles."""
-        first = "batch" if self.space == "sequence" or self.gather else "tile"
+        usual = ("batch",) if self.space == "sequence" or self.gather else ("tile",)
+        first = usual if self.leading is None else self.leading
         if self.is_pattern:
-            return (first, "head", "query", "key")
+            return (*first, "head", "query", "key")
         token = "pos" if self.space == "sequence" else "token"
-        return (first, token, "head", "d_head") if self.heads else (first, token, "d")
+        return (*first, token, "head", "d_head") if self.heads else (*first, token, "d")
 
     def __repr__(self) -> str:
         return f"Site({self.name} [{', '.join(self.axes)}], {self.side} of {self.module})"

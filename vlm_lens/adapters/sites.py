@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from vlm_lens.adapters.inside import remote_access
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import SiteError
 
@@ -68,10 +69,12 @@ class Sites(Mapping[str, Site]):
         return kinds
 
     def _rows(self) -> list[tuple[str, ...]]:
-        return [("site", "axes", "width", "edits")] + [
-            (_label(sites), " ".join(sites[0].axes), str(sites[0].width or ""), _edits(sites[0]))
-            for sites in self._kinds().values()
-        ]
+        rows: list[tuple[str, ...]] = [("site", "axes", "width", "edits", "remote edits")]
+        for sites in self._kinds().values():
+            site, remote = sites[0], {remote_access(self, site) for site in sites if site.writable}
+            there = min(remote, default=remote_access(self, site))
+            rows.append((_label(sites), " ".join(site.axes), str(site.width or ""), _edits(sites), there))
+        return rows
 
     def __repr__(self) -> str:
         rows = self._rows()
@@ -85,8 +88,11 @@ class Sites(Mapping[str, Site]):
         return list(self)
 
 
-def _edits(site: Site) -> str:
-    return "yes" if site.writable else "read-only"
+def _edits(sites: list[Site]) -> str:
+    fixed = [str(site.layer) for site in sites if not site.writable]
+    if len(fixed) == len(sites):
+        return "read-only"
+    return f"yes, except {','.join(fixed)}" if fixed else "yes"
 
 
 def _kind(name: str) -> str:

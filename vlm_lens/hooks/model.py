@@ -39,6 +39,7 @@ class HookedVLM(HookedRootModule):  # type: ignore[misc]
     """Made by `vl.load` or `vl.wrap`. Torch hooks are on the model only while one of these methods runs."""
 
     hf_model: Any
+    remote: Any = None  # the `vl.Remote` settings of a model that runs through nnsight
 
     def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
         super().__init__()
@@ -63,7 +64,7 @@ class HookedVLM(HookedRootModule):  # type: ignore[misc]
         norm, project = map(self.hf_model.get_submodule, (self.adapter.final_norm, self.adapter.head))
         held = project.weight.is_floating_point() and not project.weight.is_meta
         device = project.weight.device if held else self.hf_model.device
-        weight = project.weight if held else None
+        weight = project.weight if held and not list(project.children()) else None  # a child adds to it
         adapter, find = self.adapter, self.hf_model.get_submodule
         return Head(
             norm, project, adapter.softcap, adapter.d_model, self.hf_model.dtype, device, weight, find

@@ -27,6 +27,7 @@ class Taps:
         self.step = 0  # the runner adds one after each forward pass of a generation
         self.fired: set[str] = set()
         self._earlier: dict[str, Any] = {site.since: None for site in sites if site.since}
+        self._repeated: dict[str, Tensor] = {}
         self._picks: dict[str, tuple[Tensor, Tensor]] = {}
 
     def boundaries(self) -> dict[tuple[str, str], list[Site]]:
@@ -38,12 +39,16 @@ class Taps:
 
     def feed(self, site: Site, raw: Any) -> Any:
         """The value with which the model goes on: `raw` itself unless something may have changed."""
-        if raw is None or (self.step and site.space != "sequence"):  # images are cached after the first step
+        if raw is None:
             return raw
+        if self.step and site.space != "sequence":  # visual tokens are visited once, and their edits last
+            return self._repeated.get(site.name, raw)
         self.fired.add(site.name)
         x = self.visit(site, self._show(site, raw), self.step)
         if x is not None:
             raw = self._restore(site, raw, x)
+            if site.repeats:
+                self._repeated[site.name] = raw
         if site.name in self._earlier:
             self._earlier[site.name] = raw
         return raw
@@ -54,12 +59,14 @@ class Taps:
             return raw.reshape(-1, raw.shape[-1])[index].masked_fill(~valid[..., None], 0)
         if site.since:
             return raw - self._earlier[site.since].to(raw.device)
+        if site.chunk:
+            raw = raw.chunk(site.chunk[1], -1)[site.chunk[0]].clone()
         if site.heads and site.side != "attention":
-            return raw.unflatten(-1, (-1, site.width))
-        return raw.clone() if site.in_place or not site.writable else raw
+            raw = raw.unflatten(-1, (-1, site.width))
+        return raw.clone() if site.in_place or (not site.writable and isinstance(raw, Tensor)) else raw
 
     def _restore(self, site: Site, raw: Any, x: Tensor) -> Any:
-        if site.is_pattern:
+        if site.is_pattern and site.writable:
             return x
         shown = self._show(site, raw)
         if not isinstance(x, Tensor) or x.shape != shown.shape:
@@ -75,6 +82,10 @@ class Taps:
             x = raw.reshape(-1, raw.shape[-1]).index_copy(0, index[valid], x[valid])
         elif site.since:
             x = raw + (x - shown)
+        elif site.chunk:
+            parts = list(raw.chunk(site.chunk[1], -1))
+            parts[site.chunk[0]] = x.flatten(-2) if site.heads else x
+            x = torch.cat(parts, -1)
         return raw.copy_(x) if site.in_place else x.reshape(raw.shape)
 
     def _pick(
@@ -100,6 +111,8 @@ def row_starts(site: Site, space: str, samples: list[Tokens], total: int) -> lis
     if space == "sequence":
         expected = len(samples) * max(counts)
         starts = [(item + 1) * max(counts) - count for item, count in enumerate(counts)]
+    elif total == len(samples) * max(counts):  # some models pad each sample to the most images
+        expected, starts = total, [item * max(counts) for item in range(len(counts))]
     else:
         expected, starts = sum(counts), [sum(counts[:item]) for item in range(len(counts))]
     if total != expected:

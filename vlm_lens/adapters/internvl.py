@@ -1,0 +1,56 @@
+"""InternVL: stretched tiles then a thumbnail, each with a CLS token and pixel-shuffled into coarser cells."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.blocks import Block
+from vlm_lens.adapters.geometry import Size, View, cover, frames, tiles_then_thumbnail
+from vlm_lens.adapters.llava import read_up_to
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.tokens import Patches
+
+# A learnt scale stands between each sublayer and the stream.
+SCALED = Block(
+    attn="attention",
+    o="projection_layer",
+    attn_out=None,
+    mlp_norm="layernorm_after",
+    mlp_out=None,
+    rotary=False,
+)
+
+
+class InternVL(Adapter):
+    model_types = ("internvl",)
+    tower_layers, tower_block = "model.vision_tower.encoder.layer", SCALED
+    untiled: ClassVar = {"crop_to_patches": False}
+
+    def tower_sites(self) -> Iterable[Site]:
+        return read_up_to(super().tower_sites(), self.config)
+
+    def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
+        pixels = inputs["pixel_values"].shape[-1]
+        views = [tiles_then_thumbnail(i, size, *self._tiling(size, pixels)) for i, size in enumerate(sizes)]
+        return self._spaces([view for image in views for view in image], pixels)
+
+    def video_geometry(
+        self, sizes: list[Size], counts: list[int], inputs: dict[str, Any]
+    ) -> dict[str, Patches]:
+        return self._spaces(frames(sizes, counts), inputs["pixel_values"].shape[-1])
+
+    def _spaces(self, views: list[View], pixels: int) -> dict[str, Patches]:
+        patch = self.config.vision_config.patch_size[0]
+        cells = cover(views, pixels, round(patch / self.config.downsample_ratio))
+        return {"tower": cover(views, pixels, patch, cls=1), "projector": cells, "visual": cells}
+
+    def _tiling(self, size: Size, pixels: int) -> tuple[int, int]:
+        from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
+
+        if not self.setting("crop_to_patches"):
+            return 0, 0
+        limits = self.setting("min_patches"), self.setting("max_patches")
+        columns, rows = get_optimal_tiled_canvas(size[::-1], (pixels, pixels), *limits)
+        return (rows, columns) if rows * columns > 1 else (0, 0)

@@ -1,0 +1,117 @@
+"""Qwen2-VL, 2.5-VL and 3-VL: a photo stretched to whole cells of patches, with no tiles and no batch axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from einops import rearrange
+from jaxtyping import Int
+from torch import Tensor
+
+from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.blocks import LLAMA, Block
+from vlm_lens.adapters.geometry import Size, grid, whole
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.tokens import Patches
+from vlm_lens.errors import UnsupportedModelError
+
+FUSED = Block("attn", "qkv", "qkv", "qkv", "proj", "attn", "norm2", rotary=False, pattern=False)
+
+
+class Qwen2VL(Adapter):
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
+    tower_layers, tower_block = "model.visual.blocks", FUSED
+    projector = "model.visual.merger"
+    language_block = LLAMA
+    first_position = None
+
+    def tower_sites(self) -> Iterable[Site]:
+        vision = self.config.vision_config
+        width = getattr(
+            vision, "embed_dim", vision.hidden_size
+        )  # Qwen2-VL's hidden_size is the merger's output
+        for i in range(vision.depth):
+            name, path = f"vision_encoder.encoder_layers.{i}", f"{self.tower_layers}.{i}"
+            for site in self.tower_block.sites(name, path, i, "tower", width, width // vision.num_heads):
+                site.leading = ()
+                yield site
+            yield from self.after_tower_layer(i)
+
+    def after_tower_layer(self, i: int) -> Iterable[Site]:
+        return ()
+
+    def projector_sites(self) -> Iterable[Site]:
+        yield Site(
+            "vision_projector.hook_out", self.projector, "output", "projector", self.d_model, leading=()
+        )
+
+    @property
+    def marks(self) -> dict[str, str]:
+        whole_marks = {f"<|vision_start|><|{kind}_pad|><|vision_end|>": kind for kind in ("image", "video")}
+        return whole_marks | super().marks
+
+    def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
+        return self._spaces(sizes, inputs["image_grid_thw"], video=False)
+
+    def video_geometry(
+        self, sizes: list[Size], counts: list[int], inputs: dict[str, Any]
+    ) -> dict[str, Patches]:
+        """A token spans consecutive frames, and `frame` is the first of them."""
+        return self._spaces(sizes, inputs["video_grid_thw"], video=True)
+
+    def tower_order(self, shapes: Int[Tensor, "image 3"]) -> Int[Tensor, " cell"]:
+        return torch.arange(int(shapes.prod(-1).sum()) // self.config.vision_config.spatial_merge_size**2)
+
+    def _spaces(self, sizes: list[Size], shapes: Int[Tensor, "image 3"], video: bool) -> dict[str, Patches]:
+        vision, patches, cells = self.config.vision_config, [], []
+        merge = vision.spatial_merge_size
+        for image, (size, (steps, rows, columns)) in enumerate(zip(sizes, shapes.tolist(), strict=True)):
+            raster = torch.arange(rows * columns).view(rows, columns)
+            by_cell = rearrange(raster, "(r a) (c b) -> (r c a b)", a=merge, b=merge)
+            for step in range(steps):
+                fields = {"image": image, "frame": step * vision.temporal_patch_size if video else -1}
+                patches.append(grid(rows, columns, whole(size), size, **fields)[by_cell])
+                cells.append(grid(rows // merge, columns // merge, whole(size), size, **fields))
+        order, visual = self.tower_order(shapes), Patches.join(cells)
+        tower = Patches.join(patches)[(order[:, None] * merge**2 + torch.arange(merge**2)).flatten()]
+        return {"tower": tower, "projector": visual[order], "visual": visual}
+
+
+class Qwen25VL(Qwen2VL):
+    """The tower and the projector hold their cells window by window."""
+
+    model_types = ("qwen2_5_vl",)
+
+    def tower_order(self, shapes: Int[Tensor, "image 3"]) -> Int[Tensor, " cell"]:
+        from transformers.vision_utils import get_vision_window_index
+
+        vision = self.config.vision_config
+        order: Tensor = get_vision_window_index(
+            shapes, vision.spatial_merge_size, vision.window_size, vision.patch_size
+        )[0]
+        return order
+
+
+class Qwen3VL(Qwen2VL):
+    """DeepStack: some tower layers have projectors too, whose outputs are added after the first blocks."""
+
+    model_types = ("qwen3_vl",)
+
+    def after_tower_layer(self, i: int) -> Iterable[Site]:
+        if i in (layers := list(self.config.vision_config.deepstack_visual_indexes)):
+            k = layers.index(i)
+            name, path = f"vision_projector.deepstack.{k}.hook_out", f"model.visual.deepstack_merger_list.{k}"
+            yield Site(name, path, "output", "projector", self.d_model, k, leading=())
+
+    def block_sites(self, i: int, path: str) -> Iterable[Site]:
+        stacked = len(self.config.vision_config.deepstack_visual_indexes)
+        if stacked >= self.n_layers:
+            raise UnsupportedModelError(
+                "DeepStack adds features after this model's last block, where no site is."
+            )
+        if 0 < i <= stacked:
+            before = f"blocks.{i - 1}.hook_resid_post"
+            yield Site(f"blocks.{i}.hook_deepstack", path, "input", "sequence", self.d_model, i, since=before)
+        yield from super().block_sites(i, path)
