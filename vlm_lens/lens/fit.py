@@ -7,9 +7,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from vlm_lens.adapters.prompts import conversation
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.data.photos import load_photo, pixel_hash
+from vlm_lens.data.photos import pixel_hash
 from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, TransportError
 from vlm_lens.hooks.run import Options, reduce
@@ -94,10 +93,12 @@ def _named(photos: Any, prompt: Prompt | None, limit: int | None) -> list[Sample
 
 
 def _hashes(model: HookedVLM, sample: Sample) -> list[str]:
-    _, sources = conversation(sample, model.adapter.placeholder)
-    if not sources:
+    item = model.adapter.prepare(sample)  # which also refuses a bad sample before the long part
+    if not item.photos:
         raise InputError(f"{sample.id} has no photo, so a transport can't be fitted on it. Leave it out.")
-    return [pixel_hash(load_photo(source)) for source in sources]
+    return [
+        pixel_hash(photo) for photo in [frame for clip in item.videos for frame in clip.frames] or item.photos
+    ]
 
 
 def _prompt(samples: list[Sample]) -> Prompt | None:

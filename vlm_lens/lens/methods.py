@@ -71,6 +71,10 @@ def patch_sites(model: HookedVLM, selector: Any) -> list[str]:
             )
         if site.space == "sequence" and not model.adapter.in_context:
             raise SiteError(f"{site.name} holds only text in this model. Read blocks.*.hook_visual.")
+        if not _has_cells(model, site):
+            raise SiteError(
+                f"{site.name} can't be read: this model's visual tokens don't follow its patches."
+            )
     return [site.name for site in sites]
 
 
@@ -81,7 +85,8 @@ def default_sites(model: HookedVLM) -> list[str]:
     ]
     projector = [name for name in model.sites if name == "vision_projector.hook_out"]
     language = _at(_visual(model), DEFAULT_DEPTHS["language"])
-    return [*_at(vision, DEFAULT_DEPTHS["vision"]), *projector, *language]
+    names = [*_at(vision, DEFAULT_DEPTHS["vision"]), *projector, *language]
+    return [name for name in names if _has_cells(model, model.sites[name])]
 
 
 def is_last(model: HookedVLM, name: str) -> bool:
@@ -111,6 +116,11 @@ def value_paths(model: HookedVLM) -> list[ValuePath]:
         norm = _norm_after(pattern, model.sites[f"blocks.{layer}.hook_attn_out"])
         paths.append((value.name, pattern.name, [z.module, *norm]))
     return paths
+
+
+def _has_cells(model: HookedVLM, site: Site) -> bool:
+    """Sites in other spaces reach the language model's tokens by their pixels, which a resampler loses."""
+    return site.space in ("sequence", "visual") or "visual" not in model.adapter.placeless
 
 
 def _norm_after(attention: Site, update: Site) -> list[str]:
