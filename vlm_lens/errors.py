@@ -27,3 +27,11 @@ class TransportError(VLMLensError, ValueError):
 
 class FileFormatError(VLMLensError, ValueError):
     """A stored file is missing, damaged, of another kind, or from a newer release."""
+
+
+class RemoteError(VLMLensError, RuntimeError):
+    """A server can't be reached, refused a job, or failed to finish it."""
+
+
+class TravelError(VLMLensError, ValueError):
+    """Code or data in a probe or edit can't be sent to a server."""

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import difflib
+import importlib
 import os
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.registry import adapter_for
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.hooks.remote.settings import LOCAL, Remote, as_remote
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
 
@@ -25,6 +29,7 @@ def load(
     device_map: Any = None,
     processor_kwargs: dict[str, Any] | None = None,
     untiled: bool = False,
+    remote: bool | str | Remote = False,
     **kwargs: Any,
 ) -> HookedVLM:
     """A model by its Hugging Face name or folder, on the GPU if there is one.
@@ -32,20 +37,29 @@ def load(
     dtype             by default float32 on the CPU and the checkpoint's own on a GPU
     processor_kwargs  settings for the processor, such as {"do_pan_and_scan": True}
     untiled           one view of each photo, whatever the family calls that setting
+    remote            True runs it on NDIF, with no weights here; also a server's address or a `vl.Remote`;
+                      "local" loads the weights, and takes the same path through nnsight in this process
     kwargs            go to transformers' `from_pretrained`
     """
     name, hub = os.fspath(name), {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
-    config = load_config(name, hub)
+    where, config = as_remote(remote), load_config(name, hub)
     adapter = adapter_for(config)  # before any weights are fetched
     settings = {**(adapter.untiled if untiled else {}), **(processor_kwargs or {})}
     processor = AutoProcessor.from_pretrained(name, **hub, **settings)
     settings = call_settings(processor, settings)
+    if where and where.host != LOCAL:
+        if unused := kwargs.keys() - {*HUB_OPTIONS, "attn_implementation"}:
+            raise InputError(f"The server decides how it loads a model. Leave out {min(unused)}.")
+        model = _weightless(name, config, hub, kwargs.get("attn_implementation"))
+        hooked = _hooked(model, adapter(model.config, processor, settings), where, hub.get("revision"))
+        hooked.client.wanted_dtype = getattr(torch, str(_dtype(dtype)).removeprefix("torch."), None)
+        return hooked
     if device_map is None:
         device_map = "auto" if torch.cuda.is_available() else "cpu"
     _check_device(device_map)
     dtype = _dtype(dtype) or (torch.float32 if str(device_map) == "cpu" else "auto")
     model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, device_map=device_map, **kwargs)
-    return HookedVLM(model, adapter(model.config, processor, settings))
+    return _hooked(model, adapter(model.config, processor, settings), where)
 
 
 def wrap(
@@ -54,9 +68,10 @@ def wrap(
     *,
     processor_kwargs: dict[str, Any] | None = None,
     untiled: bool = False,
+    remote: bool | str | Remote = False,
 ) -> HookedVLM:
-    """Hooks a model that you already hold, without changing it."""
-    config = getattr(hf_model, "config", None)
+    """Hooks a model that you already hold, without changing it. To run on a server, it must be weightless."""
+    where, config = as_remote(remote), getattr(hf_model, "config", None)
     kind = adapter_for(config)
     if not hasattr(processor, "image_processor"):
         raise InputError(f"Expected the model's processor (AutoProcessor), not {type(processor).__name__}.")
@@ -70,11 +85,39 @@ def wrap(
                 f"{type(hf_model).__name__} has no module {path}. Load it with AutoModelForImageTextToText, and "
                 "merge or unwrap any adapters first."
             ) from None
+    if where and where.host != LOCAL and hf_model.device != torch.device("meta"):
+        raise InputError("A server would run its own weights, not these. Use vl.load(name, remote=True).")
     if hf_model.training:
         warnings.warn(
             "The model is in training mode, so dropout may blur results. Call .eval().", stacklevel=2
         )
-    return HookedVLM(hf_model, adapter)
+    return _hooked(hf_model, adapter, where)
+
+
+def _hooked(
+    model: nn.Module, adapter: Adapter, where: Remote | None, revision: str | None = None
+) -> HookedVLM:
+    if where is None:
+        return HookedVLM(model, adapter)
+    _import_before_nnsight()
+    from vlm_lens.hooks.remote.model import RemoteVLM
+
+    return RemoteVLM(model, adapter, where, revision)
+
+
+def _import_before_nnsight() -> None:
+    """nnsight gives every object a `save` method, after which anyio's socket modules fail to import."""
+    with suppress(ImportError, TypeError):
+        importlib.import_module("anyio.abc._sockets")
+        importlib.import_module("anyio.streams.tls")
+
+
+def _weightless(name: str, config: Any, hub: dict[str, Any], attention: str | None) -> Any:
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
+    with suppress(OSError):  # it names the tokens that end a reply, but not every model has one
+        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
+    return model.eval()
 
 
 def load_config(name: str, hub: dict[str, Any]) -> Any:

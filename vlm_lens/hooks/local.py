@@ -27,8 +27,10 @@ class LocalRunner:
     def __init__(self, model: HookedVLM) -> None:
         self.model = model
 
-    def run(self, plan: Plan, batches: Iterable[Batch], advance: Callable[[int], Any]) -> States:
-        """Unexported states for all the batches. `advance` is told of samples as they are finished."""
+    def run(
+        self, plan: Plan, batches: Iterable[Batch], advance: Callable[[int], Any], export: bool = False
+    ) -> States:
+        """States for all the batches. `advance` is told of samples as they are finished."""
         states: States = {}
         for batch in batches:
             engine = Pass(plan, batch.samples, self.model.head)
@@ -38,7 +40,7 @@ class LocalRunner:
                 )
                 engine.finish(states, generated)
             advance(len(batch))
-        return states
+        return plan.export(states) if export else states
 
     def _forward(self, engine: Pass, batch: Batch) -> None:
         def visit(site: Site, x: Any, step: int) -> Tensor | None:

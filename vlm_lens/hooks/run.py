@@ -73,13 +73,14 @@ class Run:
 def probe(model: HookedVLM, data: Any, probes: Any, options: Options) -> Results:
     named = _named(probes)
     reducers = {name: _reducer(model, probe) for name, probe in named.items()}
-    run = reduce(model, data, reducers, options)
-    run.states = run.plan.export(run.states)
+    run = reduce(model, data, reducers, options, export=True)
     return Results({name: _present(name, probe, run) for name, probe in named.items()})
 
 
-def reduce(model: HookedVLM, data: Any, reducers: Mapping[str, Any], options: Options) -> Run:
-    """The reducers' unexported states, in `.states[name][group]`; the group is None without `groupby`."""
+def reduce(
+    model: HookedVLM, data: Any, reducers: Mapping[str, Any], options: Options, export: bool = False
+) -> Run:
+    """The reducers' states, in `.states[name][group]`; the group is None without `groupby`."""
     for name, value in (("batch_size", options.batch_size), ("limit", options.limit)):
         if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1, not {value}.")
@@ -91,7 +92,10 @@ def reduce(model: HookedVLM, data: Any, reducers: Mapping[str, Any], options: Op
     if total is not None and options.limit:
         total = min(total, options.limit)
     with tqdm(total=total, desc=options.label, unit="sample", disable=not options.progress) as bar:
-        run.states = model.runner.run(plan, _batches(run, islice(samples, options.limit)), bar.update)
+        if model.remote:
+            model.runner.tell = bar.set_postfix_str
+        batches = _batches(run, islice(samples, options.limit))
+        run.states = model.runner.run(plan, batches, bar.update, export)
     if not run.keys:
         raise InputError("There are no samples to probe. An iterator can be used only once.")
     return run

@@ -1,0 +1,52 @@
+"""Probes and edits for the remote tests. As a user's own module, this one travels to the server."""
+
+import numpy as np
+import torch
+
+import vlm_lens as vl
+
+
+def lopsided(x, ctx):
+    return x * torch.linspace(0.5, 1.5, x.shape[-1], device=x.device)
+
+
+def by_key(x, ctx):
+    return x * (1 + torch.arange(x.shape[-1], device=x.device) % 2) / 1.5
+
+
+EDITS = [
+    vl.edit("blocks.1.hook_visual")(lopsided),
+    vl.edit(["vision_encoder.encoder_layers.0.hook_resid_mid", "vision_projector.hook_out"])(lopsided),
+    vl.edit(["blocks.[01].hook_resid_*", "blocks.[01].hook_*_out"], "text")(lopsided),
+    vl.edit(["blocks.2.attn.hook_[qkvz]", "blocks.[02].attn.hook_rot_q"])(lopsided),
+    vl.edit("blocks.[12].attn.hook_pattern", "text")(by_key),
+]
+
+
+def summary(x, ctx):
+    """Depends on every value and on where it stands."""
+    return (x.flatten() * torch.arange(x.numel(), device=x.device).cos()).sum() / x.numel() ** 0.5
+
+
+def every_site(model):
+    language = [name for name, site in model.sites.items() if site.space == "sequence" and "rot_" not in name]
+    return {"prompt": vl.probe("*")(summary), "reply": vl.probe(language, "generated")(summary)}
+
+
+def every_probe(exact=True):
+    """Without `exact`, those that rounding can't reorder or turn around."""
+    probes = {"cka": vl.probes.CKA(), "fourier": vl.probes.Fourier(), "mass": vl.probes.AttentionMass()}
+    return {**probes, "pca": vl.probes.PCA(), "lens": vl.probes.Lens()} if exact else probes
+
+
+def assert_same(expected, actual, tolerance=1e-4):
+    assert list(expected) == list(actual)
+    for name in expected:
+        a, b = expected[name].dataset, actual[name].dataset
+        assert list(a.variables) == list(b.variables)
+        for field in a.variables:
+            x, y = a[field].values, b[field].values
+            if x.dtype.kind == "f":
+                np.testing.assert_allclose(y, x, rtol=tolerance, atol=tolerance, err_msg=f"{name}: {field}")
+            else:
+                np.testing.assert_array_equal(y.astype(str), x.astype(str), err_msg=f"{name}: {field}")

@@ -1,0 +1,49 @@
+"""How attention is put together between module boundaries, which are all that a server lets us see."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from vlm_lens.adapters.site import Site
+
+Sites = Mapping[str, Site]
+
+
+@dataclass(frozen=True)
+class Inside:
+    """Names on an attention module. Where there are several, the first that the module has is used.
+
+    The defaults are transformers' conventions. A remote run checks what it recomputes against the model's
+    own result, so a family that departs from them gets an error and never a wrong number.
+    """
+
+    q_norms: tuple[str, ...] = ("q_norm", "q_layer_norm")  # submodules, applied before the rotation
+    k_norms: tuple[str, ...] = ("k_norm", "k_layer_norm")
+    scales: tuple[str, ...] = ("scaling", "scale")  # attributes
+    softcaps: tuple[str, ...] = ("attn_logit_softcapping",)
+    mask: str = "attention_mask"  # keyword arguments
+    rotary: str = "position_embeddings"  # cosines and sines, which turn the two halves of each head
+    rotary_table: str = "rotary_emb"  # or else a submodule that gives them for every position
+
+
+def projections(sites: Sites, site: Site) -> list[Site] | None:
+    """The q, k, v and z sites beside one inside attention, or None unless each has a module of its own."""
+    prefix = site.name.rpartition(".")[0]
+    names = [f"{prefix}.hook_{part}" for part in "qkvz"]
+    found = [sites[name] for name in names if name in sites]
+    apart = len({part.module for part in found}) == 4
+    return found if apart and [part.side for part in found] == ["output"] * 3 + ["input"] else None
+
+
+def enclosing(sites: Sites, site: Site) -> Site | None:
+    """The output of the block that holds this site's tensor as its residual."""
+    name = f"{site.name.rpartition('.')[0]}.hook_resid_post"
+    return sites[name] if name in sites and site.module.startswith(f"{sites[name].module}.") else None
+
+
+def remote_access(sites: Sites, site: Site) -> str:
+    """What a server allows at a site: "yes" for edits too, "read-only" or "unreadable"."""
+    if site.side == "attention" and not projections(sites, site):
+        return "unreadable"
+    return "yes" if site.writable and (not site.in_place or enclosing(sites, site)) else "read-only"

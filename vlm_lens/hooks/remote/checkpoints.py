@@ -1,0 +1,30 @@
+"""Finished jobs, kept on disk until their run has ended. Each file names the very batches that it covers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vlm_lens.errors import FileFormatError
+from vlm_lens.hooks.remote.plain import flatten, unflatten
+from vlm_lens.results.files import read_tensors, write_tensors
+
+KIND, FORMAT = "remote job", 1
+
+
+def save(path: Path, record: dict[str, Any]) -> None:
+    tensors: list[Tensor] = []
+    tree = flatten(record, tensors)
+    write_tensors(path, KIND, FORMAT, {str(number): x for number, x in enumerate(tensors)}, tree)
+
+
+def load(path: Path) -> dict[str, Any] | None:
+    """None where there is no usable record: the job is then simply run."""
+    try:
+        tensors, tree = read_tensors(path, KIND, FORMAT)
+        record = unflatten(tree, [tensors[str(number)] for number in range(len(tensors))])
+        return {name: record[name] for name in ("digests", "dtype", "states", "exported")}
+    except (FileFormatError, LookupError, TypeError, ValueError):
+        return None

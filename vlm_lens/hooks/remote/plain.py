@@ -1,0 +1,72 @@
+"""What crosses the wire and goes into checkpoints: JSON and tensors, and pixels as bytes. Travels to NDIF."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vlm_lens.adapters.tokens import Patches
+from vlm_lens.errors import InputError
+
+
+def flatten(value: Any, tensors: list[Tensor]) -> Any:
+    """`value` as JSON, with its tensors moved to the end of `tensors`."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Tensor):
+        if value.is_sparse:
+            value = value.coalesce()
+            return {"sparse": flatten([value.indices(), value.values(), list(value.shape)], tensors)}
+        # A copy, or a view would bring all that it is a view of.
+        tensors.append(value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
+        return {"tensor": len(tensors) - 1}
+    if isinstance(value, Patches):
+        return {"patches": flatten(vars(value), tensors)}
+    if isinstance(value, dict):
+        return {"dict": [[flatten(key, tensors), flatten(item, tensors)] for key, item in value.items()]}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return {kind.__name__: [flatten(item, tensors) for item in value]}
+    raise InputError(
+        f"A {type(value).__name__} can't come back from a server. Keep a probe's state in tensors, numbers, "
+        "text, lists, tuples, sets and dicts."
+    )
+
+
+def unflatten(tree: Any, tensors: list[Tensor]) -> Any:
+    if not isinstance(tree, dict):
+        return tree
+    ((kind, content),) = tree.items()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "sparse":
+        return torch.sparse_coo_tensor(*unflatten(content, tensors), check_invariants=True)
+    if kind == "patches":
+        fields = unflatten(content, tensors)
+        return Patches(len(fields["boxes"]), **fields)
+    if kind == "dict":
+        return {unflatten(key, tensors): unflatten(item, tensors) for key, item in content}
+    return {"list": list, "tuple": tuple, "set": set}[kind](unflatten(item, tensors) for item in content)
+
+
+def size_of(value: Any) -> int:
+    """Roughly, the bytes in a state."""
+    if isinstance(value, Tensor):
+        return (value._nnz() * 4 if value.is_sparse else value.numel()) * value.element_size()
+    if isinstance(value, Patches):
+        return size_of(vars(value))
+    if isinstance(value, dict):
+        return size_of(list(value.values()))
+    if isinstance(value, list | tuple | set):
+        return sum(size_of(item) for item in value)
+    return len(value) if isinstance(value, str) else 8
+
+
+def unpack(packed: Any) -> Any:
+    """Undoes `packing.pack`, to the bit."""
+    if not isinstance(packed, dict):
+        return packed
+    channels = [palette[codes.long()] for codes, palette in packed["channels"]]
+    return channels[0] if len(channels) == 1 else torch.stack(channels, -3)

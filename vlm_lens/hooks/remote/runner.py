@@ -1,0 +1,172 @@
+"""Runs a plan as a series of jobs, each of which is checkpointed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vlm_lens.adapters.batch import Batch
+from vlm_lens.errors import RemoteError
+from vlm_lens.hooks.local import frozen
+from vlm_lens.hooks.plan import Plan, States
+from vlm_lens.hooks.remote import checkpoints, shipping
+from vlm_lens.hooks.remote.client import Client
+from vlm_lens.hooks.remote.packing import pack
+from vlm_lens.hooks.remote.route import make_route
+from vlm_lens.hooks.remote.server import TooLarge
+from vlm_lens.hooks.remote.tasks import Packed, Reduce
+
+Record = dict[str, Any]
+
+
+class Parcel:
+    """A batch ready to be sent."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.packed: Packed = ({name: pack(x) for name, x in batch.inputs.items()}, batch.samples)
+        self.bytes = len(shipping.compress(shipping.dumps(self.packed)))
+        self.digest, self.samples = shipping.fingerprint(self.packed), len(batch)
+
+
+class Waiting:
+    """The batches that no job has finished, prepared only as far ahead as is asked."""
+
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self.parcels: list[Parcel] = []
+        self._rest = map(Parcel, batches)
+
+    def first(self, count: int) -> list[Parcel]:
+        while len(self.parcels) < count and (parcel := next(self._rest, None)):
+            self.parcels.append(parcel)
+        return self.parcels[:count]
+
+    def within(self, size: float, count: float) -> list[Parcel]:
+        """As many as fit both limits, and at least one."""
+        taken, size = 1, size - self.first(1)[0].bytes
+        while taken < count and len(self.first(taken + 1)) > taken and self.parcels[taken].bytes <= size:
+            taken, size = taken + 1, size - self.parcels[taken].bytes
+        return self.parcels[:taken]
+
+
+class RemoteRunner:
+    def __init__(self, client: Client, before_run: Callable[[], None]) -> None:
+        self.client, self.before_run = client, before_run
+        self.tell: Callable[[str], Any] = lambda status: None  # shows how the current job stands
+        self._files: list[Path] | None = None
+
+    def task(self, plan: Plan) -> Reduce:
+        written = {site.name for _, _, requests in plan.edits for site, _ in requests}
+        graded = (reader for reader in plan.readers.values() if reader.needs_grad)
+        written |= {site.name for reader in graded for site, _ in reader.requests}
+        return Reduce(plan, make_route(self.client.model, self.client.adapter, plan.sites, written))
+
+    def run(
+        self, plan: Plan, batches: Iterable[Batch], advance: Callable[[int], Any], export: bool = False
+    ) -> States:
+        """As `LocalRunner.run`. A run that fits one job is exported on the server, where its states are."""
+        self.before_run()
+        states: States = {}
+        exported = False
+        with self.keeping(), frozen(self.client.model, plan.needs_grad):
+            for record, samples in _Run(self, self.task(plan), batches, export).records():
+                states, exported = plan.merge(states, record["states"]), record["exported"]
+                advance(samples)
+        return plan.export(states) if export and not exported else states
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Checkpoints last until the outermost of these blocks has ended well: for work of several runs."""
+        if self._files is not None:
+            yield
+            return
+        self._files = []
+        try:
+            yield
+            for path in self._files:
+                path.unlink(missing_ok=True)
+        finally:
+            self._files = None
+
+    def keep(self, path: Path) -> None:
+        if self._files is not None:
+            self._files.append(path)
+
+
+class _Run:
+    def __init__(self, runner: RemoteRunner, task: Reduce, batches: Iterable[Batch], export: bool) -> None:
+        self.runner, self.client, self.settings, self.task = (
+            runner,
+            runner.client,
+            runner.client.settings,
+            task,
+        )
+        self.waiting, self.export = Waiting(batches), export
+        self.room = self.settings.job_bytes - len(shipping.compress(shipping.dumps(task)))  # and checks it
+        self.whole = any(getattr(reader.reducer, "one_job", False) for reader in task.plan.readers.values())
+        self.most = float("inf")  # batches a job
+        self.done = self.jobs = 0
+        server = self.client.server
+        self.key = server and shipping.fingerprint([server.host, server.name, server.revision, task, export])
+        if server:
+            server.tell = lambda status: runner.tell(f"job {self.jobs + 1}: {status}")
+
+    def records(self) -> Iterator[tuple[Record, int]]:
+        while first := self.waiting.first(1):
+            path = self.settings.folder / f"{self.key}-{self.done}-{first[0].digest}.safetensors"
+            record = self._resumed(path) if self.key else None
+            if record is None:
+                record = self._job()
+                if self.key:
+                    checkpoints.save(path, record)
+            self.runner.keep(path)
+            count = len(record["digests"])
+            samples = sum(parcel.samples for parcel in self.waiting.parcels[:count])
+            del self.waiting.parcels[:count]
+            self.done, self.jobs = self.done + count, self.jobs + 1
+            yield record, samples
+
+    def _resumed(self, path: Path) -> Record | None:
+        if (record := checkpoints.load(path)) is None:
+            return None
+        # What was a whole run is of no use to a longer one.
+        ahead = self.waiting.first(len(record["digests"]) + (record["exported"] or self.whole))
+        if [parcel.digest for parcel in ahead] != record["digests"]:
+            return None
+        self.client.adopt(record["dtype"])
+        return record
+
+    def _job(self) -> Record:
+        while True:
+            parcels = self._next()
+            is_all = not self.done and len(self.waiting.first(len(parcels) + 1)) == len(parcels)
+            work = {"batches": [parcel.packed for parcel in parcels], "export": self.export and is_all}
+            work |= {"seconds": self.settings.job_seconds, "reply_bytes": self.settings.job_bytes}
+            try:
+                reply = self.client.call(self.task, {**work, "whole": self.whole})
+                break
+            except TooLarge as error:
+                if len(parcels) == 1 or self.whole:
+                    raise RemoteError(
+                        f"The job is too large for the server: {error} Use fewer sites or a smaller batch_size."
+                    ) from None
+                self.most = len(parcels) // 2
+        if reply["batches"] < len(parcels):
+            self.most = reply["batches"]  # so that the next job uploads no more than it will use
+        digests = [parcel.digest for parcel in parcels[: reply["batches"]]]
+        kept = {name: reply[name] for name in ("states", "exported")}
+        return {"digests": digests, "dtype": str(self.client.model.dtype), **kept}
+
+    def _next(self) -> list[Parcel]:
+        if self.whole:
+            return self.waiting.within(float("inf"), float("inf"))
+        least = self.settings.job_bytes / 4  # or each photo would pay for a whole upload of the probes
+        if self.room < least and not self.jobs:
+            warnings.warn(
+                f"The probes alone take {(self.settings.job_bytes - self.room) / 1e6:.1f} MB of each job, so "
+                "jobs will be larger than job_bytes. Use fewer sites at a time.",
+                stacklevel=2,
+            )
+        return self.waiting.within(max(self.room, least), self.most)

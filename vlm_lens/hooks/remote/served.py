@@ -1,0 +1,139 @@
+"""The model as a job sees it on the server. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlm_lens.hooks.generation import replies
+from vlm_lens.hooks.head import Head
+from vlm_lens.hooks.remote.walk import Walk
+
+ONE_TOKEN = {"input_ids": torch.zeros(1, 1, dtype=torch.long)}
+
+
+class ServedHead(Head):
+    """In a sandbox, recovers the unembedding once a job, and not at each call."""
+
+    def rows(self, ids: Int[Tensor, " item"] | None = None) -> Float[Tensor, "item d"]:
+        if self.weight is None:
+            basis = torch.eye(self.d_model, dtype=self.dtype, device=self.device)
+            for start in range(0, self.d_model, 256):
+                logits = self.project(basis[start : start + 256]).detach()
+                if not start:
+                    weight = logits.new_empty(logits.shape[1], self.d_model)
+                weight[:, start : start + 256] = logits.T
+            self.weight = weight
+        return Head.rows(self, ids)
+
+
+class Served:
+    """`layout` holds what the client's adapter knows: module paths, sizes and `reply_fill`."""
+
+    def __init__(self, model: Any, layout: dict[str, Any]) -> None:
+        self.model, self.layout = model, layout
+        project = model.get(layout["head"])
+        self.sandboxed = bool(project.weight.is_meta)
+        # The server chooses dtype and device, and in a sandbox only a value can tell them.
+        ids = ONE_TOKEN["input_ids"] if self.sandboxed else ONE_TOKEN["input_ids"].to(model.device)
+        value = self.within(lambda: model.get(layout["embedding"])(ids))
+        weight = None if self.sandboxed or not project.weight.is_floating_point() else project.weight
+        device = value.device if weight is None else weight.device
+        norm, sizes = model.get(layout["norm"]), (layout["softcap"], layout["d_model"])
+        self.head = ServedHead(norm, project, *sizes, value.dtype, device, weight, model.get)
+
+    def within(self, work: Callable[[], Any]) -> Any:
+        """Modules can be called only inside a trace, so this lends one."""
+        return self.forward(ONE_TOKEN, lambda tracer: work(), stop=True)
+
+    def forward(self, inputs: dict[str, Any], work: Callable[[Any], Any], stop: bool = False) -> Any:
+        """What `work(tracer)` returns during one forward pass, which with `stop` ends there if it may."""
+        model, outcome, stop = self.model, Outcome(), stop and not self.sandboxed
+        inputs = {"logits_to_keep": 1, **inputs, "use_cache": False}
+        with model.trace(**inputs) as tracer:
+            outcome.run(work, tracer)
+            if stop:
+                tracer.stop()
+        return outcome.result()
+
+    def generate(self, inputs: dict[str, Any], settings: dict[str, Any], work: Callable[[Any], Any]) -> Any:
+        model, outcome = self.model, Outcome()
+        with model.generate(**inputs, **settings) as tracer:
+            outcome.run(work, tracer)
+        return outcome.result()
+
+    def reply(self, inputs: dict[str, Any], settings: dict[str, Any]) -> Int[Tensor, "batch token"]:
+        """Greedy, untouched and at the model's own speed."""
+        ids: Tensor = self.generate(inputs, settings, lambda tracer: tracer.result)
+        return ids[:, inputs["input_ids"].shape[1] :].cpu()
+
+    def reply_stepwise(
+        self, inputs: dict[str, Any], settings: dict[str, Any], walk: Walk, seed: int
+    ) -> Int[Tensor, "batch token"]:
+        """One whole forward pass a token, so that edits can reach any site and sampling can have our seed."""
+        new, random = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long), torch.Generator()
+        random.manual_seed(seed % 2**63)
+        ends = torch.tensor(self.eos(settings), dtype=torch.long)
+        one = {
+            "max_new_tokens": 1,
+            "use_cache": False,
+            "output_scores": True,
+            "return_dict_in_generate": True,
+        }
+
+        def next_scores(tracer: Any) -> Any:
+            walk.forward(new.shape[1] + 1)
+            return tracer.result.scores[0].cpu()
+
+        while new.shape[1] < settings["max_new_tokens"] and not torch.isin(new, ends).any(-1).all():
+            one["min_new_tokens"] = int(new.shape[1] < (settings.get("min_new_tokens") or 0))
+            scores = self.generate(self.extended(inputs, new), {**settings, **one}, next_scores)
+            if settings["do_sample"]:
+                token = torch.multinomial(scores.softmax(-1), 1, generator=random)
+            else:
+                token = scores.argmax(-1, keepdim=True)
+            ended = torch.isin(new, ends).any(-1, keepdim=True)
+            new = torch.cat([new, token.masked_fill(ended, self.layout["pad"])], 1)
+        return new
+
+    def replies(self, new: Int[Tensor, "batch token"], settings: dict[str, Any]) -> list[Tensor]:
+        return replies(new, self.eos(settings))
+
+    def eos(self, settings: dict[str, Any]) -> list[int]:
+        eos = settings.get("eos_token_id", self.layout["eos"])
+        return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+
+    def extended(self, inputs: dict[str, Any], new: Int[Tensor, "batch token"]) -> dict[str, Any]:
+        """The inputs for a prompt and these tokens of its reply."""
+        longer = {**inputs, "input_ids": torch.cat([inputs["input_ids"], new], 1)}
+        for name, fill in self.layout["reply_fill"].items():
+            if name in inputs:
+                tail = inputs[name][:, -1:].repeat_interleave(new.shape[1], 1)
+                longer[name] = torch.cat([inputs[name], tail if fill is None else tail.fill_(fill)], 1)
+        if (positions := inputs.get("position_ids")) is not None:
+            later = positions[..., -1:] + 1 + torch.arange(new.shape[1])
+            longer["position_ids"] = torch.cat([positions, later], -1)
+        return longer
+
+
+class Outcome:
+    """Holds an error until its trace has ended: raised inside, it would cut a sandbox off from its model."""
+
+    def __init__(self) -> None:
+        self.value: Any = None
+        self.error: Exception | None = None
+
+    def run(self, work: Callable[[Any], Any], tracer: Any) -> None:
+        try:
+            self.value = work(tracer)
+        except Exception as error:
+            self.error = error
+
+    def result(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.value

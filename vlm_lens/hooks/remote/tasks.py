@@ -1,0 +1,97 @@
+"""What a job does on the server, and how it answers. Travels to NDIF."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from vlm_lens.adapters.tokens import Tokens
+from vlm_lens.errors import InputError, VLMLensError
+from vlm_lens.hooks.engine import Pass
+from vlm_lens.hooks.plan import Plan, States
+from vlm_lens.hooks.remote.plain import flatten, size_of, unpack
+from vlm_lens.hooks.remote.served import Served
+from vlm_lens.hooks.remote.walk import Stop, Walk
+
+Packed = tuple[dict[str, Any], list[Tokens]]  # a batch's packed inputs, and its samples
+
+
+def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any, list[Any]]:
+    """A flattened reply. Errors come back in it, so that they keep their kind and are never retried."""
+    tensors: list[Any] = []
+    try:
+        with torch.no_grad():
+            served = Served(model, layout)
+            reply = {"dtype": str(served.head.dtype), "value": task.run(served, work)}
+        return flatten(reply, tensors), tensors
+    except Exception as error:
+        return flatten({"error": _describe(error)}, tensors), []
+
+
+class Reduce:
+    """Runs a plan over as many of a job's batches as fit its time and its reply's size."""
+
+    def __init__(self, plan: Plan, route: list[Stop]) -> None:
+        self.plan, self.route = plan, route
+
+    def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
+        if self.plan.needs_grad and served.sandboxed:
+            raise InputError(
+                "This server runs your jobs in a sandbox, which has no gradients. Fit transports with "
+                "method='ridge', which needs none, or use a trusted key or a server of your own."
+            )
+        states: States = {}
+        started, done, size = time.monotonic(), 0, 0
+        for packed, samples in work["batches"]:
+            with torch.set_grad_enabled(self.plan.needs_grad):
+                self._batch(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
+            done, before, size = done + 1, size, size_of(states)
+            # Ending early helps only where the state grows with the samples.
+            too_large = done > 1 and size > max(before, work["reply_bytes"])
+            if not work["whole"] and (too_large or time.monotonic() - started > work["seconds"]):
+                break
+        exported = work["export"] and done == len(work["batches"])
+        if exported:
+            states = served.within(lambda: self._export(served, states))
+        return {
+            "states": states,
+            "batches": done,
+            "exported": exported,
+            "seconds": time.monotonic() - started,
+        }
+
+    def _export(self, served: Served, states: States) -> States:
+        with torch.autocast(served.head.device.type, enabled=False):
+            return self.plan.export(states)
+
+    def _batch(self, served: Served, inputs: dict[str, Any], samples: list[Tokens], states: States) -> None:
+        engine = Pass(self.plan, samples, served.head)
+        walk = Walk(served.model, self.route, samples, engine.visit, engine.writes)
+
+        def follow(steps: int, generated: Any) -> None:
+            walk.forward(steps)
+            engine.finish(states, generated)
+
+        if self.plan.generate is None:
+            served.forward(inputs, lambda tracer: follow(1, None), self.plan.early_stop)
+            return
+        settings = dict(self.plan.generate)
+        seed = samples[0].key + settings.pop("seed", 0)
+        if self.plan.edits or settings["do_sample"]:
+            generated = served.replies(served.reply_stepwise(inputs, settings, walk, seed), settings)
+            served.within(lambda: engine.finish(states, generated))
+        else:
+            new = served.reply(inputs, settings)
+            whole = served.extended(inputs, new[:, :-1])  # the last token never enters the model
+            served.forward(whole, lambda tracer: follow(new.shape[1], served.replies(new, settings)), True)
+
+
+def _describe(error: Exception) -> dict[str, Any]:
+    frames, trace = [], error.__traceback__
+    while trace is not None:
+        frames.append((trace.tb_frame.f_code.co_filename, trace.tb_lineno))
+        trace = trace.tb_next
+    ours = isinstance(error, VLMLensError)
+    return {"kind": type(error).__name__, "ours": ours, "message": str(error), "frames": frames}
