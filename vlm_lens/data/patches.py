@@ -69,6 +69,11 @@ def patch_labels(
     return PatchLabels(labelled, area, table[-1, 1:] * (not drop_unseen))
 
 
+def pixel_owners(boxes: Float[Tensor, "patch 4"], height: int, width: int) -> NDArray[np.int64]:
+    """The box that `patch_labels` gives each pixel to, or `len(boxes)` for none: [height, width]."""
+    return _first_cells(boxes.detach().cpu().double().numpy(), height, width, stride=1) - 1
+
+
 def _first_cells(boxes: NDArray[np.float64], height: int, width: int, *, stride: int) -> NDArray[np.int64]:
     """For each pixel, where its box's first concept is in the flat table of counts."""
     placed = np.flatnonzero(np.isfinite(boxes).all(1))

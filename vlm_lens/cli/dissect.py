@@ -1,0 +1,125 @@
+"""`vlm-lens dissect`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from vlm_lens.cli import options
+from vlm_lens.errors import InputError
+
+if TYPE_CHECKING:
+    from vlm_lens.data.labelled import LabelledData
+
+
+def _count(help: str, least: int = 1) -> Any:
+    return Option(min=least, help=help)
+
+
+def dissect(
+    model: options.Model,
+    out: Annotated[Path, Option(help="The folder for detectors.csv, index.html and the rest.")],
+    coco: Annotated[Path | None, Option(help="COCO Panoptic, as downloaded: folders or zips.")] = None,
+    instances: Annotated[Path | None, Option(help="COCO with instances or stuff files.")] = None,
+    annotations: Annotated[Path | None, Option(help="With --instances: where those files are.")] = None,
+    masks: Annotated[Path | None, Option(help="Folders of photos and class-index masks.")] = None,
+    names: Annotated[Path | None, Option(help="With --masks: the list of class names.")] = None,
+    download: Annotated[bool, Option("--download", help="With --coco: fetch the photos needed.")] = False,
+    fit_photos: Annotated[int | None, _count("Fit on a seeded subset that covers rare concepts.")] = None,
+    heldout_photos: Annotated[int | None, _count("Score on such a subset of the held-out photos.")] = None,
+    limit: Annotated[int | None, _count("Use at most this many photos of each split.")] = None,
+    skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="Leave out faulty photos.")] = False,
+    sites: options.Sites = None,
+    transports: Annotated[
+        list[str] | None,
+        Option(
+            help="Methods or transport files, the main one first. Default: blend,jacobian,ridge,identity."
+        ),
+    ] = None,
+    plain: Annotated[
+        bool, Option("--plain", help="The source's protocol: plain estimators, logits.")
+    ] = False,
+    controls: Annotated[str, Option(help="Which transports get controls: main, all or none.")] = "main",
+    upsample: Annotated[int, _count("Also report scores interpolated to this many times the grid.")] = 1,
+    runners_up: Annotated[int, _count("Words to list after each winner.", 0)] = 3,
+    min_photos: Annotated[int, _count("Means take the concepts in this many photos of each split.")] = 5,
+    drop_void: Annotated[bool, Option("--drop-void", help="Firing on void pixels costs nothing.")] = False,
+    drop_unseen: Annotated[bool, Option("--drop-unseen", help="Cropped pixels cost nothing.")] = False,
+    sweeps: Annotated[int, _count("Of the Jacobian, each one backward pass a model dimension.")] = 2,
+    draws: Annotated[int, _count("Of the bootstrap.", 20)] = 1000,
+    seed: Annotated[int, _count("For subsets, the Jacobian, controls and the bootstrap.", 0)] = 0,
+    prompt: options.Prompt = "Describe the image.",
+    store: Annotated[Path | None, Option(help="Activations and finished work. Default: OUT/store.")] = None,
+    memory: Annotated[float, Option(min=0.001, help="GiB for the fitting patches and the search.")] = 2,
+    batch_size: options.BatchSize = 1,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    untiled: options.Untiled = True,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """The concept study: which word finds each labelled concept, site by site. Run it again to resume."""
+    from vlm_lens.concepts import run
+    from vlm_lens.concepts.processes import Processes
+    from vlm_lens.concepts.settings import Settings
+
+    settings: dict[str, Any] = {"controls": controls, "upsample": upsample, "runners_up": runners_up}
+    settings |= {"min_photos": min_photos, "drop_void": drop_void, "drop_unseen": drop_unseen}
+    settings |= {"sweeps": sweeps, "draws": draws, "seed": seed, "prompt": prompt}
+    Settings(**settings)  # a wrong setting or path shouldn't wait for the model
+    processes = Processes()
+    sizes = [min(filter(None, (size, limit)), default=None) for size in (fit_photos, heldout_photos)]
+    if download and coco and processes.is_main:
+        from vlm_lens.data.download import download_coco
+
+        download_coco(coco, fit=sizes[0], heldout=sizes[1], seed=seed)
+    processes.wait()
+    data = _read(coco, instances, annotations, masks, names, download).subset(*sizes, seed=seed)
+    data = data.validate(skip_unreadable=skip_unreadable)
+    if device is None and processes.device is not None:
+        device = str(processes.device).replace("cpu:0", "cpu")
+    study = run.dissect(
+        options.load_model(model, dtype, device, untiled=False),
+        data,
+        out,
+        sites=options.site_list(sites),
+        transports=options.site_list(transports),
+        plain=plain,
+        untiled=untiled,
+        store=store,
+        memory=int(memory * 2**30),
+        batch_size=batch_size,
+        overwrite=overwrite,
+        **settings,
+    )
+    if processes.is_main:
+        print(f"\n{study}\n\nWrote {out / 'detectors.csv'} and {out / 'index.html'}")
+
+
+def _read(
+    coco: Path | None,
+    instances: Path | None,
+    annotations: Path | None,
+    masks: Path | None,
+    names: Path | None,
+    download: bool,
+) -> LabelledData:
+    from vlm_lens.data.instances import coco_instances
+    from vlm_lens.data.masks import mask_folders
+    from vlm_lens.data.panoptic import coco_panoptic
+
+    for flag, value, owner, given in (
+        ("--annotations", annotations, "--instances", instances),
+        ("--names", names, "--masks", masks),
+        ("--download", download, "--coco", coco),
+    ):
+        if value and not given:
+            raise InputError(f"{flag} goes with {owner}. Give that too, or leave it out.")
+    if coco and not (instances or masks):
+        return coco_panoptic(coco)
+    if instances and not (coco or masks):
+        return coco_instances(instances, annotations)
+    if masks and not (coco or instances):
+        return mask_folders(masks, names)
+    raise InputError("Give the labelled photos by one of --coco, --instances and --masks.")

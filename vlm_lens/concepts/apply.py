@@ -1,0 +1,136 @@
+"""A study's frozen detectors on a new photo."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from vlm_lens.concepts.features import ItemScores
+from vlm_lens.concepts.layout import around, subdivide
+from vlm_lens.concepts.split import place
+from vlm_lens.concepts.views import processing
+from vlm_lens.data.patches import pixel_owners
+from vlm_lens.data.photos import load_photo
+from vlm_lens.data.samples import Sample
+from vlm_lens.errors import InputError
+from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.viz.depth import detections_plot
+from vlm_lens.viz.style import Figure
+
+if TYPE_CHECKING:
+    from vlm_lens.concepts.study import Study
+    from vlm_lens.hooks.model import HookedVLM
+
+
+@dataclass(repr=False, eq=False)
+class Detections:
+    """`table` has a row for each detector, with the share of the photo that it `fired` on.
+
+    `margins` is each patch's score less the threshold: a detector fires where it is 0 or more.
+    """
+
+    photo: Image.Image
+    table: pd.DataFrame
+    boxes: Float[Tensor, "patch 4"]
+    margins: Float[Tensor, "patch concept"]
+
+    def mask(self, concept: str) -> NDArray[np.bool_]:
+        """The pixels where this concept's detector fires: [height, width]."""
+        names = self.table["concept"].tolist()
+        _require(concept, names)
+        fires = np.append((self.margins[:, names.index(concept)] >= 0).numpy(), False)
+        return fires[pixel_owners(self.boxes, self.photo.height, self.photo.width)]
+
+    def plot(self, most: int = 8) -> Figure:
+        """The detectors that fire here, those with the best held-out IoU first."""
+        ranked = self.table.sort_values("heldout_iou", ascending=False, kind="stable")
+        shown = ranked if len(ranked) <= most or not ranked["fired"].any() else ranked[ranked["fired"] > 0]
+        return detections_plot(
+            self.photo, shown[:most], [self.mask(name) for name in shown["concept"][:most]]
+        )
+
+    def _repr_png_(self) -> bytes:
+        return self.plot()._repr_png_()
+
+    def __repr__(self) -> str:
+        return f"Detections({(self.table['fired'] > 0).sum()} of {len(self.table)} detectors fire)"
+
+
+def apply(
+    study: Study,
+    model: HookedVLM,
+    photo: Any,
+    concepts: str | Iterable[str] | None,
+    site: str | None,
+    name: str | None,
+    upsampled: bool,
+) -> Detections:
+    name = study.meta["transports"][0] if name is None else name
+    transport, factor = study.transport(name), study.meta["upsample"] if upsampled else 1
+    transport.check(model, [] if site is None else [site])
+    if upsampled and factor == 1:
+        raise InputError("This study has no upsampled detectors. Run it again with upsample=4, say.")
+    table = _detectors(study, concepts, site, name, factor)
+    photo, groups = load_photo(photo), table.groupby("site", sort=False).indices
+    tokens = {site: torch.tensor(table["token_id"].to_numpy()[rows]) for site, rows in groups.items()}
+    reducer = ItemScores({site: transport[site] for site in tokens}, transport.scoring, tokens)
+    with processing(model, study.meta["processor_kwargs"]):
+        run = reduce(
+            model, [Sample(photo)], {"scores": reducer}, Options(study.meta["prompt"], progress=False)
+        )
+    (record,) = run.states["scores"][None]
+    scores = torch.empty(len(record["boxes"]), len(table), dtype=torch.float64)
+    for at, rows in groups.items():
+        scores[:, rows] = record[at]
+    cells = _areas(record["boxes"], photo).nonzero()[:, 0]
+    boxes = subdivide(record["boxes"][cells], factor)
+    margins = place(scores[cells], None, around(record["neighbours"], cells), factor)
+    margins -= torch.tensor(table["threshold"].to_numpy())
+    table["fired"] = (
+        (_areas(boxes, photo).double() @ (margins >= 0).double()).numpy() / photo.width / photo.height
+    )
+    return Detections(photo, table, boxes, margins)
+
+
+def _detectors(
+    study: Study, concepts: str | Iterable[str] | None, site: str | None, transport: str, upsample: int
+) -> pd.DataFrame:
+    if site is None:
+        table = study.best_sites[study.best_sites["upsample"] == upsample]
+    else:
+        table = study.upsampled if upsample > 1 else study.detectors
+        table = table[table["site"] == site]
+    table = table[(table["transport"] == transport) & (table["token_id"] >= 0)]
+    if concepts is not None:
+        names = list(dict.fromkeys([concepts] if isinstance(concepts, str) else concepts))
+        for concept in names:
+            _require(concept, study.meta["concepts"])
+            if concept not in set(table["concept"]):
+                raise InputError(f"{concept!r} was in no fitting photo, so it has no detector. Fit on more.")
+        table = table.set_index("concept").loc[names].reset_index()
+    if table.empty:
+        raise InputError(
+            "There is no detector to apply. Name at least one concept that the fitting photos had."
+        )
+    return table[["concept", "site", "token_id", "token", "threshold", "heldout_iou"]].reset_index(drop=True)
+
+
+def _areas(boxes: Float[Tensor, "patch 4"], photo: Image.Image) -> Tensor:
+    owners = torch.from_numpy(pixel_owners(boxes, photo.height, photo.width))
+    return torch.bincount(owners.flatten(), minlength=len(boxes) + 1)[:-1]
+
+
+def _require(concept: str, names: list[str]) -> None:
+    if concept not in names:
+        nearest = difflib.get_close_matches(str(concept), names, n=1, cutoff=0)
+        raise InputError(f"There is no concept {concept!r} here. Did you mean {nearest[0]!r}?")

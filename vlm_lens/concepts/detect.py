@@ -1,0 +1,109 @@
+"""Choosing detectors on the fitting patches, and counting their pixels on other photos. Travels to NDIF.
+
+Frozen detectors are a dict of tensors: `token` and `fit_iou` [concept, top], the best first; `threshold`
+[concept]; and `rows` [concept, d], the best items' vectors. Token -1 and NaN mean no detector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlm_lens.concepts.split import Layout, Split, place
+from vlm_lens.stats.search_exact import Detectors, Leaders, Ranking, tie_margin
+from vlm_lens.stats.search_labels import Labels, float64_device
+
+BLOCK = 2048
+Frozen = dict[str, Tensor]
+
+
+def freeze(found: Detectors, rows: Float[Tensor, "item d"]) -> Frozen:
+    best = rows[found.token.clamp(min=0).to(rows.device)]
+    frozen = {"token": found.top_token, "fit_iou": found.top_iou, "threshold": found.threshold, "rows": best}
+    return {name: value.cpu() for name, value in frozen.items()}
+
+
+def search_all(
+    features: Float[Tensor, "patch d"],
+    rows: Float[Tensor, "item d"],
+    split: Split,
+    shuffled: bool,
+    search: Callable[..., Detectors],
+) -> Frozen:
+    """The best of all items. `search` is the exact search, with its settings bound."""
+    return freeze(search(features, rows, *split.labels(shuffled), missed=split.missed), rows)
+
+
+def search_among(
+    features: Float[Tensor, "patch d"],
+    rows: Float[Tensor, "item d"],
+    candidates: Int[Tensor, "concept k"],
+    split: Split,
+    shuffled: bool,
+    top: int,
+    memory: int,
+) -> Frozen:
+    """The best of each concept's own few items (-1 is none), at every threshold, upsampled as `split` is."""
+    device = float64_device(rows.device)
+    labels = Labels(split.labelled, split.area, split.missed, device)
+    leaders = Leaders(labels, top)
+    pairs = ((candidates >= 0) & labels.present.cpu()[:, None]).nonzero()
+    for group in pairs.split(max(1, memory // (16 * len(features)))):
+        tokens = candidates[group[:, 0], group[:, 1]]
+        scores = _scores(features, rows[tokens.to(rows.device)].to(device))
+        for column, concept, token in zip(scores.T, group[:, 0].tolist(), tokens.tolist(), strict=True):
+            placed = split.placed(column[:, None], shuffled)[:, 0]
+            margin = tie_margin(placed, placed.abs(), features.shape[1], torch.finfo(torch.float32).eps)
+            ranking = Ranking(placed, placed.argsort(descending=True), margin, labels)
+            leaders.add(concept, token, *ranking.best(concept))
+    return freeze(leaders.detectors(), rows)
+
+
+def count(
+    frozen: Frozen, features: Float[Tensor, "patch d"], layout: Layout, shuffled: bool, upsample: int
+) -> dict[str, Tensor]:
+    """One photo's `fired` and `intersection` pixels, each [concept] and NaN without a detector.
+
+    `fires` is where the detectors of the concepts in the photo fire: [k, row], flattened.
+    """
+    scores = _scores(features, frozen["rows"].to(float64_device(features.device))).cpu()
+    order, fine = layout["order"] if shuffled else None, "fine_" if upsample > 1 else ""
+    fires = place(scores, order, layout["around"], upsample) >= frozen["threshold"]
+    area, present = layout[fine + "area"].double(), layout["present"]
+    fired = area @ fires.double()
+    both = torch.zeros_like(fired)
+    both[present] = (layout[fine + "labelled"].double() * fires[:, present]).sum(0)
+    none = frozen["threshold"].isnan()
+    return {
+        "fired": fired.masked_fill(none, math.nan),
+        "intersection": both.masked_fill(none, math.nan),
+        "fires": fires[:, present].T.flatten(),
+    }
+
+
+def outcome(frozen: Frozen, counts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """All that the study keeps of one arm, from its detectors and the held-out photos' counts, in order."""
+    fires = torch.cat([photo["fires"] for photo in counts])
+    bits = torch.nn.functional.pad(fires, (0, -len(fires) % 8)).view(-1, 8)
+    return {
+        **{name: frozen[name] for name in ("token", "fit_iou", "threshold")},
+        **{name: torch.stack([photo[name] for photo in counts]) for name in ("fired", "intersection")},
+        "fires": (bits * 2 ** torch.arange(7, -1, -1)).sum(1).to(torch.uint8),  # as numpy's packbits
+    }
+
+
+def _scores(
+    features: Float[Tensor, "patch d"], vectors: Float[Tensor, "item d"]
+) -> Float[Tensor, "patch item"]:
+    """In float64, as the search's thresholds are, which autocast also leaves alone."""
+    vectors = vectors.double()
+    scores = vectors.new_empty(len(vectors), len(features))
+    for start in range(0, len(features), BLOCK):
+        scores[:, start : start + BLOCK] = vectors @ features[start : start + BLOCK].to(vectors).T
+    if not bool(scores.isfinite().all()):
+        raise FloatingPointError("A patch's score is NaN or infinite. Run the model in bfloat16 or float32.")
+    return scores.T

@@ -1,0 +1,80 @@
+"""What a detector reads: a site's patches through a transport, against a vocabulary. Travels to NDIF."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.hooks.context import Context
+from vlm_lens.hooks.head import Head
+from vlm_lens.lens.records import Records
+from vlm_lens.lens.scores import search_features, search_rows
+from vlm_lens.stats.search_labels import float64_device
+
+BLOCK = 4096
+
+
+class Readout:
+    """An item's score is `features(x) @ rows()[item]`. `affine` is one site of a transport."""
+
+    def __init__(self, affine: Any, scoring: str, head: Head) -> None:
+        self.affine, self.scoring, self.head = affine, scoring, head
+
+    def features(self, x: Float[Tensor, "patch width"]) -> Float[Tensor, "patch d"]:
+        with torch.no_grad(), torch.autocast(self.head.device.type, enabled=False):
+            return search_features(self.head, self.affine(x.to(self.head.device).float()), self.scoring)
+
+    def rows(self) -> Float[Tensor, "vocab d"]:
+        return search_rows(self.head, self.scoring)
+
+
+class ItemScores:
+    """A reducer for a few items' scores. The state has, for each sample, {site: [cell, item]} and its places."""
+
+    tokens = "image"
+
+    def __init__(self, maps: dict[str, Any], scoring: str, items: dict[str, Tensor]) -> None:
+        self.sites, self.maps, self.scoring, self.items = list(maps), maps, scoring, items
+
+    def read(self, x: Float[Tensor, "token width"], ctx: Context) -> Float[Tensor, "cell item"]:
+        site = str(ctx.site)
+        features = Readout(self.maps[site], self.scoring, ctx.head).features(ctx.pool(x)[0]).cpu().double()
+        rows = ctx.head.rows(self.items[site]).cpu().double()
+        # Log-probabilities have one more feature, which every item takes whole.
+        return features @ torch.nn.functional.pad(rows, (0, features.shape[1] - rows.shape[1]), value=1).T
+
+    def update(self, state: Any, readings: dict[str, Tensor], ctx: Context) -> list[dict[str, Tensor]]:
+        return [*(state or []), {**Records([]).record({}, ctx), **readings}]
+
+    def merge(self, a: list[dict[str, Tensor]], b: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
+        return a + b
+
+
+class _Unembedding:
+    def __init__(self, rows: Float[Tensor, "vocab d"]) -> None:
+        self.rows = rows
+
+    def __call__(self, x: Float[Tensor, "*token d"]) -> Float[Tensor, "*token vocab"]:
+        return x.to(self.rows) @ self.rows.T
+
+
+def random_head(head: Head, seed: int) -> Head:
+    """The model's final norm before Gaussian items with its vocabulary's size, mean and covariance."""
+    real = head.rows()
+    device = float64_device(real.device)
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        mean = torch.stack([part.to(device).double().sum(0) for part in real.split(BLOCK)]).sum(0) / len(real)
+        scatter = mean.new_zeros(len(mean), len(mean))
+        for part in real.split(BLOCK):
+            centred = part.to(device).double() - mean
+            scatter += centred.T @ centred
+        values, vectors = torch.linalg.eigh(scatter / len(real))
+        # The symmetric root doesn't depend on the signs of the eigenvectors, which differ between devices.
+        root = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
+        rows, generator = torch.empty_like(real), torch.Generator().manual_seed(seed)
+        for part in rows.split(BLOCK):
+            part.copy_(torch.randn(part.shape, generator=generator).to(root) @ root + mean)
+    return Head(head.norm, _Unembedding(rows), head.softcap, head.d_model, head.dtype, head.device, rows)

@@ -1,0 +1,154 @@
+"""Each photo's one pass through the model into the store, and the transports that are fitted from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import reduce as fold
+from time import monotonic
+from typing import Any, NamedTuple
+
+import torch
+
+from vlm_lens.concepts.backend import Job
+from vlm_lens.concepts.store import Parts, Tensors, digest
+from vlm_lens.data.labelled import LabelledPhoto
+from vlm_lens.data.samples import Sample
+from vlm_lens.errors import FileFormatError
+from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.lens.fitting import Fitting
+from vlm_lens.lens.records import Records
+from vlm_lens.lens.transport import Transport, load_transport
+
+CHECKPOINT_SECONDS = 900  # between saves of the regressions' sums, which are large
+
+
+class Pass(NamedTuple):
+    photos: Sequence[LabelledPhoto]
+    records: Records
+    gradients: bool
+
+
+class Recording:
+    def __init__(self, job: Job, methods: Sequence[str]) -> None:
+        self.job, self.store, settings = job, job.store, job.settings
+        photos = {photo.id: photo.fingerprint() for photo in job.data.fit}
+        options = (photos, settings.prompt, settings.seed, settings.sweeps)
+        whole = Fitting(job.model, methods, job.sites, *options)
+        self.folder = self.store.folder / "fits" / digest(photos)
+        self.paths = {
+            method: self.folder / f"{method}-{digest(sites, whole.settings[method])}.safetensors"
+            for method, sites in whole.methods.items()
+        }
+        self.fitting = Fitting(
+            job.model, [m for m in methods if self._stored(m) is None], job.sites, *options
+        )
+        self.sweeps = sweeps = self.fitting.jacobian()
+        key = sweeps and digest(sweeps.sites, sweeps.sampled, sweeps.sweeps, sweeps.seed)
+        self.gradients = Parts(self.folder / f"gradients-{key}")
+
+    def record(self) -> None:
+        """Runs the photos that the store lacks. Gradients are taken on the same forward pass."""
+        job, passes = self.job, list(self._passes())
+        self.store.require_space(self._bytes(passes))
+        mine = job.processes.share(passes)
+        options = Options(job.settings.prompt, batch_size=job.batch_size, progress=False)
+        with job.bar("Reading photos", sum(len(one.photos) for one in mine), "photo") as bar:
+            for photos, records, gradients in mine:
+                samples = [Sample(photo.image(), id=photo.id) for photo in photos]
+                reducers: dict[str, Any] = {"records": records} | (
+                    {"sweeps": self.sweeps} if gradients else {}
+                )
+                states = reduce(job.model, samples, reducers, options).states
+                made = dict(states["records"][None])
+                for photo in photos:
+                    self.store.write(photo.fingerprint(), made[photo.id])
+                if gradients:
+                    self.gradients.add([photo.id for photo in photos], states["sweeps"][None])
+                bar.update(len(photos))
+
+    def transports(self) -> dict[str, Transport]:
+        if self.fitting.methods:
+            gradients = {name: x for state in self.gradients.states() for name, x in state.items()}
+            sums = self.fitting.sums(gradients)
+            parts = Parts(self.folder / f"sums-{digest([self.paths[m].name for m in self.fitting.methods])}")
+            if sums is not None:
+                self._add_up(sums, parts)
+            self.job.processes.wait()
+            if self.job.processes.is_main:
+                solved = None if sums is None else self._solve(sums, parts)
+                for method, transport in self.fitting.transports(gradients, solved).items():
+                    transport.save(self.paths[method])
+                parts.remove()
+            self.job.processes.wait()
+        return {method: load_transport(path) for method, path in self.paths.items()}
+
+    def _add_up(self, sums: Any, parts: Parts) -> None:
+        done = parts.covered()
+        mine = self.job.processes.share([photo for photo in self.job.data.fit if photo.id not in done])
+        state: Tensors = {}
+        added, since, head = [], monotonic(), self.job.model.head
+        with self.job.bar("Fitting transports", len(mine), "photo") as bar:
+            for photo in mine:
+                state = sums.add(state, self.store.read(photo.fingerprint()), head)
+                added.append(photo.id)
+                if photo is mine[-1] or monotonic() - since > CHECKPOINT_SECONDS:
+                    parts.add(added, state)
+                    state, added, since = {}, [], monotonic()
+                bar.update()
+
+    def _solve(self, sums: Any, parts: Parts) -> Tensors:
+        if len(parts.covered()) != len(self.job.data.fit):
+            raise FileFormatError(f"The sums in {parts.folder} lack some photos. Run again to add them.")
+        sums.head = self.job.model.head
+        solved: Tensors = sums.export(fold(sums.merge, parts.states()))
+        return solved
+
+    def _stored(self, method: str) -> Transport | None:
+        try:
+            return load_transport(self.paths[method])
+        except FileFormatError:
+            return None
+
+    def _passes(self) -> Iterator[Pass]:
+        data, size = self.job.data, self.job.batch_size
+        done = self.gradients.covered()
+        swept = [photo for photo in data.fit if self.sweeps and photo.id not in done]
+        others = [photo for photo in data.fit if not self.sweeps or photo.id in done]
+        for photos, records, gradients in (
+            (data.heldout, Records(self.job.sites), False),
+            (swept, self.fitting.records(), True),
+            (others, self.fitting.records(), False),
+        ):
+            wanted = [
+                p for p in photos if gradients or not self.store.held(p.fingerprint()) >= _names(records)
+            ]
+            yield from (
+                Pass(wanted[at : at + size], records, gradients) for at in range(0, len(wanted), size)
+            )
+
+    def _bytes(self, passes: list[Pass]) -> int:
+        """What is still to be written: records, one site's features, and transports with their sums."""
+        model, data = self.job.model, self.job.data
+        d_model, wide = model.adapter.d_model, model.hf_model.dtype != torch.bfloat16
+        samples = [Sample(photo.image(), self.job.settings.prompt) for photo in data.fit[:4]]
+        cells = max(int(model.adapter.prepare(one).tokens.patches["visual"].used.sum()) for one in samples)
+
+        def row(name: str) -> int:
+            if name not in model.sites:
+                return 4 * d_model if name == "values" else 80
+            site = model.sites[name]
+            return (site.width or d_model) * (4 if wide or site.part == "vision" else 2)
+
+        records = sum(len(one.photos) * cells * sum(map(row, _names(one.records))) for one in passes)
+        features = (
+            4 * len(data.fit) * cells * max(d_model, *(model.sites[s].width or 0 for s in self.job.sites))
+        )
+        matrices = sum(len(sites) for method, sites in self.fitting.methods.items() if method != "identity")
+        fits = matrices * d_model**2 * (8 + 16 * self.job.processes.count)
+        return (
+            records + fits + (features * self.job.processes.count if features > self.job.memory // 2 else 0)
+        )
+
+
+def _names(records: Records) -> set[str]:
+    return {*records.pooled, "boxes", "neighbours", *(["values"] if records.values else [])}

@@ -1,0 +1,98 @@
+"""Joins a back end's outcomes into a `Study`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vlm_lens.concepts.backend import Job, Outcomes
+from vlm_lens.concepts.gallery import Gallery
+from vlm_lens.concepts.intervals import mean_over
+from vlm_lens.concepts.settings import BAR, NO_CONTROL
+from vlm_lens.concepts.split import Layout
+from vlm_lens.concepts.store import map_hash
+from vlm_lens.concepts.study import Study
+from vlm_lens.concepts.tables import Scores
+from vlm_lens.concepts.views import view_note
+from vlm_lens.lens.words import token_text
+
+if TYPE_CHECKING:
+    from vlm_lens.lens.transport import Transport
+
+FEW_PHOTOS = 30
+SEARCHES = {
+    "exact": "The search was exact: every vocabulary item and every threshold.",
+    "pool": "The search tried a pool of items and binned thresholds, so an exact one may fit better.",
+}
+
+
+def make_study(
+    job: Job,
+    transports: Mapping[str, Transport],
+    fit: list[Layout],
+    heldout: list[Layout],
+    outcomes: Outcomes,
+    meta: dict[str, Any],
+) -> Study:
+    word = cache(lambda id: token_text(job.model.tokenizer, [id])[0])
+    scores = Scores(job.data.concepts, fit, heldout, job.settings, lambda ids: list(map(word, ids)))
+    gallery = Gallery(job.data.heldout, heldout, scores.labelled)
+    for arm in outcomes.keys:
+        scores.add(arm, outcome := outcomes[arm])
+        if arm.control == NO_CONTROL:
+            gallery.add(outcome, arm.upsample)
+    tables = {
+        "detectors": scores.detectors(),
+        "controls": scores.controls(),
+        "summary": scores.summary(),
+        "best_sites": scores.best_sites(),
+        "overall": scores.overall(),
+        "comparisons": scores.comparisons(),
+    }
+    meta = {
+        **meta,
+        "data": job.data.name,
+        "skipped": dict(job.data.skipped),
+        "concepts": list(job.data.concepts),
+        "common": [job.data.concepts[index] for index in scores.common.nonzero()[:, 0]],
+        "bar": BAR,
+        "scoring": {name: transport.scoring for name, transport in transports.items()},
+        "maps": {name: {site: map_hash(one, site) for site in one.sites} for name, one in transports.items()},
+        "notes": _notes(job, scores, meta["search"]),
+        "warnings": _warnings(job, scores, transports),
+        "seconds": job.seconds,
+    }
+    draws = torch.stack([mean_over(iou, scores.common) for iou in scores.iou.values()])
+    return Study(meta, tables, draws, gallery.document(), dict(transports))
+
+
+def _notes(job: Job, scores: Scores, search: str) -> list[str]:
+    return [
+        view_note(job.model),
+        SEARCHES[search],
+        f"Means are over the {int(scores.common.sum())} concepts that are in at least {scores.min_photos} "
+        "photo(s) of each split. Intervals are 95%, from resampling the held-out photos.",
+    ]
+
+
+def _warnings(job: Job, scores: Scores, transports: Mapping[str, Transport]) -> list[str]:
+    warnings = []
+    if len(job.data.heldout) < FEW_PHOTOS:
+        warnings.append(
+            f"With only {len(job.data.heldout)} held-out photo(s), intervals are too narrow to trust."
+        )
+    if scores.min_photos != job.settings.min_photos:
+        warnings.append(f"No concept is in {job.settings.min_photos} photos of each split. Use more photos.")
+    if job.data.skipped:
+        warnings.append(
+            f"{len(job.data.skipped)} unreadable photo(s) were left out. meta['skipped'] lists them."
+        )
+    for name, transport in transports.items():
+        if transport.method not in ("identity", "published") and not transport.photos:
+            warnings.append(
+                f"The transport {name!r} names no fitting photos, so overlap couldn't be checked."
+            )
+    return warnings

@@ -1,0 +1,219 @@
+"""`vl.dissect`: the concept study from end to end."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.concepts import folder
+from vlm_lens.concepts.backend import Backend, Job, Outcomes
+from vlm_lens.concepts.local import LocalBackend
+from vlm_lens.concepts.processes import Processes
+from vlm_lens.concepts.report import make_study
+from vlm_lens.concepts.settings import (
+    DEFAULT_TRANSPORTS,
+    PLAIN_TRANSPORTS,
+    Arm,
+    Settings,
+    choose_sites,
+    make_arms,
+)
+from vlm_lens.concepts.store import Store, digest, map_hash
+from vlm_lens.concepts.study import Study, load_study
+from vlm_lens.concepts.views import processing, view_key, view_note
+from vlm_lens.data.labelled import LabelledData
+from vlm_lens.errors import InputError, TransportError
+from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
+from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.results.files import PathLike, versions
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+
+Source = str | os.PathLike[str] | Transport
+
+
+def dissect(
+    model: HookedVLM,
+    data: LabelledData,
+    out: PathLike,
+    *,
+    sites: Selector | None = None,
+    transports: Source | Iterable[Source] | Mapping[str, Source] | None = None,
+    plain: bool = False,
+    untiled: bool = True,
+    store: PathLike | None = None,
+    memory: int = 2**31,
+    batch_size: int = 1,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Study:
+    """For each concept, site and transport: the best word and threshold on `data.fit`, scored on `data.heldout`.
+
+    Writes detectors.csv, index.html and the rest to `out`. The same call again resumes a killed run.
+
+    sites        names or globs; by default nine, spread over the model's depth
+    transports   methods to fit, transport files or `Transport`s, or {name: one of those}; the first is the main
+    plain        the source's protocol: the Jacobian, ridge and identity, scored by logits
+    untiled      one view of each photo, unless the model was given processor settings that say otherwise
+    store        where activations and finished work are kept, for any run to reuse; by default `out`/store
+    memory       bytes for the fitting patches and the search; more patches than fit are mapped from disk
+    overwrite    replace another run's results in `out`
+
+    Settings:
+
+    controls     which transports get the shuffle and the random vocabulary: "main", "all" or "none"
+    upsample     also report every row with its scores interpolated to this many times the resolution
+    runners_up   words to list after each winner (3)
+    min_photos   a concept counts in means if it is in this many photos of each split (5)
+    draws        of the bootstrap (1000); also prompt, drop_void, drop_unseen, sweeps and seed
+    """
+    chosen = _settings(settings, plain, transports)
+    if not isinstance(data, LabelledData):
+        raise InputError(
+            f"Expected labelled data, such as vl.data.coco_panoptic(DIR), not {type(data).__name__}."
+        )
+    if batch_size < 1 or memory < 1:
+        raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
+    out, adapter = Path(out).expanduser(), model.adapter
+    names = patch_sites(model, choose_sites(model.sites, sites))
+    sources = _sources(model, names, transports, plain)
+    data = _checked(data, sources)
+    with processing(model, {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}):
+        root = out / "store" if store is None else Path(store).expanduser()
+        kept = Store(root, view_key(model, chosen.prompt))
+        job = Job(model, data, names, chosen, kept, Processes(), memory, batch_size, progress)
+        return _run(job, sources, out, overwrite)
+
+
+def make_backend(job: Job) -> Backend:
+    return LocalBackend(job)
+
+
+def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite: bool) -> Study:
+    run = _describe(job, sources)
+    resumed = folder.check(out, run, overwrite)
+    job.processes.wait()
+    if job.processes.is_main and not resumed:
+        folder.claim(out, run)
+    job.say(f"{job.data}\n{view_note(job.model)}" + (f"\nResuming the run in {out}." if resumed else ""))
+
+    backend = make_backend(job)
+    fitted = backend.transports([source for source in sources.values() if isinstance(source, str)])
+    transports = {
+        name: fitted[source] if isinstance(source, str) else source for name, source in sources.items()
+    }
+    with job.stage("Labels"):
+        fit, heldout = backend.layouts()
+    arms = make_arms(job.sites, {name: one.sites for name, one in transports.items()}, job.settings)
+    outcomes = Outcomes(job.store, _keys(job, arms, transports, backend.search))
+    with job.stage("Search"):
+        backend.fill(outcomes, transports)
+    with job.stage("Report"):
+        if job.processes.is_main:
+            meta = {
+                **run,
+                "run": run,
+                "model": job.model.identity,
+                "search": backend.search,
+                "versions": versions(),
+            }
+            make_study(job, transports, fit, heldout, outcomes, meta).save(out)
+    study = load_study(out)
+    for warning in study.meta["warnings"] if job.processes.is_main else ():
+        warnings.warn(warning, stacklevel=3)
+    return study
+
+
+def _settings(settings: dict[str, Any], plain: bool, transports: Any) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    if unknown := settings.keys() - known:
+        raise InputError(f"dissect has no setting {min(unknown)!r}. It has {', '.join(known)}.")
+    chosen = Settings(**settings)
+    if plain and (transports is not None or chosen.upsample > 1):
+        raise InputError(
+            "The plain protocol has its own transports and no upsampling. Drop those, or `plain`."
+        )
+    return chosen
+
+
+def _sources(model: HookedVLM, sites: list[str], given: Any, plain: bool) -> dict[str, str | Transport]:
+    """By name, each method to fit or transport to use."""
+    if given is None:
+        methods = PLAIN_TRANSPORTS if plain else DEFAULT_TRANSPORTS
+        return {method: method for method in methods if any(applies(model, method, site) for site in sites)}
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        listed = [given] if isinstance(given, str | os.PathLike | Transport) else list(given)
+        pairs = [(one.method if isinstance(one, Transport) else Path(one).stem, one) for one in listed]
+    names = [str(name).lower() for name, _ in pairs]
+    if not names or len(set(names)) < len(names):
+        raise InputError("Give one or more transports, each with its own name, as {name: transport} does.")
+    for name, _ in pairs:
+        if not isinstance(name, str) or not name.strip(". ") or set(name) & set('/\\:*?"<>|\0'):
+            raise InputError(f"The transport's name {name!r} can't be a file's. Choose a plainer one.")
+    return {name: _source(model, sites, source) for name, source in pairs}
+
+
+def _source(model: HookedVLM, sites: list[str], source: Source) -> str | Transport:
+    if isinstance(source, str) and source in METHODS:
+        if not any(applies(model, source, site) for site in sites):
+            raise TransportError(obstacle(model, source, sites[0]))
+        return source
+    if not isinstance(source, Transport):
+        if not Path(source).expanduser().exists():
+            raise TransportError(f"{source} is neither a transport file nor a method ({', '.join(METHODS)}).")
+        source = load_transport(source)
+    shared = [site for site in sites if site in source]
+    source.check(model, shared or sites)  # with no site in common, this names those that it has
+    return source.select(shared)
+
+
+def _checked(data: LabelledData, sources: Mapping[str, str | Transport]) -> LabelledData:
+    for name, photos in (("fitting", data.fit), ("held-out", data.heldout)):
+        if not photos or len({photo.id for photo in photos}) < len(photos):
+            raise InputError(f"The study needs at least one {name} photo, and each with its own id.")
+    data = data.validate()
+    data.check_disjoint(
+        photo for one in sources.values() if isinstance(one, Transport) for photo in one.photos
+    )
+    return data
+
+
+def _describe(job: Job, sources: Mapping[str, str | Transport]) -> dict[str, Any]:
+    """What makes this run this run."""
+    view = view_key(job.model, job.settings.prompt)
+    given = {
+        n: s if isinstance(s, str) else [map_hash(s, site) for site in s.sites] for n, s in sources.items()
+    }
+    return {
+        "model_hash": digest(view["model"]),
+        "dtype": view["dtype"],
+        "processor_kwargs": job.model.adapter.processor_kwargs,
+        "processor_hash": digest(view["processor"]),
+        "data_hash": job.data.fingerprint(),
+        "fit_photos": len(job.data.fit),
+        "heldout_photos": len(job.data.heldout),
+        "sites": job.sites,
+        "transports": list(sources),
+        "transports_hash": digest(given),
+        **asdict(job.settings),
+    }
+
+
+def _keys(job: Job, arms: Sequence[Arm], transports: Mapping[str, Transport], search: str) -> dict[Arm, str]:
+    """A hash of all that each arm's outcome depends on, beyond the store's own view."""
+    settings = job.settings
+    shared = (job.data.fingerprint(), search, settings.runners_up, settings.drop_void, settings.drop_unseen)
+    maps = {(site, name): map_hash(one, site) for name, one in transports.items() for site in one.sites}
+    return {
+        arm: digest(shared, settings.seed, arm.site, maps.get(arm[:2]), arm.control, arm.upsample)
+        for arm in arms
+    }

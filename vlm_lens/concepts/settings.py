@@ -1,0 +1,89 @@
+"""What a study measures: its settings, its default sites, and the arms that follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from vlm_lens.adapters.sites import Selector, Sites
+from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
+from vlm_lens.errors import InputError, SiteError
+
+# Shares of each stack's depth. The language model's lean early, where the source found its peak.
+VISION_DEPTHS = (1 / 3, 2 / 3, 1)
+LANGUAGE_DEPTHS = (2 / 15, 4 / 15, 8 / 15, 12 / 15, 14 / 15)
+# The first that applies to a model is the study's main transport.
+PLAIN_TRANSPORTS = ("jacobian", "ridge", "identity")
+DEFAULT_TRANSPORTS = ("blend", *PLAIN_TRANSPORTS)
+BAR = 0.04  # the held-out IoU at which a detector counts
+
+NO_CONTROL, OWN_NAME, SHUFFLED, RANDOM = "none", "own name", "shuffled", "random vocabulary"
+SUPERVISED, EVERYWHERE = "supervised", "everywhere"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that changes a study's numbers, beside its model, data, sites and transports."""
+
+    controls: str = "main"
+    upsample: int = 1
+    runners_up: int = 3
+    prompt: Prompt = DEFAULT_PROMPT
+    drop_void: bool = False
+    drop_unseen: bool = False
+    min_photos: int = 5
+    draws: int = 1000
+    sweeps: int = 2
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.controls not in ("main", "all", "none"):
+            raise InputError(f"controls is 'main', 'all' or 'none', not {self.controls!r}.")
+        least = {"upsample": 1, "runners_up": 0, "min_photos": 1, "draws": 20, "sweeps": 1, "seed": 0}
+        for name, low in least.items():
+            if type(value := getattr(self, name)) is not int or value < low:
+                raise InputError(f"{name} must be a whole number, {low} or more, not {value!r}.")
+
+
+class Arm(NamedTuple):
+    """One detector for each concept. The supervised probe has no transport, and `EVERYWHERE` no site either."""
+
+    site: str
+    transport: str
+    control: str = NO_CONTROL
+    upsample: int = 1
+
+
+def make_arms(sites: Sequence[str], transports: Mapping[str, Sequence[str]], settings: Settings) -> list[Arm]:
+    """`transports` gives each one's sites. An upsampled arm comes after the arm that it refines."""
+    controlled = {"main": list(transports)[:1], "all": list(transports), "none": []}[settings.controls]
+    arms = []
+    for site in sites:
+        for name in (name for name in transports if site in transports[name]):
+            controls = [NO_CONTROL, OWN_NAME, *([SHUFFLED, RANDOM] if name in controlled else [])]
+            arms += [Arm(site, name, control) for control in controls]
+        if controlled:
+            arms.append(Arm(site, "", SUPERVISED))
+    return [arm._replace(upsample=factor) for arm in arms for factor in sorted({1, settings.upsample})]
+
+
+def choose_sites(sites: Sites, selector: Selector | None) -> list[str]:
+    """In forward order."""
+    chosen = sites.select(default_sites(sites) if selector is None else selector)
+    for site in chosen:
+        if site.is_pattern or site.heads:
+            raise SiteError(f"{site.name} has an axis of heads. The study needs one vector for each patch.")
+    return [site.name for site in chosen]
+
+
+def default_sites(sites: Sites) -> list[str]:
+    def spread(prefix: str, suffix: str, depths: Sequence[float]) -> list[str]:
+        stack = [name for name in sites if name.startswith(prefix) and name.endswith(suffix)]
+        return [stack[max(round(depth * len(stack)) - 1, 0)] for depth in depths] if stack else []
+
+    return [
+        *spread("vision_encoder.", ".hook_resid_post", VISION_DEPTHS),
+        *spread("vision_projector.hook_out", "", (1,)),
+        *spread("blocks.", ".hook_visual", LANGUAGE_DEPTHS),
+    ]

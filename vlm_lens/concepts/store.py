@@ -1,0 +1,137 @@
+"""A study's work on disk. Each file is named by a hash of all that it depends on, so none is ever stale.
+
+photos/HASH.safetensors     one photo's activations at every site, read memory-mapped, a site at a time
+fits/HASH/                  transports, and the sums that they are made from
+outcomes/HASH.safetensors   one arm's detectors and held-out counts
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.lens.transport import Transport
+from vlm_lens.results.files import read_tensors, write_tensors
+
+FORMAT = 1
+Tensors = dict[str, Tensor]
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]
+
+
+def map_hash(transport: Transport, site: str) -> str:
+    hashed = hashlib.sha256(f"{transport.scoring} {site}".encode())
+    for name, part in sorted(transport[site].parts.items()):
+        hashed.update(name.encode() + part.detach().cpu().float().contiguous().numpy().tobytes())
+    return hashed.hexdigest()[:20]
+
+
+class Store:
+    """`view` says how activations were made: the model, its dtype, the prompt and the processor's settings."""
+
+    def __init__(self, root: Path, view: Mapping[str, Any]) -> None:
+        self.folder = root / digest(FORMAT, view)
+
+    def _photo(self, photo: str) -> Path:
+        return self.folder / "photos" / f"{photo[:32]}.safetensors"
+
+    def held(self, photo: str) -> set[str]:
+        """The names that a photo's record has. A damaged file holds nothing, so it is made again."""
+        try:
+            with _opened(self._photo(photo)) as file:
+                return set(file.keys())
+        except FileFormatError:
+            return set()
+
+    def read(self, photo: str, names: Iterable[str] | None = None) -> Tensors:
+        with _opened(self._photo(photo)) as file:
+            found = {name: file.get_tensor(name) for name in names or file.keys()}
+        return {name: x.float() if x.dtype == torch.bfloat16 else x for name, x in found.items()}
+
+    def write(self, photo: str, record: Mapping[str, Tensor]) -> None:
+        """Adds to the photo's record. What it holds already stays, since finished work may rest on it."""
+        held = self.held(photo)
+        if not held >= record.keys():
+            whole = {**record, **(self.read(photo) if held else {})}
+            write_tensors(
+                self._photo(photo), "activations", FORMAT, {k: _narrow(x) for k, x in whole.items()}, {}
+            )
+
+    def outcome_path(self, key: str) -> Path:
+        return self.folder / "outcomes" / f"{key}.safetensors"
+
+    def read_outcome(self, key: str) -> Tensors:
+        try:
+            return read_tensors(self.outcome_path(key), "outcome", FORMAT)[0]
+        except FileFormatError as error:
+            raise FileFormatError(f"{error} Delete it and run again.") from None
+
+    def write_outcome(self, key: str, outcome: Tensors) -> None:
+        write_tensors(self.outcome_path(key), "outcome", FORMAT, outcome, {})
+
+    def require_space(self, size: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if size > (free := shutil.disk_usage(self.folder).free):
+            raise InputError(
+                f"The study needs about {size / 1e9:.3g} GB more under {self.folder.parent}, and "
+                f"{free / 1e9:.3g} GB are free. Put the store on another disk, or use fewer photos or sites."
+            )
+
+
+class Parts:
+    """A mergeable state as files that each cover some photos, so that any process can add one at any time."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def add(self, photos: list[str], state: Tensors) -> None:
+        write_tensors(self.folder / f"{digest(photos)}.safetensors", "part", FORMAT, state, photos)
+
+    def covered(self) -> set[str]:
+        return {photo for _, photos in self._files() for photo in photos}
+
+    def states(self) -> Iterator[Tensors]:
+        return (read_tensors(path, "part", FORMAT)[0] for path, _ in self._files())
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _files(self) -> Iterator[tuple[Path, list[str]]]:
+        """Passes over damaged files, and any that repeats a photo, as two runs at once could leave."""
+        seen: set[str] = set()
+        for path in sorted(self.folder.glob("[!.]*.safetensors")):
+            try:
+                with _opened(path) as file:
+                    photos = json.loads(file.metadata()["header"])
+            except FileFormatError:
+                continue
+            if seen.isdisjoint(photos):
+                seen.update(photos)
+                yield path, photos
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except (FileNotFoundError, SafetensorError) as error:
+        raise FileFormatError(f"{path} is missing or damaged ({error}). Run again to make it anew.") from None
+
+
+def _narrow(x: Tensor) -> Tensor:
+    """Half the bytes where that loses nothing, as with a bfloat16 model."""
+    lossless = x.dtype == torch.float32 and bool(((x.bfloat16().float() == x) | x.isnan()).all())
+    return x.bfloat16() if lossless else x

@@ -1,0 +1,207 @@
+"""A finished concept study: its tables, its picture and explorer, its files, and its detectors."""
+
+from __future__ import annotations
+
+import html
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.concepts import folder
+from vlm_lens.concepts.intervals import interval
+from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
+from vlm_lens.concepts.store import map_hash
+from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.results.files import PathLike, atomic, to_json, write_csv, write_text
+from vlm_lens.viz.depth import depth_plot, series_name
+from vlm_lens.viz.explorer import explorer
+from vlm_lens.viz.style import Figure, short_names
+
+if TYPE_CHECKING:
+    from vlm_lens.concepts.apply import Detections
+    from vlm_lens.hooks.model import HookedVLM
+
+KIND, FORMAT = "study", 1
+TABLES = ("detectors", "controls", "summary", "best_sites", "overall", "comparisons")
+
+
+class Study:
+    """Made by `vl.dissect` or `vl.load_study`. In Jupyter it shows its explorer. Its tables are pandas':
+
+    detectors    a row for each concept, site and transport; `upsampled` is its twin, if that was asked for
+    controls     the same for each control
+    summary      means over concepts, for each site, transport and control
+    best_sites   each concept at its best site on the fitting photos
+    overall      means at sites that were chosen on the fitting photos
+    comparisons  paired differences between transports, and against controls
+    """
+
+    def __init__(
+        self,
+        meta: dict[str, Any],
+        tables: dict[str, pd.DataFrame],
+        draws: Float[Tensor, "arm draw"],
+        gallery: dict[str, Any],
+        transports: Mapping[str, Transport | Path],
+    ) -> None:
+        self.meta, self._tables, self._draws, self._gallery = meta, tables, draws, gallery
+        self._transports = dict(transports)
+        every = tables["detectors"]
+        self.detectors = every[every["upsample"] == 1].drop(columns="upsample").reset_index(drop=True)
+        self.upsampled = every[every["upsample"] > 1].reset_index(drop=True)
+        self.controls, self.summary, self.overall = tables["controls"], tables["summary"], tables["overall"]
+        self.best_sites, self.comparisons = tables["best_sites"], tables["comparisons"]
+
+    def to_pandas(self) -> pd.DataFrame:
+        return self.detectors.copy()
+
+    def difference(self, a: tuple[Any, ...], b: tuple[Any, ...]) -> pd.Series:
+        """Mean held-out IoU of a less that of b, with a paired 95% interval.
+
+        Each names a row of `summary`: (site, transport), and then its control and upsampling if it has any.
+        """
+        arms = list(self.summary[list(Arm._fields)].itertuples(index=False, name=None))
+        for arm in (a, b):
+            if not (isinstance(arm, tuple) and 2 <= len(arm) <= 4 and Arm(*arm) in arms):
+                raise InputError(f"The summary has no row {arm!r}. Give one such as {arms[-2][:3]}.")
+        gain = self._draws[arms.index(Arm(*a))] - self._draws[arms.index(Arm(*b))]
+        return pd.Series(map(float, interval(gain)), ["difference", "low", "high"])
+
+    def transport(self, name: str | None = None) -> Transport:
+        """The transport that the detectors were chosen under; by default the main one."""
+        name = self.meta["transports"][0] if name is None else name
+        if name not in self._transports:
+            raise InputError(f"The study has no transport {name!r}. It has {', '.join(self._transports)}.")
+        if isinstance(found := self._transports[name], Path):
+            path, found = found, load_transport(found)
+            if {site: map_hash(found, site) for site in found.sites} != self.meta["maps"][name]:
+                raise FileFormatError(f"{path} isn't the transport of this study. Run the study again.")
+            self._transports[name] = found
+        return found
+
+    def apply(
+        self,
+        model: HookedVLM,
+        photo: Any,
+        concepts: str | Iterable[str] | None = None,
+        *,
+        site: str | None = None,
+        transport: str | None = None,
+        upsampled: bool = False,
+    ) -> Detections:
+        """Where the frozen detectors fire on a new photo. Another model is refused.
+
+        By default every concept that has a detector, under the main transport, at its best fitting site.
+        """
+        from vlm_lens.concepts.apply import apply
+
+        return apply(self, model, photo, concepts, site, transport, upsampled)
+
+    def plot(self) -> Figure:
+        """Mean held-out IoU against depth, with controls and intervals."""
+        return depth_plot(self.summary, self.meta)
+
+    def to_html(self) -> str:
+        """The explorer, as one page that needs no network. It holds small copies of held-out photos."""
+        return explorer(self.meta, self._tables, self._gallery)
+
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """To a folder that `vl.load_study` reads: tables, explorer and transports, without the activations."""
+        out, run = Path(path).expanduser(), self.meta["run"]
+        for name in self._transports:
+            self.transport(name)  # before their files can be cleared
+        if not folder.check(out, run, overwrite):
+            folder.claim(out, run)
+        for name in self._transports:
+            self.transport(name).save(folder.transport_path(out, name))
+        for name in folder.TABLES:
+            if len(table := getattr(self, name)):
+                write_csv(out / f"{name}.csv", table)
+        with atomic(out / folder.PLOT) as scratch:
+            self.plot().savefig(scratch, dpi=130)
+        write_text(out / folder.PAGE, self.to_html())
+        document = {
+            **{"vlm_lens": KIND, "format": FORMAT, "meta": self.meta, "gallery": self._gallery},
+            "tables": {name: {c: _encoded(t[c].tolist()) for c in t} for name, t in self._tables.items()},
+            "draws": [_encoded(row) for row in self._draws.tolist()],
+        }
+        write_text(out / folder.STUDY, to_json(document))
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 900px; border: 1px solid #dde1e6"
+        page = html.escape(self.to_html())
+        return f'<div><iframe style="{style}" sandbox="allow-scripts" srcdoc="{page}"></iframe></div>'
+
+    def __repr__(self) -> str:
+        meta, summary = self.meta, self.summary[self.summary["control"] != OWN_NAME]
+        names = dict(zip(meta["sites"], short_names(meta["sites"]), strict=True))
+        means: dict[str, dict[str, float]] = {}
+        ranked = sorted(
+            summary.itertuples(), key=lambda row: (row.upsample, row.control != NO_CONTROL, not row.site)
+        )
+        for row in ranked:
+            label = series_name(row.transport, row.control) + f" (x{row.upsample})" * (row.upsample > 1)
+            for site in [row.site] if row.site else names:
+                means.setdefault(label, {})[names[site]] = row.heldout_iou
+        table = pd.DataFrame.from_dict(means, "index").reindex(
+            index=list(means), columns=list(names.values())
+        )
+        title = (
+            f"Study of {meta['model']['name']} on {meta['data']} ({meta['fit_photos']} photos to fit, "
+            f"{meta['heldout_photos']} held out). Mean held-out IoU:"
+        )
+        return "\n".join([title, table.to_string(float_format="{:.3f}".format, na_rep=""), *meta["notes"]])
+
+
+def load_study(path: PathLike) -> Study:
+    """Reads the folder that `vl.dissect` or `Study.save` wrote."""
+    out = Path(path).expanduser()
+    out = out.parent if out.name == folder.STUDY else out
+    if not (file := out / folder.STUDY).is_file():
+        hint = (
+            "That run is unfinished: repeat its command."
+            if (out / folder.RUN).exists()
+            else "Check the path."
+        )
+        raise FileFormatError(f"There is no finished study in {out}. {hint}")
+    try:
+        document = json.loads(file.read_bytes())
+        if document["vlm_lens"] != KIND:
+            raise KeyError(KIND)
+        if document["format"] <= FORMAT:
+            tables = {
+                name: pd.DataFrame({c: _decoded(values) for c, values in document["tables"][name].items()})
+                for name in TABLES
+            }
+            meta, draws = document["meta"], [_decoded(row) for row in document["draws"]]
+            transports = {name: folder.transport_path(out, name) for name in meta["transports"]}
+            study = Study(
+                meta, tables, torch.tensor(draws, dtype=torch.float64), document["gallery"], transports
+            )
+            repr(study)  # reads most of it, so that damage shows now
+            return study
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FileFormatError(f"{file} is damaged, or isn't a study ({error!r:.80}). Run it again.") from None
+    raise FileFormatError(
+        f"{file} has study format {document['format']}, and this release reads up to {FORMAT}. Upgrade vlm_lens."
+    )
+
+
+def _encoded(values: list[Any]) -> list[Any]:
+    """JSON has neither NaN nor infinity, so they are null and ["-inf"]."""
+    return [
+        v if not isinstance(v, float) or math.isfinite(v) else None if math.isnan(v) else [str(v)]
+        for v in values
+    ]
+
+
+def _decoded(values: list[Any]) -> list[Any]:
+    return [math.nan if v is None else float(v[0]) if isinstance(v, list) else v for v in values]

@@ -1,0 +1,232 @@
+"""From outcomes to the study's tables."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from vlm_lens.concepts.intervals import drawn_iou, interval, mean_over, resample
+from vlm_lens.concepts.layout import labelled_pixels
+from vlm_lens.concepts.settings import (
+    BAR,
+    EVERYWHERE,
+    NO_CONTROL,
+    OWN_NAME,
+    RANDOM,
+    SHUFFLED,
+    SUPERVISED,
+    Arm,
+    Settings,
+)
+from vlm_lens.concepts.split import Layout
+from vlm_lens.concepts.store import Tensors
+from vlm_lens.stats.search_counts import count_scores
+
+ONE_SITE, LANGUAGE_SITE = "one site", "one language site"
+EACH_SITE, OPTIMISTIC = "each concept's site", "held-out best (optimistic)"
+Words = Callable[[list[int]], list[str]]
+
+
+class Scores:
+    """Each arm's table of concepts, and its IoU on every draw of the held-out photos."""
+
+    def __init__(
+        self,
+        concepts: Sequence[str],
+        fit: list[Layout],
+        heldout: list[Layout],
+        settings: Settings,
+        words: Words,
+    ) -> None:
+        self.concepts, self.words, count = list(concepts), words, len(concepts)
+        fitting, self.labelled = labelled_pixels(fit, count), labelled_pixels(heldout, count)
+        self.photos = {"fit_photos": (fitting > 0).sum(0), "heldout_photos": (self.labelled > 0).sum(0)}
+        self.weights = resample(len(heldout), settings.draws, settings.seed)
+        self.rows: dict[Arm, pd.DataFrame] = {}
+        self.iou: dict[Arm, Float[Tensor, "draw concept"]] = {}
+        self.fit: dict[Arm, Float[Tensor, " concept"]] = {}
+        everywhere = _everywhere(fit, heldout, count)
+        for upsample in sorted({1, settings.upsample}):
+            self.add(Arm("", "", EVERYWHERE, upsample), everywhere)
+        # The concepts in every mean. With too few photos for any, all that are measured.
+        least = torch.minimum(*self.photos.values()) * everywhere["threshold"].isinf()
+        self.min_photos = settings.min_photos if (least >= settings.min_photos).any() else 1
+        self.common: Bool[Tensor, " concept"] = least >= self.min_photos
+
+    def add(self, arm: Arm, outcome: Tensors) -> None:
+        counts = {name: outcome[name].double() for name in ("intersection", "fired")} | {
+            "labelled": self.labelled
+        }
+        self.iou[arm], self.fit[arm] = drawn_iou(self.weights, **counts), outcome["fit_iou"][:, 0]
+        (iou, low, high), scores = interval(self.iou[arm]), count_scores(counts)
+        # The other controls' items are no words.
+        tokens = (
+            outcome["token"] if arm.control in (NO_CONTROL, OWN_NAME, SHUFFLED) else outcome["token"] * 0 - 1
+        )
+        others = [self.words([id for id in ids[1:] if id >= 0]) for ids in tokens.tolist()]
+        columns: dict[str, Any] = {
+            "concept": self.concepts,
+            **arm._asdict(),
+            "token_id": tokens[:, 0],
+            "token": self.words(tokens[:, 0].tolist()),
+            "threshold": outcome["threshold"],
+            "fit_iou": self.fit[arm],
+            "heldout_iou": iou,
+            **self.photos,
+            "heldout_low": low,
+            "heldout_high": high,
+            "precision": scores["precision"],
+            "recall": scores["recall"],
+            "status": list(map(_status, self.fit[arm].tolist(), iou.tolist())),
+            "runners_up": [json.dumps(words, ensure_ascii=False) for words in others],
+        }
+        self.rows[arm] = pd.DataFrame(
+            {k: v.numpy() if isinstance(v, Tensor) else v for k, v in columns.items()}
+        )
+
+    def detectors(self) -> pd.DataFrame:
+        """The real detectors, each with its controls' held-out IoU beside it."""
+        tables = []
+        for arm in (arm for arm in self.rows if arm.control == NO_CONTROL):
+            table = self.rows[arm].drop(columns="control")
+            table["own_name_token"] = self.rows[arm._replace(control=OWN_NAME)]["token"]
+            for control in _controls(arm):
+                measured = self.iou[control][0].numpy() if control in self.iou else torch.nan
+                table[f"{control.control.replace(' ', '_')}_iou"] = measured
+            tables.append(table)
+        return pd.concat(tables, ignore_index=True)
+
+    def controls(self) -> pd.DataFrame:
+        return pd.concat(
+            [rows for arm, rows in self.rows.items() if arm.control != NO_CONTROL], ignore_index=True
+        )
+
+    def summary(self) -> pd.DataFrame:
+        """A row for each arm, in the order of `iou`."""
+        return pd.DataFrame(
+            {**arm._asdict(), "fit_iou": float(mean_over(self.fit[arm], self.common)), **self._means(iou)}
+            for arm, iou in self.iou.items()
+        )
+
+    def best_sites(self) -> pd.DataFrame:
+        tables = []
+        for series, arms in self._series().items():
+            if series.control == NO_CONTROL:
+                rows = pd.concat([self.rows[arm] for arm in arms], ignore_index=True)
+                heldout = torch.stack([self.iou[arm][0] for arm in arms])
+                chosen, hindsight = (
+                    rows.iloc[(_best(iou) * len(self.concepts) + torch.arange(len(self.concepts))).tolist()]
+                    for iou in (torch.stack([self.fit[arm] for arm in arms]), heldout)
+                )
+                table = chosen.drop(columns="control").reset_index(drop=True)
+                table["optimistic_site"] = (
+                    hindsight["site"].where(hindsight["heldout_iou"].notna(), "").to_numpy()
+                )
+                table["optimistic_iou"] = hindsight["heldout_iou"].to_numpy()
+                tables.append(table.assign(site=table["site"].where(table["fit_iou"].notna(), "")))
+        return pd.concat(tables, ignore_index=True)
+
+    def overall(self) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"choice": choice, **series._replace(site=site)._asdict(), **self._means(iou)}
+            for series, arms in self._series().items()
+            for choice, (site, iou) in self._choices(arms).items()
+        )
+
+    def comparisons(self) -> pd.DataFrame:
+        """Paired differences: between transports and against controls, at each site and at chosen sites."""
+        real = [arm for arm in self.iou if arm.control == NO_CONTROL]
+        pairs = [(a, b) for a, b in combinations(real, 2) if (a.site, a.upsample) == (b.site, b.upsample)]
+        pairs += [(arm, control) for arm in real for control in _controls(arm) if control in self.iou]
+        rows = [self._compared(a.site, a, b, self.iou[a] - self.iou[b]) for a, b in pairs]
+        choices = {s: self._choices(arms) for s, arms in self._series().items() if s.control == NO_CONTROL}
+        for a, b in ((a, b) for a, b in combinations(choices, 2) if a.upsample == b.upsample):
+            for choice in (choice for choice in choices[a] if choice in choices[b]):
+                rows.append(self._compared(choice, a, b, choices[a][choice][1] - choices[b][choice][1]))
+        return pd.DataFrame(rows)
+
+    def _compared(self, where: str, a: Arm, b: Arm, gain: Float[Tensor, "draw concept"]) -> dict[str, Any]:
+        difference, low, high = map(float, interval(mean_over(gain, self.common)))
+        against = b.transport if b.control == NO_CONTROL else b.control
+        return {
+            **{"site": where, "transport": a.transport, "against": against, "upsample": a.upsample},
+            **{"difference": difference, "low": low, "high": high},
+            **{
+                "wins": int((gain[0, self.common] > 0).sum()),
+                "losses": int((gain[0, self.common] < 0).sum()),
+            },
+        }
+
+    def _means(self, iou: Float[Tensor, "draw concept"]) -> dict[str, Any]:
+        mean, low, high = map(float, interval(mean_over(iou, self.common)))
+        return {
+            **{"heldout_iou": mean, "heldout_low": low, "heldout_high": high},
+            "concepts": int(iou[0, self.common].isfinite().sum()),
+            "all_iou": float(iou[0].nanmean()),
+            "all_concepts": int(iou[0].isfinite().sum()),
+            "counting": int((iou[0] >= BAR).sum()),
+        }
+
+    def _series(self) -> dict[Arm, list[Arm]]:
+        """Arms that differ only in their site."""
+        series: dict[Arm, list[Arm]] = {}
+        for arm in (arm for arm in self.iou if arm.site):
+            series.setdefault(arm._replace(site=""), []).append(arm)
+        return series
+
+    def _choices(self, arms: list[Arm]) -> dict[str, tuple[str, Float[Tensor, "draw concept"]]]:
+        """Ways to choose among sites. All but the last look only at the fitting photos."""
+        choices = {}
+        language = [arm for arm in arms if arm.site.startswith("blocks.")]
+        for choice, among in ((ONE_SITE, arms), (LANGUAGE_SITE, language)):
+            if among:
+                best = max(among, key=lambda arm: float(mean_over(self.fit[arm], self.common)))
+                choices[choice] = (best.site, self.iou[best])
+        iou, each = (
+            torch.stack([self.iou[arm] for arm in arms]),
+            _best(torch.stack([self.fit[a] for a in arms])),
+        )
+        chosen = iou[each, :, torch.arange(len(each))].T
+        return choices | {EACH_SITE: ("", chosen), OPTIMISTIC: ("", iou.amax(0))}
+
+
+def _best(iou: Float[Tensor, "site concept"]) -> Tensor:
+    """The earliest among equals."""
+    return iou.nan_to_num(-1).argmax(0)
+
+
+def _controls(arm: Arm) -> Iterator[Arm]:
+    yield from (arm._replace(control=control) for control in (OWN_NAME, SHUFFLED, RANDOM))
+    yield Arm(arm.site, "", SUPERVISED, arm.upsample)
+    yield Arm("", "", EVERYWHERE, arm.upsample)
+
+
+def _status(fit: float, heldout: float) -> str:
+    if pd.isna(heldout):
+        return "not measured"
+    return "counts" if heldout >= BAR else "failed to hold" if fit >= BAR else "below the bar"
+
+
+def _everywhere(fit: list[Layout], heldout: list[Layout], concepts: int) -> Tensors:
+    """The outcome of firing on every patch."""
+
+    def counts(layouts: list[Layout]) -> Mapping[str, Tensor]:
+        both = torch.zeros(len(layouts), concepts, dtype=torch.float64)
+        for row, layout in zip(both, layouts, strict=True):
+            row[layout["present"]] = layout["labelled"].sum(0).double()
+        area = torch.stack([layout["area"].sum() for layout in layouts]).double()
+        return {"intersection": both, "fired": area[:, None].expand_as(both)}
+
+    fitted = counts(fit)
+    absent = fitted["intersection"].sum(0) == 0
+    iou = count_scores({**fitted, "labelled": labelled_pixels(fit, concepts)})["iou"]
+    found = {**counts(heldout), "fit_iou": iou, "threshold": torch.full_like(iou, -torch.inf)}
+    found = {name: value.masked_fill(absent, torch.nan) for name, value in found.items()}
+    return {**found, "fit_iou": found["fit_iou"][:, None], "token": torch.full((concepts, 1), -1)}

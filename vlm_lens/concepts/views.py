@@ -1,0 +1,47 @@
+"""How the model is shown each photo."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens import __version__
+from vlm_lens.data.samples import Prompt
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+
+
+@contextmanager
+def processing(model: HookedVLM, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Within this block the model's processor is called with these settings."""
+    before, model.adapter.processor_kwargs = model.adapter.processor_kwargs, dict(settings)
+    try:
+        yield
+    finally:
+        model.adapter.processor_kwargs = before
+
+
+def view_note(model: HookedVLM) -> str:
+    adapter = model.adapter
+    if adapter.untiled and all(adapter.processor_kwargs.get(k) == v for k, v in adapter.untiled.items()):
+        return "Each photo is shown as one untiled view."
+    return "Each photo is shown as the model's processor cuts it, in tiles if it makes them."
+
+
+def view_key(model: HookedVLM, prompt: Prompt) -> dict[str, Any]:
+    """All that a photo's activations depend on. A copy of the weights under another name is the same model."""
+    identity, processor = dict(model.identity), model.processor
+    if identity["weights"]:
+        del identity["name"], identity["revision"]
+    config = {k: v for k, v in model.adapter.text_config.to_dict().items() if "rope" in k or "sliding" in k}
+    built_with = json.loads(processor.image_processor.to_json_string())
+    return {
+        "model": [identity, config],
+        "dtype": str(model.hf_model.dtype).removeprefix("torch."),
+        "prompt": prompt,
+        "processor": [built_with | model.adapter.processor_kwargs, processor.chat_template],
+        "release": __version__,
+    }

@@ -1,0 +1,99 @@
+"""The concept study's figures: held-out IoU against depth, and detectors on a photo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from vlm_lens.viz.style import Figure, legend, panels, plain, short_names, site_axis
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+GREY = "#555555"
+DASHES = {
+    "none": (),
+    "own name": (1, 1.5),
+    "shuffled": (5, 2),
+    "random vocabulary": (5, 1.5, 1, 1.5),
+    "supervised": (),
+    "everywhere": (2, 2),
+}
+
+
+def series_name(transport: str, control: str) -> str:
+    if not transport:
+        return {"supervised": "supervised probe", "everywhere": "firing everywhere"}[control]
+    return transport if control == "none" else f"{transport}, {control}"
+
+
+def colour(transport: str, transports: Sequence[str]) -> str:
+    return COLOURS[transports.index(transport) % len(COLOURS)] if transport else GREY
+
+
+def depth_plot(summary: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
+    """On the left the transports, and on the right the main one among its controls. Upsampling adds a row."""
+    sites, transports, factors = meta["sites"], meta["transports"], sorted(set(summary["upsample"]))
+    figure, axes = panels(len(factors), 2, 5.8, 4.6, sharey=True)
+    for (left, right), factor in zip(axes, factors, strict=True):
+        rows = summary[summary["upsample"] == factor]
+        suffix = f", upsampled {factor} times" if factor > 1 else ""
+        for ax, title, chosen in (
+            (left, "Transports", (rows["control"] == "none") | (rows["transport"] == "")),
+            (right, f"Controls of {transports[0]}", rows["transport"].isin([transports[0], ""])),
+        ):
+            groups = dict(list(rows[chosen].groupby(["transport", "control"], sort=False)))
+            keys = sorted(groups, key=lambda key: ([*transports, ""].index(key[0]), [*DASHES].index(key[1])))
+            lines = [_curve(ax, groups[key], sites, colour(key[0], transports), key[1]) for key in keys]
+            legend(
+                ax,
+                lines,
+                [series_name(*key) for key in keys],
+                ncols=3,
+                loc="upper center",
+                bbox_to_anchor=(0.5, -0.16),
+            )
+            site_axis(ax.xaxis, sites, most=14)
+            ax.set_xlabel("site (V: vision block, proj: projector, L: language layer)")
+            ax.set_title(plain(title + suffix), fontsize="medium")
+            ax.grid(alpha=0.25)
+        left.set_ylabel(f"mean held-out IoU over {len(meta['common'])} concepts")
+    axes[0, 0].set_ylim(bottom=0)
+    figure.suptitle(
+        plain(f"{meta['model']['name']}: 95% intervals over {meta['heldout_photos']} held-out photos"),
+        fontsize="medium",
+    )
+    return figure
+
+
+def _curve(ax: Any, rows: pd.DataFrame, sites: list[str], shade: str, control: str) -> Any:
+    if control == "everywhere":
+        x, rows = [-0.2, len(sites) - 0.8], rows.iloc[[0, 0]]
+    else:
+        x = [sites.index(site) for site in rows["site"]]
+    style = {"dashes": DASHES[control]} if DASHES[control] else {}
+    marker = "" if control == "everywhere" else "o"
+    (line,) = ax.plot(x, rows["heldout_iou"], color=shade, marker=marker, markersize=3, **style)
+    width = 0 if len(x) > 1 else 4  # the band of a single site is only its edge
+    ax.fill_between(x, rows["heldout_low"], rows["heldout_high"], color=shade, alpha=0.12, lw=width)
+    return line
+
+
+def detections_plot(photo: Any, table: pd.DataFrame, masks: Sequence[Any]) -> Figure:
+    """A panel for each detector, with the photo dimmed where it doesn't fire."""
+    columns, pixels = min(len(masks), 4), np.asarray(photo)
+    figure, axes = panels(
+        -(-len(masks) // columns), columns, 3.4, 0.7 + 3.2 * min(photo.height / photo.width, 1.5)
+    )
+    for ax in axes.flat:
+        ax.set_axis_off()
+    for ax, row, mask in zip(axes.flat, table.itertuples(), masks, strict=False):
+        ax.imshow(np.where(mask[..., None], pixels, pixels // 4))
+        if mask.any() and not mask.all():
+            ax.contour(mask, [0.5], colors="#ff9d1a", linewidths=1.2)
+        score = "not measured" if pd.isna(row.heldout_iou) else f"{row.heldout_iou:.2f}"
+        lines = (row.concept, f"“{row.token}” at {short_names([row.site])[0]}, held-out IoU {score}")
+        ax.set_title("\n".join(map(plain, lines)), fontsize="small")
+    return figure
