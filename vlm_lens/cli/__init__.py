@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from vlm_lens.cli import probe
+from vlm_lens.cli import check, demo, dissect, fit, look, probe
 from vlm_lens.errors import VLMLensError
 
 app = typer.Typer(
@@ -17,8 +17,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.callback()(lambda: None)
+app.command()(demo.demo)
 app.command()(probe.probe)
+app.command()(look.look)
+app.command()(fit.fit)
+app.command()(dissect.dissect)
+app.command()(check.check)
 
 
 def main(arguments: list[str] | None = None) -> None:

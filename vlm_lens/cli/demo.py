@@ -1,0 +1,52 @@
+"""`vlm-lens demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlm_lens.cli import options
+from vlm_lens.errors import InputError
+
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PROMPT = "Describe the image."
+TITLE = "What a vision-language model does with a photo"
+REMARKS = (
+    "Each photo is shown to the model as one untiled view. Text is the prompt and the model's own reply. "
+    "So few photos show what the probes do, and are too few for conclusions."
+)
+
+
+def demo(
+    out: Annotated[Path, Option(help="The folder for index.html.")] = Path("out/demo"),
+    model: Annotated[str, Option(help="A Hugging Face model's name, or its folder.")] = MODEL,
+    sites: options.Sites = None,
+    limit: options.Limit = None,
+    batch_size: options.BatchSize = 1,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Every probe on four sample photos, as one self-contained page."""
+    from vlm_lens.data.examples import CREDIT, example_photos
+    from vlm_lens.probes.lens import Lens
+    from vlm_lens.probes.standard import standard_probes
+    from vlm_lens.results.files import write_text
+    from vlm_lens.viz.html import report
+
+    page = out / "index.html"
+    if page.exists() and TITLE.encode() not in page.read_bytes() and not overwrite:
+        raise InputError(f"{page} isn't a demo page. Choose another folder, or pass --overwrite.")
+    hooked, chosen = options.load_model(model, dtype, device, untiled=True), options.site_list(sites)
+    results = hooked.probe(
+        example_photos(),
+        {"lens": Lens(sites=chosen), **standard_probes(hooked, chosen)},
+        PROMPT,
+        generate={"max_new_tokens": 40, "min_new_tokens": 2},
+        limit=limit,
+        batch_size=batch_size,
+    )
+    write_text(page, report(results, TITLE, [REMARKS, CREDIT]))
+    print(f"Open {page.resolve()}")
