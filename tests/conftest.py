@@ -28,6 +28,12 @@ def model(request):
     return _tiny(request.param)
 
 
+@pytest.fixture(params=list(vl.testing.FAMILIES))
+def family(request):
+    """A shared tiny model of every family in turn."""
+    return _tiny(request.param)
+
+
 @pytest.fixture
 def gemma():
     return _tiny("gemma3")

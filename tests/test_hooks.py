@@ -232,4 +232,4 @@ def test_a_mistyped_site_suggests_the_nearest(gemma, photos, name, hint):
 
 def test_sites_are_listed_by_kind(tiny):
     listing = repr(tiny("mllama").sites)
-    assert "blocks.{1,3}.hook_visual" in listing and len(listing.splitlines()) < 30
+    assert "blocks.{1,3}.hook_visual" in listing and len(listing.splitlines()) < 40

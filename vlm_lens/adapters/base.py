@@ -154,6 +154,10 @@ class Adapter:
         """The cap that the model applies to its logits, which its text config doesn't always tell."""
         return None
 
+    def apply_output_logits_transform(self, logits: Tensor) -> Tensor:
+        """How TransformerLens's logit lens asks for the soft cap."""
+        return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
     # Prompts
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from jaxtyping import Int
@@ -19,6 +19,7 @@ from vlm_lens.errors import InputError
 class PaliGemma(Adapter):
     model_types = ("paligemma",)
     first_position = 1
+    reply_fill: ClassVar = {**Adapter.reply_fill, "token_type_ids": 1}
 
     @property
     def softcap(self) -> float | None:

@@ -16,6 +16,7 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.engine import finite
+from vlm_lens.hooks.residuals import VLMCache
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
@@ -36,6 +37,7 @@ class Cache:
             raise InputError(f"remove_batch_dim needs a batch of one sample, not {len(batch)}.")
         self.model, self.device, self.remove_batch_dim = model, device, remove_batch_dim
         self.pos_slice, self.check_finite = Slice.unwrap(pos_slice), check_finite
+        self.image = self.pos_slice.apply(batch.mask("image"), dim=1)
         self.values: dict[str, Tensor] = {}
         if names_filter is None:
             self.sites = [
@@ -62,7 +64,7 @@ class Cache:
         for site in self.sites if incl_bwd else ():
             if site.name in self.values:  # autograd skips a site from which no path leads to the metric
                 self.values.setdefault(f"{site.name}_grad", torch.zeros_like(self.values[site.name]))
-        return ActivationCache(self.values, self.model, has_batch_dim=not self.remove_batch_dim)
+        return VLMCache(self.values, self.model, not self.remove_batch_dim, self.image)
 
 
 def reply_score(logits: Float[Tensor, "batch pos vocab"], batch: Batch) -> Float[Tensor, ""]:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,13 +28,14 @@ from vlm_lens.hooks.local import LocalRunner
 from vlm_lens.hooks.planning import with_earlier
 from vlm_lens.hooks.tapping import tapping
 from vlm_lens.hooks.taps import Taps
+from vlm_lens.hooks.weights import Weights
 from vlm_lens.results.collection import Results
 
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
 Visit = Callable[[Site, Any, int], Tensor | None]
 
 
-class HookedVLM(HookedRootModule):  # type: ignore[misc]
+class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
     """Made by `vl.load` or `vl.wrap`. Torch hooks are on the model only while one of these methods runs."""
 
     hf_model: Any
@@ -49,7 +49,7 @@ class HookedVLM(HookedRootModule):  # type: ignore[misc]
         self.adapter, self.processor = adapter, adapter.processor
         self.tokenizer = adapter.processor.tokenizer
         self.sites: Sites = adapter.sites
-        self.cfg = SimpleNamespace(n_layers=adapter.n_layers, d_model=adapter.d_model, d_head=adapter.d_head)
+        self.training = False  # TransformerLens's tools ask this, and the wrapped model too
         self.hook_dict = self.mod_dict = {name: _hook_point(name) for name in self.sites}
         self.runner: Any = LocalRunner(self)
         self._anchor = torch.zeros((), requires_grad=True)
