@@ -7,7 +7,9 @@ __getattr__, __dir__, __all__ = exports(
     {
         "CKA": "cka",
         "Fourier": "fourier",
+        "Gates": "gates",
         "PCA": "pca",
+        "Lens": "lens",
         "AttentionMass": "attention_mass",
     },
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 from vlm_lens.adapters.sites import Selector
@@ -9,6 +10,7 @@ from vlm_lens.hooks.decorators import Probe
 from vlm_lens.probes.attention_mass import AttentionMass
 from vlm_lens.probes.cka import CKA
 from vlm_lens.probes.fourier import Fourier
+from vlm_lens.probes.gates import Gates
 from vlm_lens.probes.pca import PCA
 
 if TYPE_CHECKING:
@@ -31,9 +33,15 @@ def standard_probes(model: HookedVLM, sites: Selector | None = None) -> dict[str
 
     if layers:
         probes["cka_text"] = CKA(in_layers("hook_resid_post"), TEXT)
-    probes["fourier"] = Fourier(names)
-    if visual := in_layers("hook_visual"):
+    if placed := [site.name for site in chosen if site.space not in model.adapter.placeless]:
+        probes["fourier"] = Fourier(placed)
+    if len(placed) < len(names):
+        warnings.warn("Fourier leaves out the sites whose tokens have no place in the photo.", stacklevel=2)
+    visual = in_layers("hook_visual")
+    if visual and model.sites[visual[0]].width == model.cfg.d_model:  # as text is, to share a basis with it
         probes["pca"] = PCA(visual, TEXT)
     if layers:
         probes["attention_mass"] = AttentionMass(in_layers("attn.hook_pattern"))
+    if gated := [s.name for s in model.sites.select("blocks.*") if s.ungated and s.layer in layers]:
+        probes["gates"] = Gates(gated)
     return probes

@@ -19,7 +19,9 @@ PLOTS = {
     "cka": "curves.cka",
     "fourier": "curves.fourier",
     "attention_mass": "curves.attention_mass",
+    "gates": "gates.plot",
     "pca": "pca.plot",
+    "lens": "lens.plot",
 }
 
 

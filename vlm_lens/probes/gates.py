@@ -1,0 +1,58 @@
+"""Gates: how far gated cross-attention lets the image into the residual stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.hooks.decorators import Probe, check_reduce
+from vlm_lens.probes.reducers.gates import GatesReducer
+from vlm_lens.results.build import measured
+from vlm_lens.results.result import Result
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.hooks.run import Run
+
+
+class Gates(Probe):
+    """Each gate, tanh(alpha) on attention and tanh(beta) on the MLP, at the gated updates among `sites`.
+
+    A gate is measured as the factor that best turns the sublayer's output into the stream's change, so no
+    weight is read; one that differs by channel gives its mean, weighted by that output's square.
+    `result["relative_norm"]` is the update's norm over the stream's before it, averaged over `tokens`.
+    """
+
+    def __init__(
+        self,
+        sites: Selector = "blocks.*",
+        tokens: str | Sequence[str] = ("text", "last"),
+        *,
+        reduce: str = "mean",
+    ) -> None:
+        self.sites, self.tokens, self.reduce = sites, tokens, check_reduce(reduce)
+
+    def reducer(self, model: HookedVLM) -> GatesReducer:
+        gated = [(site.since or "", site.name, site.ungated or "") for site in self._gated(model)]
+        return GatesReducer(gated, self.tokens, self.reduce)
+
+    def present(self, state: Any, run: Run) -> Result:
+        names = [site.name for site in self._gated(run.model)]
+        data = measured(state, {"gate": ("site",), "relative_norm": ("site",)}, {"site": names})
+        notes = []
+        if run.model.hf_model.dtype.itemsize < 4:
+            notes.append(
+                "In half precision an update under about 1% of the stream is blurred, and its gate too."
+            )
+        return Result("gates", data, "gate", notes)
+
+    def _gated(self, model: HookedVLM) -> list[Site]:
+        if not (gated := [site for site in model.sites.select(self.sites) if site.ungated]):
+            raise UnsupportedModelError(
+                f"This {model.adapter.paradigm.upper()} model has no gated updates at {self.sites!r}. Gates reads "
+                "gated cross-attention, as in Mllama and Idefics 1; elsewhere use AttentionMass."
+            )
+        return gated
