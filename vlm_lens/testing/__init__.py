@@ -7,6 +7,8 @@ __getattr__, __dir__, __all__ = exports(
     {
         "tiny": "models",
         "FAMILIES": "models",
+        "check": "report",
+        "CheckError": "report",
         "photo": "parts",
         "write_coco": "coco",
     },

@@ -11,6 +11,7 @@ import transformers as hf
 
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.testing.parts import TILE, byte_tokenizer, chat_template, text_config, vision_config
+from vlm_lens.testing.reference import reference
 
 
 def _gemma3() -> tuple[Any, Any]:
@@ -122,7 +123,7 @@ def _qwen(name: str, **tower: Any) -> tuple[Any, Any]:
     sizes = {"patch_size": 4, "size": {"shortest_edge": 32 * 32, "longest_edge": 56 * 56}}
     if name == "Qwen3VL":
         videos = hf.Qwen3VLVideoProcessor(
-            patch_size=4, size={"shortest_edge": 64 * 64, "longest_edge": 96 * 96}
+            cap_pixels_per_frame=False, patch_size=4, size={"shortest_edge": 64 * 64, "longest_edge": 96 * 96}
         )
     else:
         videos = hf.Qwen2VLVideoProcessor(**sizes, cap_pixels_per_frame=False)
@@ -205,11 +206,12 @@ FAMILIES: dict[str, Callable[[], tuple[Any, Any]]] = {
     "internvl": _internvl,
     "mllama": _mllama,
     "idefics": _idefics,
+    **{variant: partial(reference, variant) for variant in ("in-ct", "lw-gc", "lw-at", "hybrid")},
 }
 
 
 def tiny(model_type: str, seed: int = 0) -> tuple[Any, Any]:
-    """A Hugging Face model and its processor, by transformers' `model_type`, or "paligemma2"."""
+    """A Hugging Face model and its processor, by transformers' `model_type`, "paligemma2", or a paradigm's name."""
     if model_type not in FAMILIES:
         raise UnsupportedModelError(
             f"No tiny model of type {model_type!r}. Choose among {', '.join(FAMILIES)}."

@@ -1,0 +1,224 @@
+"""Does an adapter tell the truth about a model? Each check compares a claim with what the model does."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.data.samples import Sample
+from vlm_lens.hooks.local import frozen
+from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.hooks.residuals import updates_before
+from vlm_lens.testing.oracle import box_errors
+from vlm_lens.testing.parts import photo
+
+SIZE, PROMPT = (120, 84), "What is in this picture?"
+BOX_TOLERANCE = 0.125  # half a pixel of the smallest patch in use, which is 4 wide
+
+
+class Trial:
+    """Each check returns what is wrong, or None. They share one photo and its first passes."""
+
+    def __init__(self, model: HookedVLM) -> None:
+        self.model, self.final = model, model.adapter.final_site.name
+        self.tolerance = 1e-3 if model.hf_model.dtype.itemsize >= 4 else 0.1
+        # The tower's patterns are huge, so its first stands for them all.
+        self.sites = [
+            s for s in model.sites.values() if not (s.is_pattern and s.part == "vision" and s.layer)
+        ]
+        self.stream = next(site.name for site in self.sites if site.space == "sequence")
+
+    @cached_property
+    def batch(self) -> Any:
+        return self.model.prepare(photo(*SIZE), PROMPT)
+
+    @cached_property
+    def plain(self) -> Tensor:
+        return self.model.hf_model(**self.batch.inputs).logits  # type: ignore[no-any-return]
+
+    @cached_property
+    def hooked(self) -> tuple[Tensor, list[tuple[str, torch.Size]], dict[str, Tensor]]:
+        """Logits with every site hooked, what fired and its shape, and the stream's two ends."""
+        fired, ends = [], {}
+
+        def note(x: Tensor, hook: Any) -> None:
+            fired.append((hook.name, x.shape))
+            if hook.name in (self.stream, self.final):
+                ends[hook.name] = x.clone()
+
+        with self.model.hooks([([site.name for site in self.sites], note)]):
+            return self.model(self.batch), fired, ends
+
+    def logits_unchanged(self) -> str | None:
+        gap = (self.hooked[0] - self.plain).abs().max()
+        return None if torch.equal(self.hooked[0], self.plain) else f"hooks move the logits by {gap:.3g}"
+
+    def order(self) -> str | None:
+        fired, declared = [name for name, _ in self.hooked[1]], [site.name for site in self.sites]
+        counts = Counter(fired)
+        if odd := [name for name in declared if counts[name] != 1]:
+            return f"{odd[0]} fired {counts[odd[0]]} times"
+        return next((f"{a} fired before {b}" for a, b in zip(fired, declared, strict=True) if a != b), None)
+
+    def counts(self) -> str | None:
+        for name, shape in self.hooked[1]:
+            site, patches = self.model.sites[name], self.batch.samples[0].patches
+            if len(shape) != len(site.axes) or shape[-1] != (site.width or shape[-1]):
+                return f"{name} has shape {tuple(shape)}, not [{', '.join(site.axes)}] of width {site.width}"
+            count = shape[0] * shape[2] if site.is_pattern else shape[: -2 if site.heads else -1].numel()
+            if count != (declared := len(patches.get(site.space, ()))):
+                return f"{name} has {count} tokens, but the geometry of {site.space!r} has {declared}"
+        return None
+
+    def edits(self) -> str | None:
+        """Nudges every writable site by zero, and asks in one backward pass which nudges reach the logits."""
+        nudges, random = {}, torch.Generator().manual_seed(0)
+
+        def nudge(x: Tensor, hook: Any) -> Tensor:
+            nudges[hook.name] = torch.zeros((), device=x.device, requires_grad=True)
+            return x * (1 + nudges[hook.name] * torch.randn(x.shape[-1], generator=random).to(x))
+
+        with torch.enable_grad(), frozen(self.model.hf_model):
+            logits = self.model.run_with_hooks(
+                self.batch, [([s.name for s in self.sites if s.writable], nudge)]
+            )
+            total = (logits @ torch.randn(logits.shape[-1], generator=random).to(logits)).sum()
+            grads = torch.autograd.grad(total, list(nudges.values()), materialize_grads=True)
+        lost = [name for name, grad in zip(nudges, grads, strict=True) if grad == 0]
+        return f"edits at {len(lost)} site(s) never reach the logits, first {lost[0]}" if lost else None
+
+    def sums(self) -> str | None:
+        """Under edits, which must reach the stream and not only the next module."""
+        seen: dict[str, Tensor] = {}
+        problems = []
+
+        def edit(x: Tensor, hook: Any) -> Tensor:
+            site = self.model.sites[hook.name]
+            parts = _summands(self.model, site)
+            if parts and _gap(sum(seen.pop(part).to(x.device) for part in parts), x) > self.tolerance:
+                problems.append(f"{site.name} isn't {' + '.join(parts)}")
+            x = x * 0.75 if site.writable and site.name.endswith(("_out", "hook_resid_mid")) else x
+            seen[site.name] = x.float().clone()
+            return x
+
+        streams = ("_resid_pre", "_resid_mid", "_resid_post", "attn_out", "mlp_out")
+        names = [site.name for site in self.sites if site.since or site.name.endswith(streams)]
+        self.model.run_with_hooks(self.batch, [(names, edit)])
+        return problems[0] if problems else None
+
+    def image_matters(self) -> str | None:
+        other = self.model.prepare(photo(*SIZE, seed=1), PROMPT)
+        logits, cache = self.model.run_with_cache(other, self.stream)
+        if torch.equal(logits[0, -1], self.plain[0, -1]):
+            return "another photo gives the same logits"
+        changed = (cache[self.stream] != self.hooked[2][self.stream]).any(-1)[0].cpu()
+        if (changed & ~other.mask("image")[0]).any() or (
+            other.samples[0].patches["sequence"].placed & ~changed
+        ).any():
+            return "the positions that the photo fills aren't those marked as image"
+        return None
+
+    def lens(self) -> str | None:
+        head, final = self.model.head, self.hooked[2][self.final]
+        if (gap := _gap(head.unembed(final), self.plain)) > self.tolerance:
+            return f"the final norm, head and soft cap miss the logits by {gap:.2%}"
+        linear = head.normalise(final[0, -1]) @ head.rows().float().to(final.device).T
+        linear = torch.tanh(linear / head.softcap) * head.softcap if head.softcap else linear
+        if linear.shape != self.plain[0, -1].shape or _gap(linear, self.plain[0, -1]) > self.tolerance:
+            return "the head's rows don't give its logits"
+        return None
+
+    def attention(self) -> str | None:
+        patterns, ours, eager = [site for site in self.sites if site.is_pattern], {}, {}
+
+        def rows(site: Site, x: Any, step: int) -> None:
+            ours[site.name] = x.rows(0, _some(x.shape[2]))
+
+        def record(name: str) -> Callable[..., None]:
+            return lambda _, __, output: eager.update({name: output[1][0][:, _some(output[1].shape[2])]})
+
+        with self.model.tapped(self.batch, patterns, rows):
+            self.model.hf_model(**self.batch.inputs)
+        with ExitStack() as stack, _eager(self.model.hf_model):
+            for site in patterns:
+                module = self.model.hf_model.get_submodule(site.module)
+                stack.enter_context(module.register_forward_hook(record(site.name)))
+            self.model.hf_model(**self.batch.inputs)
+        gaps = {site.name: float((ours[site.name] - eager[site.name]).abs().max()) for site in patterns}
+        return next(
+            (f"{name} is off by {gap:.3g}" for name, gap in gaps.items() if not gap <= self.tolerance), None
+        )
+
+    def padding(self) -> str | None:
+        longer = Sample(photo(*SIZE[::-1], seed=1), PROMPT * (2 + self.batch.shape[1] // 20))
+        logits = self.model(self.model.prepare_batch([Sample(photo(*SIZE), PROMPT), longer]))
+        gap = _gap(logits[0, -self.plain.shape[1] :], self.plain[0])
+        return f"padding moves the logits by {gap:.2%}" if gap > self.tolerance else None
+
+    def boxes(self) -> str | None:
+        first: dict[str, str] = {}
+        for site in self.sites:
+            if site.space not in ("sequence", *self.model.adapter.placeless):
+                first.setdefault(site.space, site.name)
+        errors = box_errors(self.model, [SIZE], list(first.values()), most=7)
+        wrong = {name: error for name, error in errors.items() if error > BOX_TOLERANCE}
+        return next(
+            (f"a box at {name} is off by {error:.2g} of a token" for name, error in wrong.items()), None
+        )
+
+
+CHECKS: dict[str, Callable[[Trial], str | None]] = {
+    "logits are unchanged": Trial.logits_unchanged,
+    "sites fire in the declared order": Trial.order,
+    "token counts agree": Trial.counts,
+    "edits take effect": Trial.edits,
+    "the stream is the sum of its updates": Trial.sums,
+    "the image matters": Trial.image_matters,
+    "the last block's lens equals the logits": Trial.lens,
+    "attention rows equal eager's": Trial.attention,
+    "padding changes nothing": Trial.padding,
+    "boxes hold their tokens' pixels": Trial.boxes,
+}
+
+
+def _summands(model: HookedVLM, site: Site) -> list[str]:
+    """The earlier sites that add up to a site of the stream."""
+    block, _, hook = site.name.rpartition(".hook_")
+    if hook == "resid_pre" and site.part == "language" and site.layer:
+        added = [update.name for update in updates_before(model.sites, site.layer)]
+        return [f"blocks.{site.layer - 1}.hook_resid_post", *added]
+    parts = {"resid_mid": ("resid_pre", "attn_out"), "resid_post": ("resid_mid", "mlp_out")}.get(hook, ())
+    return [f"{block}.hook_{part}" for part in parts]
+
+
+def _gap(a: Any, b: Tensor) -> float:
+    """The worst token's relative error. NaN counts as infinite."""
+    gaps = (a.float().to(b.device) - b.float()).norm(dim=-1) / b.float().norm(dim=-1).clamp(min=1e-6)
+    return float(gaps.nan_to_num(torch.inf).max())
+
+
+def _some(count: int) -> Tensor:
+    return torch.linspace(0, count - 1, min(count, 16)).long()
+
+
+@contextmanager
+def _eager(hf_model: Any) -> Iterator[None]:
+    configs = [getattr(module, "config", None) for module in hf_model.modules()]
+    saved = [
+        (config, config._attn_implementation) for config in configs if isinstance(config, PreTrainedConfig)
+    ]
+    try:
+        for config, _ in saved:
+            config._attn_implementation_internal = "eager"
+        yield
+    finally:
+        for config, name in saved:
+            config._attn_implementation_internal = name
