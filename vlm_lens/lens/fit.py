@@ -56,6 +56,9 @@ def fit_transport(
     hashes = {str(sample.id): _hashes(model, sample) for sample in samples}
     fit = Fitting(model, [method], sites, hashes, _prompt(samples), seed, sweeps)
 
+    if remote:
+        return _fit_remotely(fit, samples, Options(batch_size=batch_size, progress=progress))[method]
+
     def run(label: str, **reducers: Any) -> dict[str, Any]:
         options = Options(batch_size=batch_size, progress=progress, label=label)
         return {
@@ -64,7 +67,7 @@ def fit_transport(
 
     gradients = None
     if jacobian := fit.jacobian():
-        keep = not remote and fit.regresses and _record_bytes(fit, samples) <= RECORD_BYTES
+        keep = fit.regresses and _record_bytes(fit, samples) <= RECORD_BYTES
         states = run("Taking gradients", jacobian=jacobian, **({"records": fit.records()} if keep else {}))
         gradients = states["jacobian"]
         if keep:
@@ -72,6 +75,24 @@ def fit_transport(
     sums = fit.sums(gradients)
     solved = sums.export(run("Fitting", sums=sums)["sums"]) if sums else None
     return fit.transports(gradients, solved)[method]
+
+
+def _fit_remotely(fit: Fitting, samples: list[Sample], options: Options) -> dict[str, Transport]:
+    from vlm_lens.lens import remote
+
+    def run(label: str, reducer: Any) -> Any:
+        done = reduce(fit.model, samples, {label: reducer}, replace(options, label=label), export=True)
+        return done.states[label][None]
+
+    remote.require_gradients(fit)
+    found: dict[str, Transport] = {}
+    with fit.model.runner.keeping():
+        gradients = run("Taking gradients", sweeps) if (sweeps := fit.jacobian()) else None
+        for part in remote.split(fit, fit.model.remote):
+            solved = run("Fitting", sums) if (sums := part.sums(gradients)) else None
+            for method, transport in part.transports(gradients, solved).items():
+                found[method] = found[method].join(transport) if method in found else transport
+    return found
 
 
 def _named(photos: Any, prompt: Prompt | None, limit: int | None) -> list[Sample]:

@@ -56,7 +56,7 @@ class Fitting:
             if not where:
                 raise TransportError(recipes.obstacle(model, method, self.sites[0]))
         self.settings = {method: self._settings(method) for method in self.methods}
-        self._jobs = {
+        self.jobs = {
             site: wanted
             for site in self.sites
             if (wanted := [m for m in self.methods if self._regressed(m, site)])
@@ -74,8 +74,8 @@ class Fitting:
 
     def jacobian(self) -> Sweeps | None:
         """The reducer that takes gradients, if any method needs them."""
-        model, sources = self.model, self._sources()
-        sites = [self._differentiated(site) for site in self._fitted("jacobian")] + sources
+        model, sources = self.model, self.sources()
+        sites = [self._differentiated(site) for site in self.fitted("jacobian")] + sources
         if not sites:
             return None
         # By content, so that the photos' order and names change nothing.
@@ -89,22 +89,22 @@ class Fitting:
 
     @property
     def regresses(self) -> bool:
-        return bool(self._jobs)
+        return bool(self.jobs)
 
     def sums(self, gradients: State | None = None) -> Sums | None:
         """The reducer that regresses, if any method needs it. `gradients` is the whole state of `jacobian()`."""
-        if not self._jobs:
+        if not self.jobs:
             return None
         jacobians = {}
-        if self._sources() and (sweeps := self.jacobian()):
+        if self.sources() and (sweeps := self.jacobian()):
             sweeps.sites = sweeps.sampled
             jacobians = sweeps.standardised(gradients or {}, sweeps.solve(gradients or {}))
-        records = self._records([*self._jobs, *self._target_sites()])
-        return Sums(records, self._jobs, self._roles(), jacobians, self.settings)
+        records = self._records([*self.jobs, *self._target_sites()])
+        return Sums(records, self.jobs, self._roles(), jacobians, self.settings)
 
     def transports(self, gradients: State | None, solved: State | None) -> dict[str, Transport]:
         """By method. `solved` is what `sums(...).export` gave."""
-        sweeps = self.jacobian() if self._fitted("jacobian") else None
+        sweeps = self.jacobian() if self.fitted("jacobian") else None
         jacobians = sweeps.solve(gradients or {}) if sweeps else {}
         hashes = sorted({digest for digests in self.photos.values() for digest in digests})
         transports = {}
@@ -130,7 +130,7 @@ class Fitting:
     # What each method needs
 
     def _map(self, method: str, site: str, jacobians: State, solved: State) -> Affine:
-        if site not in self._fitted(method):
+        if site not in self.fitted(method):
             return Affine()
         if not self._regressed(method, site):
             return Affine(weight=jacobians[site])
@@ -154,12 +154,12 @@ class Fitting:
             settings.update(sweeps=self.sweeps, seed=self.seed)
         return {**settings, "seed": self.seed} if method == "tuned" else settings
 
-    def _fitted(self, method: str) -> list[str]:
+    def fitted(self, method: str) -> list[str]:
         sites = self.methods.get(method, []) if method != "identity" else []
         return [site for site in sites if not recipes.is_last(self.model, site)]
 
     def _regressed(self, method: str, site: str) -> bool:
-        return site in self._fitted(method) and (
+        return site in self.fitted(method) and (
             method != "jacobian" or recipes.is_composed(self.model, site)
         )
 
@@ -168,10 +168,10 @@ class Fitting:
 
     def _needs(self) -> set[str]:
         """The methods that regress, and their terms."""
-        methods = {method for wanted in self._jobs.values() for method in wanted}
+        methods = {method for wanted in self.jobs.values() for method in wanted}
         return methods | {f"smooth.{term}" for m in methods for term in self.settings[m].get("terms", ())}
 
-    def _sources(self) -> list[str]:
+    def sources(self) -> list[str]:
         return recipes.sources(self.model) if "smooth.jacobian" in self._needs() else []
 
     def _roles(self) -> dict[str, str]:
@@ -181,7 +181,7 @@ class Fitting:
         )
 
     def _target_sites(self) -> list[str]:
-        return [*self._roles().values(), *self._sources()]
+        return [*self._roles().values(), *self.sources()]
 
     def _records(self, sites: list[str]) -> Records:
         values = recipes.value_paths(self.model) if "smooth.values" in self._needs() else []

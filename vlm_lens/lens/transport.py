@@ -97,7 +97,9 @@ class Transport:
             for name, part in affine.parts.items()
         }
         header = {"sites": kept.sites, "method": kept.method, "scoring": kept.scoring, "meta": kept.meta}
-        write_tensors(Path(path).expanduser(), "transport", FORMAT, tensors, header)
+        write_tensors(
+            Path(path).expanduser(), "transport", FORMAT, tensors, {**header, "count": len(tensors)}
+        )
 
     def __repr__(self) -> str:
         fitted = f", fitted on {len(self.photos)} photo(s)" if self.photos else ""
@@ -128,16 +130,18 @@ def load_transport(path: PathLike) -> Transport:
     tensors, header = read_tensors(path, "transport", FORMAT)
     try:
         maps = {
-            site: Affine(**{part: tensors.pop(key) for part in PARTS if (key := f"{site}/{part}") in tensors})
+            site: Affine(**{part: tensors[key] for part in PARTS if (key := f"{site}/{part}") in tensors})
             for site in header["sites"]
         }
         transport = Transport(maps, header["method"], header["scoring"], header["meta"])
         difference(transport.meta["model"], transport.meta["model"])
         d_model = transport.meta["model"]["d_model"]
         sound = all(_is_sound(affine, d_model) for affine in maps.values()) and bool(repr(transport))
+        # A lost part would read as one that does nothing.
+        sound &= sum(len(affine.parts) for affine in maps.values()) == header.get("count", len(tensors))
     except (KeyError, TypeError, AttributeError, IndexError, RuntimeError):
         sound = False
-    if not sound or tensors or not maps or transport.scoring not in SCORINGS:
+    if not sound or not maps or transport.scoring not in SCORINGS:
         raise FileFormatError(f"{path} is a damaged transport. Fit it again.")
     return transport
 

@@ -1,0 +1,67 @@
+"""`vlm-lens fit`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlm_lens.cli import options
+from vlm_lens.errors import InputError
+
+
+def fit(
+    model: options.Model,
+    data: options.Data,
+    out: Annotated[Path, Option(help="The transport's file, such as transport.safetensors.")],
+    method: Annotated[
+        str | None,
+        Option(
+            help="blend, blend_forward, ridge, jacobian, tuned or identity. Default: blend where it applies."
+        ),
+    ] = None,
+    sites: options.Sites = None,
+    prompt: options.Prompt = "Describe the image.",
+    sweeps: Annotated[int, Option(min=1, help="Jacobian sweeps, each of d_model backward passes.")] = 2,
+    seed: Annotated[int, Option(help="For the sweeps' random bases and for tuning.")] = 0,
+    rank: Annotated[int | None, Option(min=1, help="Store each map at this rank.")] = None,
+    half: Annotated[bool, Option("--half", help="Store the matrices in float16.")] = False,
+    limit: options.Limit = None,
+    batch_size: options.BatchSize = 1,
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    untiled: options.Untiled = True,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Fit a transport, with which the lens reads patches as words. It needs no labels."""
+    from vlm_lens.data.samples import as_samples
+    from vlm_lens.errors import TransportError
+    from vlm_lens.lens.fit import fit_transport
+    from vlm_lens.lens.methods import require_known
+
+    # Mistakes shouldn't wait for the model, let alone for the fit.
+    as_samples(data)
+    if method is not None:
+        require_known(method)
+    if out.is_dir() or (out.exists() and not overwrite):
+        raise InputError(f"{out} exists. Name another file, or pass --overwrite to replace a file.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    hooked = options.load_model(model, dtype, device, untiled)
+    transport = fit_transport(
+        hooked,
+        data,
+        method,
+        options.site_list(sites),
+        prompt=prompt,
+        sweeps=sweeps,
+        seed=seed,
+        batch_size=batch_size,
+        limit=limit,
+    )
+    try:
+        transport.save(out, rank, half)
+    except TransportError:  # the fit is too dear to lose
+        print("Float16 can't hold these maps, so they are stored in float32.")
+        transport.save(out, rank)
+    print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB): {transport}")

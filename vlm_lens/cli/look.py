@@ -1,0 +1,50 @@
+"""`vlm-lens look`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vlm_lens.cli import options
+from vlm_lens.errors import InputError
+
+
+def look(
+    model: options.Model,
+    photo: Annotated[list[Path], Argument(help="A photo, or several that share one prompt.")],
+    out: Annotated[Path, Option(help="The HTML file to write.")] = Path("look.html"),
+    transport: Annotated[
+        Path | None,
+        Option(
+            help="From `vlm-lens fit`, or a published Jacobian lens (.pt). Default: shipped, else identity."
+        ),
+    ] = None,
+    word: Annotated[list[str] | None, Option(help="A word to give a heat map. Repeat it for more.")] = None,
+    top: Annotated[int, Option(min=1, help="Words listed for each patch.")] = 5,
+    sites: options.Sites = None,
+    prompt: options.Prompt = "Describe the image.",
+    dtype: options.Dtype = None,
+    device: options.Device = None,
+    untiled: options.Untiled = True,
+) -> None:
+    """The words that each patch of a photo reads as, site by site, on one offline page."""
+    import vlm_lens as vl
+    from vlm_lens.data.photos import load_photo
+    from vlm_lens.viz.lens_views import transport_caption
+
+    # Mistakes shouldn't wait for the model.
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out names an HTML file, such as look.html, not {out}.")
+    for path in photo:
+        load_photo(path)
+    published = transport is not None and transport.suffix in (".pt", ".pth")
+    chosen = vl.load_transport(transport) if transport and not published else None
+    hooked = options.load_model(model, dtype, device, untiled)
+    if published:
+        chosen = vl.load_jacobian_lens(transport, hooked)
+    sample = vl.Sample(photo, id=" + ".join(path.name for path in photo))
+    page = vl.look(hooked, sample, chosen, options.site_list(sites), words=word or (), top=top, prompt=prompt)
+    page.save(out)
+    print(f"Wrote {out}, using {transport_caption(page.result)}.")

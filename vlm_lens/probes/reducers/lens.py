@@ -1,0 +1,81 @@
+"""The likeliest words for each patch, after its transport. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlm_lens.hooks.context import Context
+from vlm_lens.hooks.engine import finite
+from vlm_lens.hooks.reducers import Measuring
+from vlm_lens.lens.affine import Affine
+
+CHUNK = 128  # patches whose scores over the whole vocabulary are held at once
+MOST_APPEARING_VALUES = 4_000_000  # for one sample, over sites, patches and words
+PLACES = ("image", "frame", "tile", "row", "column", "overview")
+
+
+class LensReducer(Measuring):
+    """`chosen` lists, for each word to follow, the token ids whose probabilities it sums."""
+
+    reduce, tokens, wants_photos = "none", "image", True
+
+    def __init__(self, maps: dict[str, Affine], top: int, chosen: list[list[int]], appearing: int) -> None:
+        self.maps, self.sites, self.top, self.chosen, self.appearing = (
+            maps,
+            list(maps),
+            top,
+            chosen,
+            appearing,
+        )
+
+    def read(self, x: Float[Tensor, "token d_in"], ctx: Context) -> Float[Tensor, "patch d"]:
+        return self.maps[str(ctx.site)](ctx.pool(x)[0])
+
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+        moved = torch.stack([x.to(ctx.head.device) for x in readings.values()])
+        absent = moved.isnan().all(-1).cpu()  # no patch of a finer site falls on this token
+        moved = moved.masked_fill(absent[..., None].to(moved.device), 1)
+
+        def joined(parts: list[Tensor], fill: float) -> Tensor:
+            return torch.cat(parts).unflatten(0, absent.shape).cpu().masked_fill(absent[..., None], fill)
+
+        best, chosen = [], []
+        for probabilities in _probabilities(moved, ctx):
+            best.append(probabilities.topk(min(self.top, probabilities.shape[1])))
+            sums = [probabilities[:, ids].sum(-1, keepdim=True) for ids in self.chosen]
+            chosen.append(torch.cat([probabilities[:, :0], *sums], dim=1))
+        fields = {
+            "probability": joined([top.values for top in best], torch.nan),
+            "token_id": joined([top.indices for top in best], -1),
+            "chosen_probability": joined(chosen, torch.nan),
+        }
+        if self.appearing:
+            most = max(min(self.appearing, MOST_APPEARING_VALUES // absent.numel()), 1)
+            ids = _commonest(fields["token_id"][~absent], fields["probability"][~absent])[:most]
+            parts = [p[:, ids.to(p.device)] for p in _probabilities(moved, ctx)]
+            fields.update(appearing_id=ids, appearing_probability=joined(parts, torch.nan))
+        cells = ctx.sample.patches["visual"]
+        cells = cells[cells.used]
+        return {**fields, "boxes": cells.boxes, **{name: getattr(cells, name).long() for name in PLACES}}
+
+
+def _probabilities(
+    moved: Float[Tensor, "site patch d"], ctx: Context
+) -> Iterator[Float[Tensor, "row vocab"]]:
+    for chunk in moved.flatten(0, 1).split(CHUNK):
+        yield finite(ctx.unembed(chunk), f"The lens's output for {ctx.sample_id}").softmax(-1)
+
+
+def _commonest(ids: Int[Tensor, "row rank"], probability: Float[Tensor, "row rank"]) -> Int[Tensor, " word"]:
+    """Words that come first somewhere, then the runners-up; each by their total probability."""
+    words, which = ids.unique(return_inverse=True)
+    total = torch.bincount(which.flatten(), probability.flatten().double())
+    order: Tensor = words[
+        (total + len(ids) * torch.isin(words, ids[:, 0])).argsort(descending=True, stable=True)
+    ]
+    return order

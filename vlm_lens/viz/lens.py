@@ -1,0 +1,140 @@
+"""Words, or one word's probability, drawn on the photos."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.font_manager import FontProperties
+from matplotlib.textpath import text_to_path
+from matplotlib.transforms import Bbox
+
+from vlm_lens.errors import InputError
+from vlm_lens.viz.lens_views import View, transport_caption, views
+from vlm_lens.viz.overlay import draw
+from vlm_lens.viz.style import Figure, panels, plain, short_names
+
+if TYPE_CHECKING:
+    from vlm_lens.results.result import Result
+
+COLUMNS, MOST_VIEWS, MOST_SITES = 3, 4, 9
+FONT_SIZES = (6.0, 9.0)
+LONGEST_WORD = 14
+
+
+def plot(result: Result, sites: str | Sequence[str] | None = None, word: str | None = None) -> Figure:
+    """A panel for each view and site: by default the first few views, and sites spread over the depth.
+
+    `word` draws a heat map of a word given to `Lens(words=...)`. `result.sel(sample=...)` picks other photos.
+    """
+    if not (every := views(result)):
+        if word is not None:
+            raise InputError("A heat map needs placed tokens and a photo, which only the first samples keep.")
+        return _listing(result, sites)
+    shown, names = every[:MOST_VIEWS], list(every[0].data["site"].to_numpy())
+    short = dict(zip(names, short_names(names), strict=True))
+    chosen = _chosen_sites(names, sites, MOST_SITES if len(shown) == 1 else COLUMNS)
+    cells = [(view, site) for view in shown for site in chosen]
+    columns = min(len(chosen), COLUMNS) if len(chosen) > 1 else min(len(shown), COLUMNS)
+    shapes = [np.clip(view.photo["height"] / view.photo["width"], 0.3, 1.5) for view, _ in cells]
+    rows = [max(shapes[start : start + columns]) for start in range(0, len(cells), columns)]
+    figure, axes = panels(len(rows), columns, 5.6, 0.9 + 4.9 * float(np.mean(rows)), height_ratios=rows)
+    heat = [None if word is None else _log_probability(view, site, word) for view, site in cells]
+    scale = {} if word is None else _scale(np.concatenate(heat))
+    for ax, (view, site), values in zip(axes.flat, cells, heat, strict=False):
+        drawn = draw(ax, view.photo, view.boxes, values, **scale)
+        ax.set_title(plain(f"{view.title[-44:]} at {short[site]}"), fontsize="medium")
+    for ax in axes.flat[len(cells) :]:
+        ax.remove()
+    if word is not None:
+        label = plain(f"log10 probability of {word!r}")
+        figure.colorbar(drawn, ax=list(axes.flat[: len(cells)]), label=label, shrink=0.7, extend="min")
+    part = f"; the first {len(shown)} of {len(every)} views" if len(every) > len(shown) else ""
+    key = "V: vision block, proj: projector, L: language layer"
+    figure.suptitle(plain(transport_caption(result) + part) + "\n" + key, fontsize="medium")
+    if word is None:
+        figure.draw_without_rendering()  # the words' sizes depend on the panels'
+        figure.set_layout_engine("none")
+        for ax, (view, site) in zip(axes.flat, cells, strict=False):
+            _write_words(ax, view, site)
+    return figure
+
+
+def _listing(result: Result, sites: str | Sequence[str] | None) -> Figure:
+    """Each site's commonest first words, where there is no photo to write them on."""
+    table = result.to_pandas()
+    table = table[table["rank"] == table["rank"].min()]
+    names = _chosen_sites(list(table["site"].unique()), sites, len(table))
+    figure, axes = panels(1, 1, 10, 0.8 + 0.25 * len(names))
+    for row, (site, short) in enumerate(zip(names, short_names(names), strict=True)):
+        counts = table[table["site"] == site]["word"].value_counts().head(6)
+        words = ", ".join(f"“{word[:LONGEST_WORD]}” {count}" for word, count in counts.items())
+        axes[0, 0].text(
+            0, 1 - (row + 0.5) / len(names), plain(f"{short}: {words}"), va="center", size="small"
+        )
+    axes[0, 0].set_axis_off()
+    figure.suptitle(
+        plain(f"Commonest first words, with counts: {transport_caption(result)}"), fontsize="medium"
+    )
+    return figure
+
+
+def _chosen_sites(names: list[str], sites: str | Sequence[str] | None, most: int) -> list[str]:
+    if sites is None:
+        return (
+            names if len(names) <= most else [names[int((i + 0.5) * len(names) / most)] for i in range(most)]
+        )
+    chosen = [sites] if isinstance(sites, str) else list(sites)
+    if not chosen or not set(chosen) <= set(names):
+        raise InputError(f"This result can't draw {sites!r}. It has {', '.join(names)}.")
+    return chosen
+
+
+def _log_probability(view: View, site: str, word: str) -> np.ndarray:
+    if "chosen" not in view.data.dims or word not in view.data["chosen"]:
+        raise InputError(f"This result didn't follow {word!r}. Run Lens(words=[{word!r}]).")
+    probability = view.data["chosen_probability"].sel(site=site, chosen=word).to_numpy()
+    return np.asarray(np.log10(probability.clip(min=1e-30)))
+
+
+def _scale(values: np.ndarray) -> dict[str, Any]:
+    """From the lower quartile up, since most patches are far from any one word."""
+    return {"vmin": np.nanquantile(values, 0.25), "vmax": np.nanmax(values)}
+
+
+def _write_words(ax: Any, view: View, site: str) -> None:
+    """Likeliest first. On a grid too fine for all, a word is left out rather than drawn over another."""
+    best = view.data.sel(site=site).isel(rank=0)
+    probability, words, boxes = best["probability"].to_numpy(), best["word"].to_numpy(), view.boxes
+    corners = ax.transData.transform(boxes.reshape(-1, 2)).reshape(-1, 2, 2) * 72 / ax.figure.dpi
+    frame, taken = ax.bbox.get_points() * 72 / ax.figure.dpi, list[Bbox]()
+    for patch in np.argsort(-probability)[: np.isfinite(probability).sum()]:
+        width, centre = abs(corners[patch, 1, 0] - corners[patch, 0, 0]), corners[patch].mean(0)
+        text, size = _fitted(words[patch].strip() or "␣", width - 4)
+        half = np.array([_width(text) * size + 1.5, 1.25 * size]) / 2
+        centre = centre.clip(frame[0] + half, frame[1] - half)
+        box = Bbox([centre - half, centre + half])
+        if box.count_overlaps(taken):
+            continue
+        taken.append(box)
+        x, y = ax.transData.inverted().transform(centre * ax.figure.dpi / 72)
+        backing = {"facecolor": "black", "alpha": 0.6, "lw": 0, "pad": 0.6}
+        ax.text(x, y, plain(text), ha="center", va="center", color="white", fontsize=size, bbox=backing)
+
+
+def _fitted(word: str, room: float) -> tuple[str, float]:
+    """The word and its size in points. It is cut to its patch only where patches can hold ordinary words."""
+    smallest, largest = FONT_SIZES
+    limit = room if room >= 5 * smallest else 8 * smallest
+    text, length = word, min(len(word), LONGEST_WORD + 1)
+    while length > 1 and (len(text) > LONGEST_WORD or _width(text) * smallest > limit):
+        length -= 1
+        text = word[:length] + "…"
+    return text, float(np.clip(room / max(_width(text), 1e-3), smallest, largest))
+
+
+def _width(text: str) -> float:
+    """In points, at a font size of 1."""
+    drawn = plain(text).replace(r"\$", "$")
+    return float(text_to_path.get_text_width_height_descent(drawn, FontProperties(size=10), False)[0]) / 10
