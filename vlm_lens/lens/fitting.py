@@ -97,8 +97,7 @@ class Fitting:
             return None
         jacobians = {}
         if self.sources() and (sweeps := self.jacobian()):
-            sweeps.sites = sweeps.sampled
-            jacobians = sweeps.standardised(gradients or {}, sweeps.solve(gradients or {}))
+            jacobians = sweeps.standardised(gradients or {})
         records = self._records([*self.jobs, *self._target_sites()])
         return Sums(records, self.jobs, self._roles(), jacobians, self.settings)
 
@@ -159,9 +158,7 @@ class Fitting:
         return [site for site in sites if not recipes.is_last(self.model, site)]
 
     def _regressed(self, method: str, site: str) -> bool:
-        return site in self.fitted(method) and (
-            method != "jacobian" or recipes.is_composed(self.model, site)
-        )
+        return site in self.fitted(method) and (method != "jacobian" or recipes.is_composed(self.model, site))
 
     def _differentiated(self, site: str) -> str:
         return recipes.anchor(self.model) if recipes.is_composed(self.model, site) else site

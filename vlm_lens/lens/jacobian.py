@@ -69,6 +69,11 @@ class Sweeps:
         state = {} if state is None else state
         for site, passes in readings.items():
             state[key := f"{self._slot(ctx)}/{site}"] = torch.stack([gradient for gradient, _ in passes])
+            if not state[key].any():
+                raise TransportError(
+                    f"The Jacobian at {site} is all zero for {ctx.sample_id}: nothing there reaches the text. "
+                    "Leave that site out."
+                )
             if site in self.sampled:
                 state[f"{key}/patches"] = passes[0][1]
         return state
@@ -76,28 +81,24 @@ class Sweeps:
     def merge(self, a: State, b: State) -> State:
         return {**a, **b}
 
-    def solve(self, state: State) -> dict[str, Float[Tensor, "d_model d_in"]]:
+    def solve(self, state: State, sites: list[str] | None = None) -> dict[str, Float[Tensor, "d_model d_in"]]:
         """Each site's Jacobian, from whole sweeps only."""
         bases = torch.cat([basis(self.d_model, self.seed, sweep) for sweep in range(self.sweeps)]).float()
         cotangents = bases[[number for slot in range(len(self.slots)) for number in self.passes(slot)]]
         jacobians = {}
-        for site in self.sites:
+        for site in sites or self.sites:
             gradients = self._gather(state, site)
             if len(gradients) != len(cotangents):
                 raise TransportError(
                     "These gradients come from other photos or sweeps. Fit again from the start."
                 )
-            if not gradients.any():
-                raise TransportError(
-                    f"The Jacobian at {site} is all zero: nothing there reaches the text. Leave that site out."
-                )
             with torch.autocast("cpu", enabled=False):
                 jacobians[site] = cotangents.T @ gradients / self.sweeps
         return jacobians
 
-    def standardised(self, state: State, jacobians: dict[str, Tensor]) -> dict[str, Tensor]:
+    def standardised(self, state: State) -> dict[str, Tensor]:
         """The sampled sites' Jacobians, each scaled to move centred patches to a root mean square of 1."""
-        scaled = {}
+        scaled, jacobians = {}, self.solve(state, self.sampled)
         for site in self.sampled:
             patches = self._gather(state, f"{site}/patches").double()
             moved = (patches - patches.mean(0)) @ jacobians[site].double().T

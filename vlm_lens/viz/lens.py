@@ -39,9 +39,10 @@ def plot(result: Result, sites: str | Sequence[str] | None = None, word: str | N
     columns = min(len(chosen), COLUMNS) if len(chosen) > 1 else min(len(shown), COLUMNS)
     shapes = [np.clip(view.photo["height"] / view.photo["width"], 0.3, 1.5) for view, _ in cells]
     rows = [max(shapes[start : start + columns]) for start in range(0, len(cells), columns)]
-    figure, axes = panels(len(rows), columns, 5.6, 0.9 + 4.9 * float(np.mean(rows)), height_ratios=rows)
+    height = 0.6 + sum(0.9 + 5.0 * shape for shape in rows)  # inches, with room for titles and labels
+    figure, axes = panels(len(rows), columns, 5.6, height / len(rows), height_ratios=rows)
     heat = [None if word is None else _log_probability(view, site, word) for view, site in cells]
-    scale = {} if word is None else _scale(np.concatenate(heat))
+    scale = {} if word is None else _scale(np.concatenate([x for x in heat if x is not None]))
     for ax, (view, site), values in zip(axes.flat, cells, heat, strict=False):
         drawn = draw(ax, view.photo, view.boxes, values, **scale)
         ax.set_title(plain(f"{view.title[-44:]} at {short[site]}"), fontsize="medium")

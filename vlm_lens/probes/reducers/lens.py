@@ -42,7 +42,12 @@ class LensReducer(Measuring):
         moved = moved.masked_fill(absent[..., None].to(moved.device), 1)
 
         def joined(parts: list[Tensor], fill: float) -> Tensor:
-            return torch.cat(parts).unflatten(0, absent.shape).cpu().masked_fill(absent[..., None], fill)
+            return (
+                torch.cat(parts)
+                .reshape(*absent.shape, parts[0].shape[1])
+                .cpu()
+                .masked_fill(absent[..., None], fill)
+            )
 
         best, chosen = [], []
         for probabilities in _probabilities(moved, ctx):
