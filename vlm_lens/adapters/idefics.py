@@ -47,8 +47,8 @@ class Idefics(Adapter):
             gated = f"model.gated_cross_attn_layers.{number}"
             first, *rest = CROSS.sites(f"blocks.{i}", gated, i, "sequence", self.d_model, self.d_head)
             for site in (first, *rest):
-                site.name, site.repeats = _crossed(site.name), site.space == "visual"
-                site.since, site.ungated = (name and _crossed(name) for name in (site.since, site.ungated))
+                site.name, site.repeats = crossed(site.name), site.space == "visual"
+                site.since, site.ungated = (name and crossed(name) for name in (site.since, site.ungated))
             where = (f"{gated}.cross_attn", "input", "visual", self.config.vision_config.embed_dim, i)
             options: dict[str, Any] = {"argument": "key_value_states", "gather": "visual", "repeats": True}
             yield from [first, Site(f"blocks.{i}.hook_visual", *where, **options), *rest]
@@ -93,6 +93,6 @@ class Idefics(Adapter):
         return {**words, "pixel_values": pixels[None], "image_attention_mask": mask}
 
 
-def _crossed(name: str) -> str:
+def crossed(name: str) -> str:
     """blocks.0.hook_attn_out becomes blocks.0.hook_cross_attn_out, and .attn.hook_z .cross_attn.hook_z."""
     return re.sub(r"^(blocks\.\d+\.(?:hook_)?)", r"\1cross_", name)

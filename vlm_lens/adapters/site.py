@@ -18,6 +18,8 @@ class Site:
     since     shown less the value at this earlier site: an update that no module returns
     in_place  edits overwrite the tensor, because the block holds it too, as its residual
     keys      for patterns: the space of the key axis
+    injector  for patterns whose keys begin with the visual tokens, injected: the module that returns their
+              rotated keys and their values, [batch, head, token, d_head]
     chunk     (index, count): one of equal parts of the last axis, as in a fused projection
     ungated   for a gated update: the site that holds it before its gate
     repeats   the model computes this again at each step of a generation, though it holds visual tokens
@@ -50,6 +52,7 @@ class Site:
         self.gather, self.since, self.in_place, self.keys = gather, since, in_place, keys
         self.writable, self.chunk, self.ungated = writable, chunk, ungated
         self.repeats, self.leading = repeats, leading
+        self.injector: str | None = None
 
     @property
     def is_pattern(self) -> bool:

@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from vlm_lens.cli import check, demo, dissect, fit, look, probe
+from vlm_lens.cli import check, compare, demo, dissect, fit, look, probe, train
 from vlm_lens.errors import VLMLensError
 
 app = typer.Typer(
@@ -23,6 +23,10 @@ app.command()(look.look)
 app.command()(fit.fit)
 app.command()(dissect.dissect)
 app.command()(check.check)
+app.command()(train.train)
+app.command()(train.small_study)
+app.command()(train.export_language_model)
+app.command()(compare.compare)
 
 
 def main(arguments: list[str] | None = None) -> None:

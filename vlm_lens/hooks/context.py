@@ -103,12 +103,20 @@ class Context:
     def key_roles(self) -> Int[Tensor, " key"]:
         """At a language model's pattern site, the role of each key."""
         if self._key_space() == "sequence":
-            return self.sample.roles[: len(self.key_patches)]
+            roles = torch.cat([torch.full((self.injected_keys,), IMAGE), self.sample.roles])
+            return roles[: len(self.key_patches)]
         return torch.full((len(self.key_patches),), IMAGE)
+
+    @property
+    def injected_keys(self) -> int:
+        """How many visual keys come before the sequence's own, as in LW-AT and the hybrid."""
+        return len(self.sample.patches["visual"]) if self.where and self.where.injector else 0
 
     @property
     def key_patches(self) -> Patches:
         patches = self.sample.patches[self._key_space()]
+        if self.injected_keys:
+            patches = Patches.join([self.sample.patches["visual"], patches])
         # The last generated token is never a key, since it never enters the model.
         ended = self._key_space() == "sequence" and self.scratch.get("ended")
         return patches[:-1] if ended else patches

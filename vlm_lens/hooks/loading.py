@@ -17,6 +17,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.registry import adapter_for
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
 from vlm_lens.hooks.remote.settings import LOCAL, Remote, as_remote
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
@@ -114,7 +115,7 @@ def _import_before_nnsight() -> None:
 
 def _weightless(name: str, config: Any, hub: dict[str, Any], attention: str | None) -> Any:
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(config, attn_implementation=attention)
+        model = AutoModelForImageTextToText.from_config(config, attn_implementation=attention, dtype=config.dtype)
     with suppress(OSError):  # it names the tokens that end a reply, but not every model has one
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
     return model.eval()
@@ -135,7 +136,7 @@ def call_settings(processor: Any, settings: dict[str, Any], built_with: bool = T
     parts = [getattr(processor, name, None) for name in ("image_processor", "video_processor")]
     known = {
         key for part in parts for key in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())
-    }
+    } | set(getattr(processor, "call_options", ()))
     for key in settings.keys() - known:
         if not (built_with and any(hasattr(owner, key) for owner in (processor, *parts))):
             nearest = difflib.get_close_matches(key, known, n=1)

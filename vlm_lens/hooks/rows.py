@@ -49,6 +49,8 @@ class Rows:
             taken = torch.cat(parts, 1).transpose(0, 1)
         if not site.is_pattern:
             return taken
+        if site.injector:
+            return taken[..., self._injected_keys(item, taken.shape[-1], step).to(taken.device)]
         columns, evicted = self._keys(site, item, taken.shape[-1], step)
         return torch.nn.functional.pad(taken, (evicted, 0)) if evicted else taken[..., columns]
 
@@ -58,8 +60,12 @@ class Rows:
         if not site.is_pattern:
             flat[rows] = new.to(flat)
             return flat.reshape(x.shape)
-        columns, evicted = self._keys(site, item, x.shape[-1], step)
-        flat[rows, :, columns] = new[..., evicted:].to(flat)
+        if site.injector:
+            own = self._injected_keys(item, x.shape[-1], step).to(x.device)
+            flat[rows] = flat[rows].index_copy(-1, own, new.to(flat))
+        else:
+            columns, evicted = self._keys(site, item, x.shape[-1], step)
+            flat[rows, :, columns] = new[..., evicted:].to(flat)
         return flat.unflatten(0, (x.shape[0], -1)).transpose(1, 2)
 
     def _rows(self, site: Site, x: Any, item: int, index: Tensor, step: int) -> Int[Tensor, " token"]:
@@ -70,6 +76,12 @@ class Rows:
         shape = x.shape
         total = shape[0] * shape[2] if site.is_pattern else shape[: -2 if site.heads else -1].numel()
         return index + row_starts(site, site.space, self.samples, total)[item]
+
+    def _injected_keys(self, item: int, count: int, step: int) -> Int[Tensor, " key"]:
+        """The sample's columns where injected keys, padded on the right, stand before the sequence's."""
+        sample = self.samples[item]
+        injected = torch.arange(len(sample.patches["visual"]))
+        return torch.cat([injected, torch.arange(count - len(sample) - step, count)])
 
     def _keys(self, site: Site, item: int, count: int, step: int) -> tuple[slice, int]:
         """The sample's columns among `count` keys, and how many of its first keys a sliding cache has dropped."""

@@ -48,12 +48,19 @@ class PCA(Probe):
     def reducer(self, model: HookedVLM) -> PCAReducer:
         sites = model.sites.select(self.sites)
         for site in sites:
-            if not any(fnmatchcase(site.name, f"blocks.*.hook_{end}") for end in ("visual", "resid_post")):
+            if not any(
+                fnmatchcase(site.name, f"blocks.*.hook_{end}") for end in ("visual", "injected", "resid_post")
+            ):
                 raise SiteError(
                     f"PCA sets visual tokens beside text, so it reads blocks.*.hook_visual, not {site.name}."
                 )
         layers = list(dict.fromkeys(site.layer for site in sites))
-        image = [model.sites[f"blocks.{layer}.hook_visual"].name for layer in layers]
+        streams = {
+            "hook_injected" if site.name.endswith("hook_injected") else "hook_visual" for site in sites
+        }
+        if len(streams) > 1:
+            raise SiteError("PCA reads one of the hybrid's visual streams at a time. Use a probe for each.")
+        image = [model.sites[f"blocks.{layer}.{min(streams)}"].name for layer in layers]
         return PCAReducer(image, [f"blocks.{layer}.hook_resid_post" for layer in layers], self.settings())
 
     def present(self, state: dict[str, Any], run: Run) -> Result:
@@ -67,7 +74,7 @@ class PCA(Probe):
             "principal_angle": (("site", "angle"), state["angles"].numpy()),
             "centroid_cosine": (("site",), state["centroid_cosine"].numpy()),
         }
-        sites = [name for name in run.sites if name.endswith("hook_visual")]
+        sites = [name for name in run.sites if name.endswith(("hook_visual", "hook_injected"))]
         axes = {"point": np.arange(padded.shape[2]), "component": [1, 2, 3], "angle": [1, 2, 3]}
         data = xr.Dataset(arrays, {"site": sites, "modality": ["image", "text"], **axes})
         notes = []

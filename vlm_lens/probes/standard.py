@@ -37,7 +37,9 @@ def standard_probes(model: HookedVLM, sites: Selector | None = None) -> dict[str
         probes["fourier"] = Fourier(placed)
     if len(placed) < len(names):
         warnings.warn("Fourier leaves out the sites whose tokens have no place in the photo.", stacklevel=2)
-    visual = in_layers("hook_visual")
+    visual = in_layers(
+        "hook_injected" if all(name.endswith("hook_injected") for name in names) else "hook_visual"
+    )
     if visual and model.sites[visual[0]].width == model.cfg.d_model:  # as text is, to share a basis with it
         probes["pca"] = PCA(visual, TEXT)
     if layers:

@@ -53,7 +53,15 @@ class Recomputed:
             angles = [part[seen["call"]["position_ids"]] for part in table]
         if angles is not None:
             parts.update({name: _rotate(parts[name], *angles) for name in "qk"})
+        if injected := seen.pop("injected", None):
+            parts.update(
+                {
+                    name: torch.cat([x.to(parts[name]), parts[name]], 2)
+                    for name, x in zip("kv", injected, strict=True)
+                }
+            )
         self.query, self.key, self.value = parts["q"], parts["k"], parts["v"]
+        self.injected = injected[0].shape[2] if injected else 0
 
     def verify(self, z: Float[Tensor, "batch query d"]) -> None:
         """The last query's weights must give what the model's own attention gave."""
@@ -76,7 +84,11 @@ class Recomputed:
         if "query" in sites:
             edited = walk.feed_step(sites["query"], query.transpose(1, 2), step)
         if "key" in sites:
-            key = walk.feed_step(sites["key"], self.key[:, :, start:end].transpose(1, 2), step)
+            key = walk.feed_step(
+                sites["key"],
+                self.key[:, :, self.injected + start : self.injected + end].transpose(1, 2),
+                step,
+            )
             if key is not None and key.requires_grad:
                 raise SiteError(f"A server can't give gradients at {sites['key'].name}. Read hook_k instead.")
         attention = self._attention(query if edited is None else edited.transpose(1, 2), start, end)
@@ -96,7 +108,7 @@ class Recomputed:
 
     def _attention(self, query: Tensor, start: int, end: int) -> Attention:
         recipe, mask = self.recipe, self.mask
-        keys = self.key.shape[2] if recipe.cross else end
+        keys = self.key.shape[2] if recipe.cross else self.injected + end
         if isinstance(mask, Tensor):
             mask = mask.to(query.device)[..., :keys]
             mask = mask[:, :, start:end] if mask.ndim == 4 and mask.shape[2] > 1 else mask

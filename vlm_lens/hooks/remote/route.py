@@ -43,6 +43,8 @@ def make_route(model: nn.Module, adapter: Adapter, sites: list[Site], written: s
             stop_at(site.module, site.side, order[site.name]).part = part
         if k.space == q.space and hasattr(model.get_submodule(path), adapter.inside.rotary_table):
             stop_at(f"{path}.{adapter.inside.rotary_table}", "output", order[v.name] + 0.5).part = "table"
+        if injector := next((site.injector for site in wanted if site.injector), None):
+            stop_at(injector, "output", order[z.name] - 0.5).part = "injected"
         stop_at(z.module, z.side, order[z.name]).recipe = _recipe(model, adapter, wanted, q, k)
     return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
 

@@ -98,7 +98,7 @@ class Walk:
         for site in stop.sites:
             x = self._feed(site, x)
         if stop.part:
-            self._seen[stop.part] = output if stop.part == "table" else x
+            self._seen[stop.part] = output if stop.part in ("table", "injected") else x
         if x is not old:
             module.output = (x, *output[1:]) if isinstance(output, tuple) else x
 

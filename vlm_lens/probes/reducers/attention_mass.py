@@ -85,7 +85,7 @@ def _own_segment(name: str, segment: Any, ctx: Context) -> Bool[Tensor, " key"]:
         mask, among = ((centre >= box[:2]) & (centre < box[2:])).all(-1), role_mask(roles, ["image"])
     else:
         mask, among = torch.zeros(len(roles), dtype=torch.bool), role_mask(roles, ["system", "text"])
-        ids = ctx.sample.ids[: len(roles)].tolist()
+        ids = ([-1] * ctx.injected_keys + ctx.sample.ids.tolist())[: len(roles)]
         for run in segment["spellings"]:
             for start in (i for i in among.nonzero()[:, 0].tolist() if ids[i : i + len(run)] == run):
                 mask[start : start + len(run)] = True

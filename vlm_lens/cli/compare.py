@@ -1,0 +1,28 @@
+"""`vlm-lens compare`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from vlm_lens.cli import options
+from vlm_lens.errors import InputError
+
+
+def compare(
+    runs: Annotated[list[Path], Argument(help="Folders that `probe`, `train` or `Results.save` wrote.")],
+    out: Annotated[Path, Option(help="The folder for index.html, comparison.csv and figures.")] = Path(
+        "comparison"
+    ),
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Set saved runs side by side: CKA, Fourier, PCA, attention mass, gates, accuracy and cost."""
+    from vlm_lens.paradigms import comparison
+
+    if (out / "index.html").exists() and not (out / comparison.TABLE).exists() and not overwrite:
+        raise InputError(f"{out} holds another command's page. Choose another folder, or pass --overwrite.")
+    compared = comparison.compare(runs)
+    compared.save(out)
+    print(compared, *(f"Note: {note}" for note in compared.notes), f"Wrote {out / 'index.html'}", sep="\n")

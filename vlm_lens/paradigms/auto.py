@@ -1,0 +1,15 @@
+"""Importing this module lets transformers' Auto classes load the reference models."""
+
+from __future__ import annotations
+
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from vlm_lens.paradigms.config import ReferenceConfig
+from vlm_lens.paradigms.model import ReferenceForConditionalGeneration
+from vlm_lens.paradigms.processor import ReferenceProcessor
+
+__all__ = ["ReferenceConfig", "ReferenceForConditionalGeneration", "ReferenceProcessor"]
+
+AutoConfig.register(ReferenceConfig.model_type, ReferenceConfig)
+AutoModelForImageTextToText.register(ReferenceConfig, ReferenceForConditionalGeneration)
+AutoProcessor.register(ReferenceConfig, ReferenceProcessor)

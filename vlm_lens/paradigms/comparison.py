@@ -1,0 +1,164 @@
+"""Saved runs side by side: one table of their main numbers, and figures that share their axes."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.paradigms import figures, runs
+from vlm_lens.paradigms.summaries import by_group, summarise
+from vlm_lens.results import store
+from vlm_lens.results.files import PathLike, atomic, to_json, write_csv, write_text
+from vlm_lens.results.result import Result
+from vlm_lens.viz.html import templates
+
+TABLE = "comparison.csv"
+
+
+@dataclass
+class SavedRun:
+    """`numbers` are scores and costs, by their column in the table."""
+
+    results: Mapping[str, Result]
+    numbers: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(repr=False)
+class Comparison:
+    runs: dict[str, SavedRun]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each run. What a run didn't measure is NaN."""
+        rows = [{**run.numbers, **summarise(run.results)} for run in self.runs.values()]
+        return pd.DataFrame(rows, index=pd.Index(list(self.runs), name="run"))
+
+    @property
+    def notes(self) -> list[str]:
+        """What would make the comparison unfair, then each result's own caveats."""
+        notes, seen = [], dict[tuple[str, str], set[str]]()
+        for run_name, run in self.runs.items():
+            for name, result in run.results.items():
+                settings = {k: v for k, v in result.meta.get("settings", {}).items() if k != "sites"}
+                facts = {"settings": settings, "edits": result.meta.get("edits")}
+                facts["photos, prompts or chat templates"] = result.meta.get("data_fingerprint")
+                for fact, value in facts.items():
+                    seen.setdefault((name, fact), set()).add(to_json(value))
+                notes += [f"{run_name}, {name}: {note}" for note in result.notes]
+        unfair: dict[str, list[str]] = {}
+        for (name, fact), values in seen.items():
+            if len(values) > 1:
+                unfair.setdefault(fact, []).append(name)
+        return [
+            f"The runs differ in their {fact} for {', '.join(names)}." for fact, names in unfair.items()
+        ] + notes
+
+    def figures(self) -> dict[str, Any]:
+        """Those of "scores", "cka", "fourier", "pca", "attention_mass" and "gates" that some run can fill."""
+        drawn = {"scores": figures.scores(self.table)}
+        for kind, draw in figures.BY_KIND.items():
+            found = [
+                figures.Entry(run_name, number, name, result)
+                for number, (run_name, run) in enumerate(self.runs.items())
+                for name, result in run.results.items()
+                if result.kind == kind
+            ]
+            found = [entry for entry in found if kind == "cka" or by_group(entry.result)[0][1].sizes["site"]]
+            drawn[kind] = draw(found) if found else None
+        return {name: figure for name, figure in drawn.items() if figure is not None}
+
+    def save(self, folder: PathLike) -> None:
+        """index.html, which stands alone, with comparison.csv and a PNG of each figure."""
+        folder, sections = Path(folder), []
+        write_csv(folder / TABLE, self.table.reset_index())
+        for name, figure in self.figures().items():
+            with atomic(folder / f"{name}.png") as scratch:
+                scratch.write_bytes(png := figure._repr_png_())
+            sections.append((*figures.CAPTIONS[name], base64.b64encode(png).decode()))
+        parts = {"table": self._shown().to_html(border=0), "notes": self.notes, "sections": sections}
+        write_text(folder / "index.html", templates().get_template("comparison.html").render(parts))
+
+    def _shown(self) -> pd.DataFrame:
+        return self.table.T.map(lambda value: "" if pd.isna(value) else f"{value:.3g}")
+
+    def _repr_html_(self) -> str:
+        pictures = "".join(f'<img src="{figure.data_uri()}">' for figure in self.figures().values())
+        return f"{self._shown().to_html()}{pictures}"
+
+    def __repr__(self) -> str:
+        return str(self._shown().to_string())
+
+
+def compare(saved: Iterable[PathLike] | Mapping[str, Any]) -> Comparison:
+    """Runs by their folders, or {name: folder or `Results`}.
+
+    A folder may hold probe results, a training run (for its cost), scores.json, and at any depth the results
+    files of lmms-eval and lm-eval.
+    """
+    if not isinstance(saved, Mapping):
+        paths = [Path(path) for path in ([saved] if isinstance(saved, str | os.PathLike) else saved)]
+        saved = dict(zip(_names(paths), paths, strict=True))
+    if not saved:
+        raise InputError("Give at least one run to compare.")
+    return Comparison({str(name): _read(run) for name, run in saved.items()})
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest endings that tell the paths apart."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100  (a link keeps its own name)
+    if len(set(parts)) < len(parts):
+        raise InputError("The same run is given twice.")
+    depth = 1
+    while len({part[-depth:] for part in parts}) < len(parts):
+        depth += 1
+    return ["/".join(part[-depth:]) for part in parts]
+
+
+def _read(source: Any) -> SavedRun:
+    if isinstance(source, Result | Mapping):
+        return SavedRun({source.name or source.kind: source} if isinstance(source, Result) else source)
+    path = Path(source).expanduser()
+    run = SavedRun(store.load(path)[0] if path.is_file() or (path / store.FILE).exists() else {})
+    if (path / runs.SCORES).exists():
+        scores = runs.read_json(path / runs.SCORES, "scores", ["accuracy"])
+        for kind in ("accuracy", "control"):
+            run.numbers |= _numbers(scores.get(kind, {}), f"{kind}: ", path / runs.SCORES)
+    for file in sorted(path.rglob("*results*.json")):  # their names hold the time, so a later score wins
+        run.numbers |= _harness_scores(file)
+    if (path / runs.RUN).exists():
+        cost = runs.read_json(path / runs.RUN, "training run").get("cost", {})
+        run.numbers |= _numbers(cost, "cost: ", path / runs.RUN)
+    if not run.results and not run.numbers:
+        raise InputError(
+            f"{path} holds no results. Write some with `vlm-lens probe MODEL DATA --out {path}`."
+        )
+    return run
+
+
+def _numbers(fields: Any, prefix: str, path: Path) -> dict[str, float]:
+    if not isinstance(fields, dict) or not all(type(value) in (int, float) for value in fields.values()):
+        raise FileFormatError(f"In {path}, {prefix}must give a number for each name, not {fields!r:.60}.")
+    return {prefix + name: value for name, value in fields.items()}
+
+
+def _harness_scores(path: Path) -> dict[str, float]:
+    """Both harnesses write {"results": {task: {"metric,filter": number}}}."""
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} is damaged ({error}). Restore or remove it.") from None
+    tasks = fields.get("results") if isinstance(fields, dict) else None
+    return {
+        f"accuracy: {task} {metric.removesuffix(',none')}": value
+        for task, metrics in (tasks.items() if isinstance(tasks, dict) else ())
+        for metric, value in (metrics.items() if isinstance(metrics, dict) else ())
+        if "," in metric and "stderr" not in metric and type(value) in (int, float)
+    }

@@ -1,0 +1,102 @@
+"""What a reference model is made of, and how its visual tokens enter."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, ClassVar
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from vlm_lens.errors import InputError, UnsupportedModelError
+
+PARADIGMS = ("in-ct", "lw-gc", "lw-at", "hybrid")
+ENCODERS = ("siglip_vision_model", "clip_vision_model")
+LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+
+# Saved beside the weights, so that trust_remote_code=True finds the installed classes in any program.
+LOADER = "load_vlm_lens"
+LOADER_TEXT = """from vlm_lens.paradigms.auto import (
+    ReferenceConfig,
+    ReferenceForConditionalGeneration,
+    ReferenceProcessor,
+)
+"""
+
+
+class Installed:
+    """Stops transformers from saving a copy of one source file, which couldn't run without the others."""
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = None) -> None:
+        pass
+
+
+class ReferenceConfig(Installed, PreTrainedConfig):  # type: ignore[misc]
+    """`paradigm` is one of `PARADIGMS`. In LW-GC a gated block stands before layers 0, `every`, 2 * `every`..."""
+
+    model_type = "vlm_lens_reference"
+    sub_configs: ClassVar = {"vision_config": AutoConfig, "text_config": AutoConfig}
+    has_no_defaults_at_init = True
+
+    def __init__(
+        self,
+        vision_config: Any,
+        text_config: Any,
+        image_token_id: int,
+        paradigm: str = "in-ct",
+        every: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        self.vision_config, self.text_config = _config(vision_config), _config(text_config)
+        self.image_token_id, self.paradigm, self.every = image_token_id, paradigm, every
+        self.tie_word_embeddings = self.text_config.tie_word_embeddings
+        self.auto_map = {
+            "AutoConfig": f"{LOADER}.ReferenceConfig",
+            "AutoModelForImageTextToText": f"{LOADER}.ReferenceForConditionalGeneration",
+            "AutoProcessor": f"{LOADER}.ReferenceProcessor",
+        }
+        super().__init__(**kwargs)
+        self._check()
+
+    @property
+    def in_context(self) -> bool:
+        return self.paradigm in ("in-ct", "hybrid")
+
+    @property
+    def injected_layers(self) -> range:
+        return range(0, 0 if self.paradigm == "in-ct" else self.text_config.num_hidden_layers, self.every)
+
+    @property
+    def has_cls(self) -> bool:
+        return bool(self.vision_config.model_type == "clip_vision_model")
+
+    @property
+    def tokens_per_tile(self) -> int:
+        return int(self.vision_config.image_size // self.vision_config.patch_size) ** 2
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        (Path(save_directory) / f"{LOADER}.py").write_text(LOADER_TEXT)
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+    def _check(self) -> None:
+        if self.paradigm not in PARADIGMS:
+            raise InputError(f"Unknown paradigm {self.paradigm!r}. Choose among {', '.join(PARADIGMS)}.")
+        if self.every < 1 or (self.every > 1 and self.paradigm != "lw-gc"):
+            raise InputError(f"every={self.every} can't be used: it is 1, or for lw-gc any larger number.")
+        for part, known in ((self.vision_config, ENCODERS), (self.text_config, LANGUAGE_MODELS)):
+            if part.model_type not in known:
+                raise UnsupportedModelError(
+                    f"A reference model can't be built on {part.model_type!r}. Use one of {', '.join(known)}."
+                )
+        kinds = getattr(self.text_config, "layer_types", None) or ["sliding_attention"]
+        slides = getattr(self.text_config, "sliding_window", None) and "sliding_attention" in kinds
+        if slides and self.paradigm != "in-ct":
+            raise UnsupportedModelError(
+                "Layer-wise injection needs a language model without sliding windows."
+            )
+
+
+def _config(given: Any) -> Any:
+    return AutoConfig.for_model(**given) if isinstance(given, dict) else given

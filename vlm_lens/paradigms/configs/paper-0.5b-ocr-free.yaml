@@ -1,0 +1,25 @@
+# "The Hidden Evolution of Disguised Visual Context", Table 7: 0.5B without the text-heavy sources.
+encoder: google/siglip2-so400m-patch14-384
+language_model: Qwen/Qwen2.5-0.5B-Instruct
+out: runs/paper-0.5b-ocr-free/{variant}
+stages:
+  - name: align
+    data: data/LLaVA-Pretrain/blip_laion_cc_sbu_558k.json
+    images: data/LLaVA-Pretrain/images
+    batch_size: 256
+    device_batch_size: 16
+    learning_rates: {connector: 1e-3}
+  - name: tune
+    data: data/LLaVA-NeXT/conversations.json
+    images: data/LLaVA-NeXT/images
+    # The paper's six. Each must match a source in your copy of the data, which may spell them otherwise.
+    exclude_sources: ["*ocr*vqa*", "*docvqa*", "*ai2d*", "*chartqa*", "*dvqa*", "*synthdog*"]
+    batch_size: 256
+    device_batch_size: 8
+    learning_rates: {encoder: 2e-6, connector: 1e-5, language_model: 1e-5}
+trainer:
+  bf16: true
+  deepspeed: zero2
+  gradient_checkpointing: true
+  dataloader_num_workers: 4
+  save_steps: 500

@@ -1,0 +1,229 @@
+"""Trains a reference model in stages, on transformers' Trainer.
+
+A run's folder holds run.json, a folder of checkpoints for each stage, and the finished model in model/.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from vlm_lens.errors import InputError, NonFiniteError
+from vlm_lens.paradigms import runs
+from vlm_lens.paradigms.auto import ReferenceForConditionalGeneration
+from vlm_lens.paradigms.building import build, load_processor, parse_variant
+from vlm_lens.paradigms.cost import cost
+from vlm_lens.paradigms.recipe import SHIPPED, Recipe, Stage, read_recipe
+from vlm_lens.paradigms.records import Examples, read_records, refuse
+from vlm_lens.results.files import PathLike, versions
+
+SAVED = "saved"  # marks a checkpoint that was written to its end
+# Trainer settings that may differ when a run is taken up again, since they don't touch the weights.
+INCIDENTAL = ("save_", "logging_", "dataloader_", "disable_tqdm", "report_to")
+
+
+def train(
+    config: PathLike | Mapping[str, Any], changes: Iterable[str] = (), *, callbacks: Iterable[Any] = ()
+) -> Path:
+    """Runs a config's stages, or what is left of them, and returns the finished model's folder.
+
+    changes    settings to replace, such as "variant=lw-at" or "stages.0.steps=10"
+    callbacks  transformers' `TrainerCallback`s
+    """
+    recipe, callbacks = read_recipe(config, changes), list(callbacks)
+    parse_variant(recipe.variant)
+    arguments = [_arguments(recipe, stage) for stage in recipe.stages]
+    records = [read_records(stage.data, stage.images, stage.exclude_sources) for stage in recipe.stages]
+    run = _start(recipe, arguments[0].world_size)
+    folders = [recipe.out / stage.name / "model" for stage in recipe.stages[:-1]] + [recipe.out / "model"]
+    left = range(len(run["stages"]), len(recipe.stages))
+    data: dict[int, Examples] = {}
+    for i in left:
+        alike = (
+            j
+            for j in data
+            if (records[j], recipe.stages[j].max_tiles) == (records[i], recipe.stages[i].max_tiles)
+        )
+        data[i] = (
+            data[j]
+            if (j := next(alike, None)) is not None
+            else _examples(recipe, i, records[i], arguments[i])
+        )
+    for i in left:
+        stage, args = recipe.stages[i], arguments[i]
+        if i:
+            model = ReferenceForConditionalGeneration.from_pretrained(folders[i - 1], dtype=torch.float32)
+        else:
+            parts = (recipe.variant, recipe.encoder, recipe.language_model)
+            model, _ = build(*parts, feature_layer=recipe.feature_layer, seed=recipe.seed)
+        _record(recipe, run, args)
+        trainer = StageTrainer(model, args, stage, data[i], callbacks)
+        trainer.train(resume_from_checkpoint=_last_checkpoint(Path(args.output_dir)))
+        trainer.save_model(str(folders[i]))
+        log = [
+            {key: entry[key] for key in ("step", "loss")}
+            for entry in trainer.state.log_history
+            if "loss" in entry
+        ]
+        run["cost"] = cost(model, data[i].collate([data[i][0]]))
+        run["stages"].append({"name": stage.name, "records": len(data[i]), "log": log})
+        _record(recipe, run, args)
+        if args.should_save:
+            (folders[i] / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing reads
+            for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
+                shutil.rmtree(checkpoint)
+        del model, trainer
+    return folders[-1]
+
+
+def part_of(name: str) -> str:
+    """Which learning rate a weight takes."""
+    if "vision_tower." in name:
+        return "encoder"
+    return "language_model" if "language_model." in name or "lm_head." in name else "connector"
+
+
+class StageTrainer(Trainer):  # type: ignore[misc]
+    """Freezes the parts that have no learning rate, and gives the others their own."""
+
+    def __init__(self, model: Any, args: Any, stage: Stage, examples: Examples, callbacks: list[Any]) -> None:
+        self.rates = stage.learning_rates.model_dump()
+        for name, weight in model.named_parameters():
+            weight.requires_grad_(self.rates[part_of(name)] > 0)
+        options = {"processing_class": examples.processor, "callbacks": [Watch(), *callbacks]}
+        super().__init__(model, args, data_collator=examples.collate, train_dataset=examples, **options)
+        self.remove_callback(PrinterCallback)
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None:  # type: ignore[has-type]
+            model = self.model if model is None else model
+            decayed, groups = set(self.get_decay_parameter_names(model)), dict[tuple[str, bool], list[Any]]()
+            for name, weight in model.named_parameters():
+                if weight.requires_grad:
+                    groups.setdefault((part_of(name), name in decayed), []).append(weight)
+            kind, settings = self.get_optimizer_cls_and_kwargs(self.args, model)
+            listed = [
+                {"params": weights, "lr": self.rates[part], "weight_decay": self.args.weight_decay * decays}
+                for (part, decays), weights in groups.items()
+            ]
+            self.optimizer = kind(listed, **settings)
+        return self.optimizer
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return 0  # the Trainer's estimate walks every weight at every step, and ignores injected tokens
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
+            (Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}" / SAVED).touch()
+
+
+class Watch(TrainerCallback):  # type: ignore[misc]
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if not torch.tensor(float(logs.get("loss", 0))).isfinite():
+            raise NonFiniteError(
+                f"The loss is {logs['loss']} at step {state.global_step}. Lower the learning rates."
+            )
+
+
+def _arguments(recipe: Recipe, stage: Stage) -> Any:
+    fixed = {
+        "output_dir": str(recipe.out / stage.name),
+        "learning_rate": max(stage.learning_rates.model_dump().values()),
+        "num_train_epochs": stage.epochs,
+        "max_steps": stage.steps or -1,
+        "warmup_steps": stage.warmup,
+        "seed": recipe.seed,
+        "data_seed": recipe.seed,
+        "remove_unused_columns": False,
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": 1,
+    }
+    if clash := fixed.keys() & recipe.trainer.keys():
+        raise InputError(f"trainer.{min(clash)} follows from the stages and the seed. Set it there.")
+    settings = {
+        "lr_scheduler_type": "cosine",
+        "report_to": "none",
+        "logging_steps": 10,
+        "logging_nan_inf_filter": False,
+        "save_total_limit": 2,
+        "ddp_find_unused_parameters": False,
+        "use_cpu": not torch.accelerator.is_available(),
+        **recipe.trainer,
+    }
+    if settings.get("deepspeed") == "zero2":
+        settings["deepspeed"] = str(SHIPPED / "zero2.json")
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    each = min(stage.device_batch_size or stage.batch_size, max(stage.batch_size // processes, 1))
+    if stage.batch_size % (each * processes):
+        raise InputError(
+            f"A batch of {stage.batch_size} can't be made of {each} sample(s) on each of {processes} process(es). "
+            f"Change batch_size or device_batch_size in the stage {stage.name!r}."
+        )
+    fixed.update(
+        per_device_train_batch_size=each, gradient_accumulation_steps=stage.batch_size // (each * processes)
+    )
+    try:
+        args = TrainingArguments(**settings, **fixed)
+    except (TypeError, ValueError, ImportError) as error:
+        raise InputError(f"The config's trainer settings can't be used: {error}") from None
+    if args.n_gpu > 1 or args.world_size != processes:  # either would change the batch size in silence
+        raise InputError(
+            "Start one process for each device, with torchrun, or set CUDA_VISIBLE_DEVICES to one."
+        )
+    return args
+
+
+def _examples(recipe: Recipe, index: int, records: list[Any], args: Any) -> Examples:
+    """Checked in full, each process taking a share."""
+    stage = recipe.stages[index]
+    processor = load_processor(recipe.variant, recipe.encoder, recipe.language_model, stage.max_tiles)
+    examples = Examples(records, processor, recipe.max_length, recipe.in_memory)
+    refuse(stage.data, gather_object(examples.problems(slice(args.process_index, None, args.world_size))))
+    return examples
+
+
+def _start(recipe: Recipe, processes: int) -> dict[str, Any]:
+    """What has been done so far. A folder is taken up again only for the very same run."""
+    settings = json.loads(recipe.model_dump_json(exclude={"out", "in_memory"}))
+    settings["trainer"] = {k: v for k, v in settings["trainer"].items() if not k.startswith(INCIDENTAL)}
+    settings |= {"processes": processes, "data": [_digest(stage.data) for stage in recipe.stages]}
+    if not (recipe.out / runs.RUN).exists():
+        if any((recipe.out / name).exists() for name in ("model", *(stage.name for stage in recipe.stages))):
+            raise InputError(
+                f"{recipe.out} holds a model that this config didn't train. Choose another `out`."
+            )
+        return {"settings": settings, "versions": versions(), "stages": []}
+    run = runs.read_json(recipe.out / runs.RUN, "training run", ("settings", "stages"))
+    if changed := [key for key in settings if settings[key] != run["settings"].get(key)]:
+        raise InputError(
+            f"{recipe.out} holds a run that differs in {', '.join(changed)}. Restore that, or choose another `out`."
+        )
+    return run
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _record(recipe: Recipe, run: dict[str, Any], args: Any) -> None:
+    gather_object([None])  # waits for every process, before and after
+    if args.should_save:
+        runs.write_json(recipe.out / runs.RUN, "training run", run)
+    gather_object([None])
+
+
+def _last_checkpoint(folder: Path) -> str | None:
+    whole = [mark.parent for mark in folder.glob(f"checkpoint-*/{SAVED}")]
+    return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None
