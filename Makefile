@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-remote lint
 
 install: $(INSTALLED)
 
@@ -19,6 +19,11 @@ demo: $(INSTALLED)
 # The models are tiny, so two processes of one thread beat one of two.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -m 'not remote'
+
+# The server has no network, so the real model is fetched first.
+test-remote: $(INSTALLED)
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolVLM-256M-Instruct --exclude 'onnx/*' >/dev/null
+	OMP_NUM_THREADS=1 $(BIN)/python tests/ndif/serve.py $(BIN)/python -m pytest -q tests/test_remote_server.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

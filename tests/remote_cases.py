@@ -1,6 +1,7 @@
 """Probes and edits for the remote tests. As a user's own module, this one travels to the server."""
 
 import numpy as np
+import pandas as pd
 import torch
 
 import vlm_lens as vl
@@ -50,3 +51,24 @@ def assert_same(expected, actual, tolerance=1e-4):
                 np.testing.assert_allclose(y, x, rtol=tolerance, atol=tolerance, err_msg=f"{name}: {field}")
             else:
                 np.testing.assert_array_equal(y.astype(str), x.astype(str), err_msg=f"{name}: {field}")
+
+
+def saved_tiny(folder, **config):
+    """Tiny Gemma 3 as a checkpoint that a server can load."""
+    model, processor = vl.testing.tiny("gemma3")
+    model.config.update(config)
+    model.save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return str(folder)
+
+
+def every_row(study):
+    """Detectors, controls and their upsampled twins as one table."""
+    tables = [study.detectors, study.controls, study.upsampled]
+    return pd.concat(tables, ignore_index=True).fillna({"control": "none", "upsample": 1, "transport": ""})
+
+
+def assert_same_detectors(expected, actual):
+    a, b = (every_row(vl.load_study(folder)) for folder in (expected, actual))
+    assert a["fit_iou"].notna().any()
+    pd.testing.assert_frame_equal(a, b, rtol=1e-4, atol=1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,7 +42,12 @@ def dissect(
     plain: Annotated[
         bool, Option("--plain", help="The source's protocol: plain estimators, logits.")
     ] = False,
-    controls: Annotated[str, Option(help="Which transports get controls: main, all or none.")] = "main",
+    preset: Annotated[
+        str | None, Option(help="gemma3-27b: its sites, transports, numbers of photos and job size.")
+    ] = None,
+    controls: Annotated[
+        str | None, Option(help="Which transports get controls: main (the default), all or none.")
+    ] = None,
     upsample: Annotated[int, _count("Also report scores interpolated to this many times the grid.")] = 1,
     runners_up: Annotated[int, _count("Words to list after each winner.", 0)] = 3,
     min_photos: Annotated[int, _count("Means take the concepts in this many photos of each split.")] = 5,
@@ -58,18 +64,41 @@ def dissect(
     device: options.Device = None,
     untiled: options.Untiled = True,
     overwrite: options.Overwrite = False,
+    remote: options.Remote = False,
+    remote_set: options.RemoteSettings = None,
+    dry_run: options.DryRun = False,
 ) -> None:
     """The concept study: which word finds each labelled concept, site by site. Run it again to resume."""
-    from vlm_lens.concepts import run
+    from vlm_lens.concepts import presets, run
     from vlm_lens.concepts.processes import Processes
     from vlm_lens.concepts.settings import Settings
 
-    settings: dict[str, Any] = {"controls": controls, "upsample": upsample, "runners_up": runners_up}
+    chosen = presets.preset(preset) if preset else None
+    if chosen:  # flags win over it
+        sites, controls = sites or chosen.options["sites"], controls or chosen.options["controls"]
+        transports = transports or (None if plain else chosen.options["transports"])
+        fit_photos, heldout_photos = fit_photos or chosen.fit_photos, heldout_photos or chosen.heldout_photos
+    where = options.remote_settings(remote or dry_run, remote_set, chosen and chosen.remote)
+    settings: dict[str, Any] = {
+        "controls": controls or "main",
+        "upsample": upsample,
+        "runners_up": runners_up,
+    }
     settings |= {"min_photos": min_photos, "drop_void": drop_void, "drop_unseen": drop_unseen}
     settings |= {"sweeps": sweeps, "draws": draws, "seed": seed, "prompt": prompt}
     Settings(**settings)  # a wrong setting or path shouldn't wait for the model
     processes = Processes()
     sizes = [min(filter(None, (size, limit)), default=None) for size in (fit_photos, heldout_photos)]
+    settings |= {"sites": options.site_list(sites), "transports": options.site_list(transports)}
+    settings |= {"plain": plain, "untiled": untiled}
+    if dry_run:
+        from vlm_lens.dry_run import dissect as estimate
+
+        planned: Any = chosen and replace(chosen, fit_photos=sizes[0] or 0, heldout_photos=sizes[1] or 0)
+        if not chosen or ((coco or instances or masks) and not download):
+            planned = _read(coco, instances, annotations, masks, names, download).subset(*sizes, seed=seed)
+        print(estimate(options.load_model(model, dtype, device, False, remote=where), planned, **settings))
+        return
     if download and coco and processes.is_main:
         from vlm_lens.data.download import download_coco
 
@@ -80,13 +109,9 @@ def dissect(
     if device is None and processes.device is not None:
         device = str(processes.device).replace("cpu:0", "cpu")
     study = run.dissect(
-        options.load_model(model, dtype, device, untiled=False),
+        options.load_model(model, dtype, device, untiled=False, remote=where),
         data,
         out,
-        sites=options.site_list(sites),
-        transports=options.site_list(transports),
-        plain=plain,
-        untiled=untiled,
         store=store,
         memory=int(memory * 2**30),
         batch_size=batch_size,

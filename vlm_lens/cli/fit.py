@@ -33,6 +33,9 @@ def fit(
     device: options.Device = None,
     untiled: options.Untiled = True,
     overwrite: options.Overwrite = False,
+    remote: options.Remote = False,
+    remote_set: options.RemoteSettings = None,
+    dry_run: options.DryRun = False,
 ) -> None:
     """Fit a transport, with which the lens reads patches as words. It needs no labels."""
     from vlm_lens.data.samples import as_samples
@@ -46,8 +49,19 @@ def fit(
         require_known(method)
     if out.is_dir() or (out.exists() and not overwrite):
         raise InputError(f"{out} exists. Name another file, or pass --overwrite to replace a file.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    hooked = options.load_model(model, dtype, device, untiled)
+    where = options.remote_settings(remote or dry_run, remote_set)
+    if not dry_run:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    hooked = options.load_model(model, dtype, device, untiled, remote=where)
+    if dry_run:
+        from vlm_lens.dry_run import fit_transport as estimate
+
+        print(
+            estimate(
+                hooked, data, method, options.site_list(sites), prompt=prompt, sweeps=sweeps, limit=limit
+            )
+        )
+        return
     transport = fit_transport(
         hooked,
         data,

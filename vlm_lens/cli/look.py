@@ -28,6 +28,8 @@ def look(
     dtype: options.Dtype = None,
     device: options.Device = None,
     untiled: options.Untiled = True,
+    remote: options.Remote = False,
+    remote_set: options.RemoteSettings = None,
 ) -> None:
     """The words that each patch of a photo reads as, site by site, on one offline page."""
     import vlm_lens as vl
@@ -41,7 +43,9 @@ def look(
         load_photo(path)
     published = transport is not None and transport.suffix in (".pt", ".pth")
     chosen = vl.load_transport(transport) if transport and not published else None
-    hooked = options.load_model(model, dtype, device, untiled)
+    hooked = options.load_model(
+        model, dtype, device, untiled, remote=options.remote_settings(remote, remote_set)
+    )
     if published:
         chosen = vl.load_jacobian_lens(transport, hooked)
     sample = vl.Sample(photo, id=" + ".join(path.name for path in photo))

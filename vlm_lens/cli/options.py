@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from vlm_lens.errors import InputError
+
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
@@ -23,6 +25,23 @@ Untiled = Annotated[
     bool, Option("--untiled/--tiled", help="One view of each photo, or the processor's tiles.")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace another run's output.")]
+Remote = Annotated[bool, Option("--remote", help="Run on NDIF, at NDIF_HOST if that is set.")]
+RemoteSettings = Annotated[
+    list[str] | None,
+    Option(
+        "--remote-set", metavar="NAME=VALUE", help="A field of vl.Remote, such as job_bytes=4e8. Repeat it."
+    ),
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Print what --remote would send and need, and stop.")]
+
+
+def remote_settings(wanted: bool, changes: list[str] | None, defaults: Any = None) -> Any:
+    """What to pass as `remote=`."""
+    from vlm_lens.hooks.remote.settings import Remote
+
+    if changes and not wanted:
+        raise InputError("--remote-set goes with --remote or --dry-run. Give one of those too.")
+    return wanted and (defaults or Remote()).changed(changes or [])
 
 
 def load_model(name: str, dtype: str | None, device: str | None, untiled: bool, **options: Any) -> HookedVLM:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -27,6 +27,9 @@ def probe(
     device: options.Device = None,
     untiled: options.Untiled = False,
     overwrite: options.Overwrite = False,
+    remote: options.Remote = False,
+    remote_set: options.RemoteSettings = None,
+    dry_run: options.DryRun = False,
 ) -> None:
     """CKA, Fourier, PCA and attention mass, in one pass over the photos."""
     from vlm_lens.data.samples import as_samples
@@ -36,17 +39,19 @@ def probe(
     as_samples(data)  # a wrong path shouldn't wait for the model
     if (out / FILE).exists() and not overwrite:
         raise InputError(f"{out} holds another run's results. Choose another folder, or pass --overwrite.")
-    out.mkdir(parents=True, exist_ok=True)
-    hooked = options.load_model(model, dtype, device, untiled)
-    results = hooked.probe(
-        data,
-        standard_probes(hooked, options.site_list(sites)),
-        prompt,
-        generate={"max_new_tokens": max_new_tokens, "min_new_tokens": 2},
-        groupby=groupby,
-        limit=limit,
-        batch_size=batch_size,
-    )
+    where = options.remote_settings(remote or dry_run, remote_set)
+    if not dry_run:
+        out.mkdir(parents=True, exist_ok=True)
+    hooked = options.load_model(model, dtype, device, untiled, remote=where)
+    probes = standard_probes(hooked, options.site_list(sites))
+    settings: dict[str, Any] = {"groupby": groupby, "limit": limit, "batch_size": batch_size}
+    settings["generate"] = {"max_new_tokens": max_new_tokens, "min_new_tokens": 2}
+    if dry_run:
+        from vlm_lens.dry_run import probe as estimate
+
+        print(estimate(hooked, data, probes, prompt, **settings))
+        return
+    results = hooked.probe(data, probes, prompt, **settings)
     results.save(out, overwrite=overwrite)
     results.write_html(out / "index.html")
     print(f"Wrote {out / 'index.html'}")

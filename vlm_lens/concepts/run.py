@@ -17,6 +17,7 @@ from vlm_lens.concepts.processes import Processes
 from vlm_lens.concepts.report import make_study
 from vlm_lens.concepts.settings import (
     DEFAULT_TRANSPORTS,
+    FORWARD_TRANSPORTS,
     PLAIN_TRANSPORTS,
     Arm,
     Settings,
@@ -25,9 +26,10 @@ from vlm_lens.concepts.settings import (
 )
 from vlm_lens.concepts.store import Store, digest, map_hash
 from vlm_lens.concepts.study import Study, load_study
+from vlm_lens.concepts.supervised import PENALTY
 from vlm_lens.concepts.views import processing, view_key, view_note
 from vlm_lens.data.labelled import LabelledData
-from vlm_lens.errors import InputError, TransportError
+from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
 from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.results.files import PathLike, versions
@@ -74,7 +76,7 @@ def dissect(
     min_photos   a concept counts in means if it is in this many photos of each split (5)
     draws        of the bootstrap (1000); also prompt, drop_void, drop_unseen, sweeps and seed
     """
-    chosen = _settings(settings, plain, transports)
+    chosen = checked_settings(settings, plain, transports)
     if not isinstance(data, LabelledData):
         raise InputError(
             f"Expected labelled data, such as vl.data.coco_panoptic(DIR), not {type(data).__name__}."
@@ -82,8 +84,21 @@ def dissect(
     if batch_size < 1 or memory < 1:
         raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
     out, adapter = Path(out).expanduser(), model.adapter
+    if "visual" in adapter.placeless:
+        raise UnsupportedModelError(
+            "This model's visual tokens have no place in the photo, so they can't be scored against masks. "
+            "Study a model whose tokens lie on a grid."
+        )
     names = patch_sites(model, choose_sites(model.sites, sites))
-    sources = _sources(model, names, transports, plain)
+    # Asking a server for this also tells its dtype, which is part of what the store is keyed by.
+    if model.remote and model.runner.sandboxed and transports is None and not plain:
+        warnings.warn(
+            "This server's sandbox has no gradients, so no transport uses a Jacobian.", stacklevel=2
+        )
+        transports = [
+            method for method in FORWARD_TRANSPORTS if any(applies(model, method, s) for s in names)
+        ]
+    sources = transport_sources(model, names, transports, plain)
     data = _checked(data, sources)
     with processing(model, {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}):
         root = out / "store" if store is None else Path(store).expanduser()
@@ -92,8 +107,12 @@ def dissect(
         return _run(job, sources, out, overwrite)
 
 
-def make_backend(job: Job) -> Backend:
-    return LocalBackend(job)
+def make_backend(job: Job, sources: Mapping[str, str | Transport]) -> Backend:
+    if job.model.remote is None:
+        return LocalBackend(job)
+    from vlm_lens.concepts.remote import RemoteBackend
+
+    return RemoteBackend(job, sources)
 
 
 def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite: bool) -> Study:
@@ -104,7 +123,7 @@ def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite:
         folder.claim(out, run)
     job.say(f"{job.data}\n{view_note(job.model)}" + (f"\nResuming the run in {out}." if resumed else ""))
 
-    backend = make_backend(job)
+    backend = make_backend(job, sources)
     fitted = backend.transports([source for source in sources.values() if isinstance(source, str)])
     transports = {
         name: fitted[source] if isinstance(source, str) else source for name, source in sources.items()
@@ -131,7 +150,7 @@ def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite:
     return study
 
 
-def _settings(settings: dict[str, Any], plain: bool, transports: Any) -> Settings:
+def checked_settings(settings: dict[str, Any], plain: bool, transports: Any) -> Settings:
     known = [field.name for field in fields(Settings)]
     if unknown := settings.keys() - known:
         raise InputError(f"dissect has no setting {min(unknown)!r}. It has {', '.join(known)}.")
@@ -143,7 +162,9 @@ def _settings(settings: dict[str, Any], plain: bool, transports: Any) -> Setting
     return chosen
 
 
-def _sources(model: HookedVLM, sites: list[str], given: Any, plain: bool) -> dict[str, str | Transport]:
+def transport_sources(
+    model: HookedVLM, sites: list[str], given: Any, plain: bool
+) -> dict[str, str | Transport]:
     """By name, each method to fit or transport to use."""
     if given is None:
         methods = PLAIN_TRANSPORTS if plain else DEFAULT_TRANSPORTS
@@ -214,6 +235,6 @@ def _keys(job: Job, arms: Sequence[Arm], transports: Mapping[str, Transport], se
     shared = (job.data.fingerprint(), search, settings.runners_up, settings.drop_void, settings.drop_unseen)
     maps = {(site, name): map_hash(one, site) for name, one in transports.items() for site in one.sites}
     return {
-        arm: digest(shared, settings.seed, arm.site, maps.get(arm[:2]), arm.control, arm.upsample)
+        arm: digest(shared, settings.seed, arm.site, maps.get(arm[:2], PENALTY), arm.control, arm.upsample)
         for arm in arms
     }

@@ -16,6 +16,7 @@ LANGUAGE_DEPTHS = (2 / 15, 4 / 15, 8 / 15, 12 / 15, 14 / 15)
 # The first that applies to a model is the study's main transport.
 PLAIN_TRANSPORTS = ("jacobian", "ridge", "identity")
 DEFAULT_TRANSPORTS = ("blend", *PLAIN_TRANSPORTS)
+FORWARD_TRANSPORTS = ("blend_forward", "ridge", "identity")  # the default where there are no gradients
 BAR = 0.04  # the held-out IoU at which a detector counts
 
 NO_CONTROL, OWN_NAME, SHUFFLED, RANDOM = "none", "own name", "shuffled", "random vocabulary"

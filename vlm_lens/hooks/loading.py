@@ -17,8 +17,8 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.registry import adapter_for
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.hooks.model import HookedVLM
-from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
 from vlm_lens.hooks.remote.settings import LOCAL, Remote, as_remote
+from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
 
@@ -115,7 +115,9 @@ def _import_before_nnsight() -> None:
 
 def _weightless(name: str, config: Any, hub: dict[str, Any], attention: str | None) -> Any:
     with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(config, attn_implementation=attention, dtype=config.dtype)
+        model = AutoModelForImageTextToText.from_config(
+            config, attn_implementation=attention, dtype=config.dtype
+        )
     with suppress(OSError):  # it names the tokens that end a reply, but not every model has one
         model.generation_config = GenerationConfig.from_pretrained(name, **hub)
     return model.eval()

@@ -72,8 +72,7 @@ class Run:
 
 def probe(model: HookedVLM, data: Any, probes: Any, options: Options) -> Results:
     named = _named(probes)
-    reducers = {name: _reducer(model, probe) for name, probe in named.items()}
-    run = reduce(model, data, reducers, options, export=True)
+    run = reduce(model, data, reducers_of(model, named), options, export=True)
     return Results({name: _present(name, probe, run) for name, probe in named.items()})
 
 
@@ -89,8 +88,8 @@ def reduce(
     )
     run = Run(model, plan, options)
     samples, total = as_samples(data, options.prompt)
-    if total is not None and options.limit:
-        total = min(total, options.limit)
+    if options.limit:
+        total = options.limit if total is None else min(total, options.limit)
     with tqdm(total=total, desc=options.label, unit="sample", disable=not options.progress) as bar:
         if model.remote:
             model.runner.tell = bar.set_postfix_str
@@ -144,6 +143,10 @@ def _named(probes: Any) -> dict[str, Any]:
     if not probes or not all(isinstance(name, str) for name in probes):
         raise InputError("Give at least one probe, as {name: probe} with text for names.")
     return dict(probes)
+
+
+def reducers_of(model: HookedVLM, probes: Any) -> dict[str, Any]:
+    return {name: _reducer(model, probe) for name, probe in _named(probes).items()}
 
 
 def _reducer(model: HookedVLM, probe: Any) -> Any:

@@ -6,12 +6,13 @@ import ast
 import inspect
 import linecache
 import sys
-import sysconfig
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from vlm_lens.errors import TravelError
+from vlm_lens.hooks.remote.source import text_of
 
 # What every server has. Older ones allow only a few of these: torch, einops, math, collections and typing.
 ON_SERVER = frozenset({"torch", "einops", "numpy", "nnsight", "cloudpickle", *sys.stdlib_module_names})
@@ -32,7 +33,7 @@ def is_foreign(module: str | None) -> bool:
     if on_server(root) or root in ("vlm_lens", "__main__", *list_registry_pickle_by_value()):
         return False
     path = getattr(sys.modules.get(root), "__file__", None) or ""
-    return path.startswith(sysconfig.get_path("purelib")) or "site-packages" in path
+    return "site-packages" in path or "dist-packages" in path
 
 
 class Source:
@@ -40,13 +41,13 @@ class Source:
 
     def __init__(self, function: FunctionType) -> None:
         self.function, self.code = function, function.__code__
-        self.text, self.line = _text(self.code, function)
-        self.tree = ast.parse(self.text)
+        self.text, self.line = text_of(self.code)
+        self.tree, suspects = _parsed(self.text)
         cells = zip(self.code.co_freevars, function.__closure__ or (), strict=True)
         # The compiled code knows what is truly looked up: no annotation, decorator or default is.
         self.names = {name: function.__globals__[name] for name in _globals(self.code, function.__globals__)}
         self.names |= {name: cell.cell_contents for name, cell in cells if _filled(cell)}
-        for node in ast.walk(self.tree):
+        for node in suspects:
             if problem := self._problem(node):
                 raise self.refuse(node, problem)
 
@@ -136,21 +137,21 @@ def _needs(module: str) -> str:
     )
 
 
-def _text(code: CodeType, function: FunctionType) -> tuple[str, int]:
-    from nnsight.intervention.serialization import _lambda_source
-
-    try:
-        lines, start = inspect.getsourcelines(code)  # of the code, since a function may be a wrapper
-        if code.co_name == "<lambda>":
-            return _lambda_source(function), start
-        text = "".join(lines)
-        # Dedenting would reach into strings of several lines, so an indent is kept, under a block of its own.
-        return (f"if True:\n{text}", start - 1) if text[0].isspace() else (text, start)
-    except (OSError, TypeError):
-        raise TravelError(
-            f"The function {function.__qualname__} can't go to a server: Python has no source for it. Define it "
-            "in a file or a notebook cell."
-        ) from None
+@lru_cache(maxsize=4096)
+def _parsed(text: str) -> tuple[ast.AST, list[ast.AST]]:
+    """The tree, and its nodes of the kinds that `Source._problem` looks at. Every job asks again."""
+    tree = ast.parse(text)
+    kinds = (
+        ast.Call,
+        ast.Nonlocal,
+        ast.Global,
+        ast.Import,
+        ast.ImportFrom,
+        ast.Attribute,
+        ast.Subscript,
+        ast.Name,
+    )
+    return tree, [node for node in ast.walk(tree) if isinstance(node, kinds)]
 
 
 def _globals(code: CodeType, known: dict[str, Any]) -> list[str]:

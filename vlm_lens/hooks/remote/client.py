@@ -77,7 +77,7 @@ class Client:
         blob = shipping.request(traced, self.layout, task, work)
         self.jobs, self.bytes_up = self.jobs + 1, self.bytes_up + len(blob)
         tree, tensors = (
-            self.server.run(blob, traced._remoteable_get_env()) if self.server else _here(traced, blob)
+            self.server.run(blob, traced._remoteable_get_env()) if self.server else run_here(traced, blob)
         )
         self.bytes_down += len(str(tree)) + sum(x.nbytes for x in tensors)
         reply = unflatten(tree, tensors)
@@ -96,7 +96,7 @@ class Client:
             nn.Module.to(self.model, dtype)
 
 
-def _here(traced: Any, blob: bytes) -> Any:
+def run_here(traced: Any, blob: bytes) -> Any:
     """As a trusted server does it. nnsight's own simulation would run the originals, not what was shipped."""
     lines = dict(linecache.cache)
     tracer = RequestModel.deserialize(blob, traced._remoteable_persistent_objects(), compress=True)

@@ -32,4 +32,7 @@ def _indexed(x: Tensor) -> tuple[Tensor, Tensor] | None:
         return None
     palette, order = values.view(x.dtype).sort()  # so that neighbouring pixels get like codes, and compress
     rank = order.argsort().to(torch.uint8 if len(values) <= 256 else torch.int16)
-    return rank[codes].reshape(x.shape), palette
+    steps = rank[codes].reshape(x.shape)
+    for axis in range(-min(x.ndim, 2), 0):  # enlarged photos are smooth, so steps compress better than values
+        steps = steps.diff(dim=axis, prepend=torch.zeros_like(steps.narrow(axis, 0, 1)))
+    return steps, palette

@@ -68,5 +68,9 @@ def unpack(packed: Any) -> Any:
     """Undoes `packing.pack`, to the bit."""
     if not isinstance(packed, dict):
         return packed
-    channels = [palette[codes.long()] for codes, palette in packed["channels"]]
+    channels = []
+    for codes, palette in packed["channels"]:
+        for axis in range(-min(codes.ndim, 2), 0):
+            codes = codes.cumsum(axis, dtype=codes.dtype)  # wraps around, as the steps did
+        channels.append(palette[codes.long()])
     return channels[0] if len(channels) == 1 else torch.stack(channels, -3)

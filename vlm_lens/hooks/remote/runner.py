@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from vlm_lens.hooks.remote.client import Client
 from vlm_lens.hooks.remote.packing import pack
 from vlm_lens.hooks.remote.route import make_route
 from vlm_lens.hooks.remote.server import TooLarge
-from vlm_lens.hooks.remote.tasks import Packed, Reduce
+from vlm_lens.hooks.remote.settings import Remote
+from vlm_lens.hooks.remote.tasks import Greet, Packed, Reduce
 
 Record = dict[str, Any]
 
@@ -56,6 +58,11 @@ class RemoteRunner:
         self.client, self.before_run = client, before_run
         self.tell: Callable[[str], Any] = lambda status: None  # shows how the current job stands
         self._files: list[Path] | None = None
+
+    @cached_property
+    def sandboxed(self) -> bool:
+        """Costs one small job, which also tells the server's dtype."""
+        return bool(self.client.call(Greet(), None))
 
     def task(self, plan: Plan) -> Reduce:
         written = {site.name for _, _, requests in plan.edits for site, _ in requests}
@@ -104,7 +111,7 @@ class _Run:
             task,
         )
         self.waiting, self.export = Waiting(batches), export
-        self.room = self.settings.job_bytes - len(shipping.compress(shipping.dumps(task)))  # and checks it
+        self.carried = len(shipping.compress(shipping.dumps(task)))  # which also checks that it can travel
         self.whole = any(getattr(reader.reducer, "one_job", False) for reader in task.plan.readers.values())
         self.most = float("inf")  # batches a job
         self.done = self.jobs = 0
@@ -162,11 +169,16 @@ class _Run:
     def _next(self) -> list[Parcel]:
         if self.whole:
             return self.waiting.within(float("inf"), float("inf"))
-        least = self.settings.job_bytes / 4  # or each photo would pay for a whole upload of the probes
-        if self.room < least and not self.jobs:
+        room = room_for_samples(self.settings, self.carried)
+        if room + self.carried > self.settings.job_bytes and not self.jobs:
             warnings.warn(
-                f"The probes alone take {(self.settings.job_bytes - self.room) / 1e6:.1f} MB of each job, so "
-                "jobs will be larger than job_bytes. Use fewer sites at a time.",
+                f"The probes alone take {self.carried / 1e6:.1f} MB of each job, so jobs will be larger than "
+                "job_bytes. Use fewer sites at a time.",
                 stacklevel=2,
             )
-        return self.waiting.within(max(self.room, least), self.most)
+        return self.waiting.within(room, self.most)
+
+
+def room_for_samples(settings: Remote, carried: int) -> int:
+    """Never so little that each photo would pay for a whole upload of the probes."""
+    return max(settings.job_bytes - carried, settings.job_bytes // 4)

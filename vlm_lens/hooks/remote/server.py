@@ -139,7 +139,8 @@ class Server:
         return str(answer.raise_for_status().json()["id"])
 
     def _failure(self, description: str, status: Status) -> RemoteError:
-        if status in (Status.PROVISIONING, Status.DEPLOYING) and "evicted" not in description:
+        starting = status in (Status.PROVISIONING, Status.DEPLOYING) and "evicted" not in description
+        if starting or "Could not deploy" in description:
             return RemoteError(
                 f"{self.host} can't serve {self.name}: {description}\nChoose a model that `nnsight.status()` "
                 "lists, ask its operators for this one, or host it yourself (docs/remote.md)."

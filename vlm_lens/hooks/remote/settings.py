@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,23 @@ class Remote:
             value = getattr(self, field.name)
             if field.type in ("int", "float") and not (isinstance(value, int | float) and value >= 0):
                 raise InputError(f"{field.name} must be a number that isn't negative, not {value!r}.")
+
+    def changed(self, assignments: list[str]) -> Remote:
+        """With settings from the command line, as NAME=VALUE."""
+        kinds, changes = {field.name: str(field.type) for field in fields(self)}, {}
+        readers: dict[str, Any] = {
+            "bool": ["false", "true"].index,
+            "float": float,
+            "int": lambda x: int(float(x)),
+        }
+        for name, _, text in (assignment.partition("=") for assignment in assignments):
+            try:
+                changes[name] = readers.get(kinds[name], str)(text)
+            except (KeyError, ValueError, OverflowError):
+                raise InputError(
+                    f"Can't set {name} to {text!r}. The settings are {', '.join(kinds)}."
+                ) from None
+        return replace(self, **changes)
 
     @property
     def folder(self) -> Path:

@@ -30,6 +30,11 @@ def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any
         return flatten({"error": _describe(error)}, tensors), []
 
 
+class Greet:
+    def run(self, served: Served, work: None) -> bool:
+        return served.sandboxed
+
+
 class Reduce:
     """Runs a plan over as many of a job's batches as fit its time and its reply's size."""
 
@@ -47,7 +52,11 @@ class Reduce:
         for packed, samples in work["batches"]:
             with torch.set_grad_enabled(self.plan.needs_grad):
                 self._batch(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
-            done, before, size = done + 1, size, size_of(states)
+            # A state with an export is working material of a bounded size, such as a sample of tokens.
+            kept = [
+                states[n] for n, reader in self.plan.readers.items() if not hasattr(reader.reducer, "export")
+            ]
+            done, before, size = done + 1, size, size_of(kept)
             # Ending early helps only where the state grows with the samples.
             too_large = done > 1 and size > max(before, work["reply_bytes"])
             if not work["whole"] and (too_large or time.monotonic() - started > work["seconds"]):

@@ -1,0 +1,60 @@
+"""Ready settings for large studies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from vlm_lens.errors import InputError
+from vlm_lens.hooks.remote.settings import Remote
+
+if TYPE_CHECKING:
+    from vlm_lens.data.labelled import LabelledData
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Use it as `vl.dissect(vl.load(p.model, remote=p.remote), p.subset(data), out, **p.options)`."""
+
+    model: str
+    remote: Remote
+    concepts: int
+    fit_photos: int
+    heldout_photos: int
+    options: dict[str, Any]
+
+    def subset(self, data: LabelledData, seed: int = 0) -> LabelledData:
+        return data.subset(fit=self.fit_photos, heldout=self.heldout_photos, seed=seed)
+
+
+# The source names vision blocks 10, 24 and 26, the projector and language layers 4, 12, 16, 49, 53 and 57.
+# The other 17 of its 27 sites aren't published, so ours fill in the depths between those.
+_VISION = (2, 6, 10, 14, 18, 22, 24, 26)
+_LANGUAGE = (0, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 30, 36, 42, 49, 53, 57, 61)
+
+PRESETS = {
+    "gemma3-27b": Preset(
+        model="google/gemma-3-27b-it",
+        remote=Remote(
+            job_bytes=480_000_000
+        ),  # a map is 116 MB, and NDIF queues requests in Redis, up to 512 MB
+        concepts=133,
+        fit_photos=1000,
+        heldout_photos=5000,
+        options={
+            "sites": [
+                *(f"vision_encoder.encoder_layers.{block}.hook_resid_post" for block in _VISION),
+                "vision_projector.hook_out",
+                *(f"blocks.{layer}.hook_visual" for layer in _LANGUAGE),
+            ],
+            "transports": ["ridge", "identity"],  # which a sandbox can fit
+            "controls": "none",
+        },
+    )
+}
+
+
+def preset(name: str) -> Preset:
+    if name not in PRESETS:
+        raise InputError(f"There is no preset {name!r}. Choose among {', '.join(PRESETS)}.")
+    return PRESETS[name]

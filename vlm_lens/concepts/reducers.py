@@ -1,0 +1,244 @@
+"""The study's passes on a server, from which only detectors, sums and counts come back. Travels to NDIF.
+
+Each sample's `labels` is its layout. States are keyed by arm, as (site, transport, control, upsample).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from vlm_lens.concepts import detect
+from vlm_lens.concepts.features import Readout, random_head
+from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED
+from vlm_lens.concepts.split import Split
+from vlm_lens.concepts.supervised import probe_rows, probe_sums
+from vlm_lens.hooks.context import Context
+from vlm_lens.stats.search import search
+from vlm_lens.stats.search_counts import add_counts
+from vlm_lens.stats.search_exact import Detectors
+from vlm_lens.stats.search_labels import float64_device
+from vlm_lens.stats.search_pool import choose_pool, merge_moments, pool_histograms, pool_moments
+
+Key = tuple[str, str, str, int]
+Tensors = dict[str, Tensor]
+
+
+class Reading:
+    """The arms that read the same features. The supervised probe has no `affine`, and reads the site as it is."""
+
+    def __init__(self, arms: list[Key], affine: Any, scoring: str) -> None:
+        self.arms, self.affine, self.scoring = arms, affine, scoring
+        self.site, self.random = arms[0][0], arms[0][2] == RANDOM
+
+
+class Group:
+    """What every pass over some readings needs. `names` are each concept's own items."""
+
+    def __init__(self, readings: list[Reading], names: Int[Tensor, "concept k"], top: int, seed: int) -> None:
+        self.readings, self.names, self.concepts, self.top, self.seed = readings, names, len(names), top, seed
+        self.head: Any = None  # known once a sample has been seen
+        self._random: Any = None
+
+    def features(self, reading: Reading, x: Float[Tensor, "patch width"]) -> Float[Tensor, "patch d"]:
+        return x if reading.affine is None else self._readout(reading).features(x)
+
+    def rows(self, reading: Reading) -> Float[Tensor, "vocab d"]:
+        return self._readout(reading).rows()
+
+    def candidates(self, arm: Key) -> Int[Tensor, "concept k"] | None:
+        """Each concept's own items, where the arm doesn't search the vocabulary."""
+        return {SUPERVISED: torch.arange(self.concepts)[:, None], OWN_NAME: self.names}.get(arm[2])
+
+    def _readout(self, reading: Reading) -> Readout:
+        if reading.random and self._random is None:
+            self._random = random_head(self.head, self.seed)
+        return Readout(reading.affine, reading.scoring, self._random if reading.random else self.head)
+
+
+class Reducer:
+    tokens = "image"
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.sites = group, list(dict.fromkeys(reading.site for reading in group.readings))
+
+    def read(self, x: Float[Tensor, "token width"], ctx: Context) -> Float[Tensor, "patch width"]:
+        self.group.head = ctx.head
+        return ctx.pool(x)[0][ctx.labels["cells"].to(x.device)]
+
+    def each(self, found: Tensors) -> Iterator[tuple[Reading, Float[Tensor, "patch d"]]]:
+        for reading in self.group.readings:
+            yield reading, self.group.features(reading, found[reading.site])
+
+
+class Exact(Reducer):
+    """Holds every fitting patch, and searches them as the local study does. Exports frozen detectors."""
+
+    one_job = True
+
+    def __init__(self, group: Group, memory: int) -> None:
+        Reducer.__init__(self, group)
+        self.memory = memory
+
+    def update(self, state: Any, found: Tensors, ctx: Context) -> list[tuple[Tensors, Tensors]]:
+        return [*(state or []), (ctx.labels, found)]
+
+    def merge(self, a: list[Any], b: list[Any]) -> list[Any]:
+        return a + b
+
+    def export(self, state: list[tuple[Tensors, Tensors]]) -> dict[Key, detect.Frozen]:
+        group, frozen = self.group, dict[Key, detect.Frozen]()
+        factors = {1} | {arm[3] for reading in group.readings for arm in reading.arms}
+        splits = {up: Split([layout for layout, _ in state], group.concepts, up) for up in factors}
+        for reading in group.readings:
+            features = self._features(reading, [found[reading.site] for _, found in state])
+            if reading.affine is None:
+                rows = probe_rows(probe_sums(features, splits[1].labelled, splits[1].area, features.device))
+            else:
+                rows = group.rows(reading)
+            for arm in reading.arms:
+                given, split, shuffled = group.candidates(arm), splits[arm[3]], arm[2] == SHUFFLED
+                if given is None and arm[3] == 1:
+                    frozen[arm] = detect.search_all(features, rows, split, shuffled, self._search)
+                else:
+                    given = frozen[*arm[:3], 1]["token"] if given is None else given
+                    frozen[arm] = detect.search_among(
+                        features, rows, given, split, shuffled, group.top, self.memory
+                    )
+            del features, rows
+        return frozen
+
+    def _search(self, *arguments: Any, missed: Tensor) -> Detectors:
+        return search(*arguments, missed=missed, top=self.group.top, memory=self.memory)  # type: ignore[misc]
+
+    def _features(self, reading: Reading, photos: list[Tensor]) -> Float[Tensor, "patch d"]:
+        sizes, first = [len(x) for x in photos], self.group.features(reading, photos[0])
+        features = first.new_empty(sum(sizes), first.shape[1])
+        for part, x in zip(features.split(sizes), photos, strict=True):
+            part.copy_(self.group.features(reading, x))
+        return features
+
+
+class Adding(Reducer):
+    """A state of sums by arm. Subclasses write `sums`."""
+
+    def sums(self, reading: Reading, features: Tensor, layout: Tensors) -> dict[Key, Tensors]:
+        raise NotImplementedError
+
+    def update(self, state: Any, found: Tensors, ctx: Context) -> dict[Key, Tensors]:
+        state = {} if state is None else state
+        for reading, features in self.each(found):
+            new = self.sums(reading, features, ctx.labels)
+            state.update({arm: add_counts(state[arm], x) if arm in state else x for arm, x in new.items()})
+        return state  # type: ignore[no-any-return]
+
+    def merge(self, a: dict[Key, Tensors], b: dict[Key, Tensors]) -> dict[Key, Tensors]:
+        return {arm: add_counts(a[arm], b[arm]) for arm in a}
+
+
+class Means(Adding):
+    """The pool's first pass: sums over all pixels and over each concept's, or the supervised probe's own."""
+
+    def sums(self, reading: Reading, features: Tensor, layout: Tensors) -> dict[Key, Tensors]:
+        split, sums = Split([layout], self.group.concepts), {}
+        for arm in (arm for arm in reading.arms if arm[3] == 1):
+            x = split.placed(features, arm[2] == SHUFFLED).to(float64_device(features.device)).double()
+            pixels = torch.cat([split.labelled.to_dense(), split.area[:, None]], 1).to(x)
+            sums[arm] = {"pixels": pixels.sum(0), "sum": pixels.T @ x}
+            if reading.affine is None:
+                sums[arm] |= probe_sums(features, split.labelled, split.area, features.device)
+        return sums
+
+
+class Pools(Reducer):
+    """Chooses the pools. Only the spread of each item's scores comes from this job's photos, since a covariance
+    is too large to pass between jobs. `given` has the supervised probe's rows.
+    """
+
+    one_job = True
+
+    def __init__(
+        self, group: Group, means: dict[Key, Tensors], given: dict[Key, Tensor], size: int, bins: int
+    ) -> None:
+        Reducer.__init__(self, group)
+        self.means, self.given, self.size, self.bins = means, given, size, bins
+
+    def update(self, state: Any, found: Tensors, ctx: Context) -> list[Tensors]:
+        split = Split([ctx.labels], self.group.concepts)
+        state = [None] * len(self.group.readings) if state is None else state
+        for number, (_, features) in enumerate(self.each(found)):
+            new = pool_moments(features, split.labelled, split.area)
+            state[number] = new if state[number] is None else merge_moments(state[number], new)
+        return state  # type: ignore[no-any-return]
+
+    def merge(self, a: list[Tensors], b: list[Tensors]) -> list[Tensors]:
+        return [merge_moments(*pair) for pair in zip(a, b, strict=True)]
+
+    def export(self, state: list[Tensors]) -> dict[Key, Tensors]:
+        pools = {}
+        for reading, sampled in zip(self.group.readings, state, strict=True):
+            for arm in (arm for arm in reading.arms if arm[3] == 1):
+                rows = self.given[arm] if reading.affine is None else self.group.rows(reading)
+                pixels, sums = (self.means[arm][name].to(sampled["mean"]) for name in ("pixels", "sum"))
+                moments = {**sampled, "mean": sums[-1] / pixels[-1]}
+                moments |= {"concept_pixels": pixels[:-1], "concept_sum": sums[:-1]}
+                pools[arm] = self._pool(moments, rows, self.group.candidates(arm))
+        return pools
+
+    def _pool(self, moments: Tensors, rows: Tensor, candidates: Tensor | None) -> Tensors:
+        """`items` names the pool's rows, which stay here."""
+        if candidates is None:
+            pool = choose_pool(moments, rows, size=max(self.size, self.group.top), bins=self.bins)
+            items = pool["token"].clamp(min=0).unique()
+            return {"token": pool["token"], "slot": pool["slot"], "edges": pool["edges"], "items": items}
+        token = candidates.masked_fill((moments["concept_pixels"].cpu() == 0)[:, None], -1)
+        items, slot = token.clamp(min=0).unique(return_inverse=True)
+        edges = choose_pool(moments, rows[items.to(rows.device)], size=len(items), bins=self.bins)["edges"]
+        return {"token": token, "slot": slot, "edges": edges, "items": items}
+
+
+class Histograms(Adding):
+    """The pool's second pass. An upsampled arm counts the pool of the arm that it refines."""
+
+    def __init__(self, group: Group, pools: dict[Key, Tensors]) -> None:
+        Reducer.__init__(self, group)
+        self.pools = pools
+
+    def sums(self, reading: Reading, features: Tensor, layout: Tensors) -> dict[Key, Tensors]:
+        sums = {}
+        for arm in reading.arms:
+            pool, split = self.pools[*arm[:3], 1], Split([layout], self.group.concepts, arm[3])
+            if "rows" not in pool:
+                rows = self.group.rows(reading)
+                pool["rows"] = rows[pool["items"].to(rows.device)]
+            # Scores are linear in the features, so moving and interpolating either gives the same.
+            x = split.placed(features.to(float64_device(features.device)).double(), arm[2] == SHUFFLED)
+            sums[arm] = pool_histograms(x, pool, split.labelled, split.area, missed=split.missed)
+        return sums
+
+
+class Counts(Reducer):
+    """Frozen detectors' pixel counts: for each arm, a list over the held-out photos."""
+
+    def __init__(self, group: Group, frozen: dict[Key, detect.Frozen]) -> None:
+        Reducer.__init__(self, group)
+        self.frozen = frozen
+
+    def update(self, state: Any, found: Tensors, ctx: Context) -> dict[Key, list[Tensors]]:
+        state = {} if state is None else state
+        for reading, features in self.each(found):
+            for arm in reading.arms:
+                frozen = self.frozen[arm]
+                if "rows" not in frozen:
+                    rows = self.group.rows(reading)
+                    frozen["rows"] = rows[frozen["token"][:, 0].clamp(min=0).to(rows.device)]
+                counts = detect.count(frozen, features, ctx.labels, arm[2] == SHUFFLED, arm[3])
+                state.setdefault(arm, []).append(counts)
+        return state  # type: ignore[no-any-return]
+
+    def merge(self, a: dict[Key, list[Tensors]], b: dict[Key, list[Tensors]]) -> dict[Key, list[Tensors]]:
+        return {arm: a[arm] + b[arm] for arm in a}
