@@ -70,14 +70,18 @@ def _entry(result: Result, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
 
 
 def _encode(array: xr.DataArray, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    values = array.to_numpy()
+    """Text is stored as indices into its distinct values, since a safetensors header holds only 100 MB."""
+    values, entry = array.to_numpy(), dict[str, Any](dims=array.dims, tensor=str(len(tensors)))
     if values.dtype.kind not in "biuf":
-        return {"dims": array.dims, "shape": values.shape, "text": values.ravel().tolist()}
-    tensors[key := str(len(tensors))] = torch.from_numpy(values.copy())
-    return {"dims": array.dims, "tensor": key}
+        distinct: dict[Any, int] = {}
+        indices = [distinct.setdefault(text, len(distinct)) for text in values.ravel().tolist()]
+        values, entry["text"] = np.array(indices, dtype=np.int32).reshape(values.shape), list(distinct)
+    tensors[entry["tensor"]] = torch.from_numpy(values.copy())
+    return entry
 
 
 def _decode(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> tuple[list[str], np.ndarray]:
-    if "tensor" in entry:
-        return entry["dims"], tensors[entry["tensor"]].numpy()
-    return entry["dims"], np.array(entry["text"], dtype=object).reshape(entry["shape"])
+    values = tensors[entry["tensor"]].numpy()
+    if "text" in entry:
+        values = np.array(entry["text"], dtype=object)[values.ravel()].reshape(values.shape)
+    return entry["dims"], values
