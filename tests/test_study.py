@@ -287,8 +287,8 @@ def test_applying_refuses_what_it_cannot_do(study, gemma):
         study.apply(gemma, photo, site=VISION, transport="identity")
 
 
-@pytest.mark.parametrize("family", sorted(vl.testing.FAMILIES))
-def test_every_family_with_its_defaults(tiny, data, tmp_path, family):
+@pytest.mark.parametrize("family", ["mllama", "qwen2_vl", "idefics"])
+def test_other_kinds_of_model_with_their_default_transports(tiny, data, tmp_path, family):
     model, few = tiny(family), data.subset(fit=2, heldout=1)
     if "visual" in model.adapter.placeless:
         with pytest.raises(UnsupportedModelError, match="place"):

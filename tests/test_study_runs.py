@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -23,6 +22,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:No concept i
 SITES = ["vision_encoder.encoder_layers.1.hook_resid_post", "blocks.1.hook_visual"]
 QUICK = {"sites": SITES, "progress": False, "sweeps": 1, "draws": 50}
 FLAGS = ["--sites", ",".join(SITES), "--sweeps", "1", "--draws", "50"]
+# The processes meet in a file, because a launcher's own meeting place listens on every interface.
+LAUNCHED = """
+import os, sys, torch
+from vlm_lens.cli import main
+torch.distributed.init_process_group("gloo", sys.argv[1], world_size=2, rank=int(os.environ["RANK"]))
+main(sys.argv[2:])
+"""
 # Dies without any clean-up at a file's nth write, once the scratch copy exists.
 KILLED = """
 import os, signal, sys
@@ -137,16 +143,14 @@ def test_a_run_killed_in_every_stage_resumes(root, model, data, plain, passes, t
 
 @pytest.mark.skipif(sys.platform != "linux", reason="keeps the processes on Linux's loopback interface")
 def test_two_processes(root, plain, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
     shared = {
         "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
         "GLOO_SOCKET_IFNAME": "lo",
     }
     shared |= {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
-    arguments = [sys.executable, "-m", "vlm_lens", *command(root, tmp_path)]
+    arguments = [sys.executable, "-c", LAUNCHED, (tmp_path / "meeting").as_uri(), *command(root, tmp_path)]
     envs = [os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
     both = [subprocess.Popen(arguments, env=env, stdout=-1, stderr=-2, text=True) for env in envs]
     try:

@@ -60,8 +60,8 @@ class Job:
         """Times a stage, and ends it when every process has."""
         wall, cpu = perf_counter(), process_time()
         yield
-        self.processes.wait()
-        wall, cpu = perf_counter() - wall, process_time() - cpu
+        cpu = self.processes.total(process_time() - cpu)
+        wall = perf_counter() - wall
         self.seconds[name] = {"wall": round(wall, 1), "cpu": round(cpu, 1)}
         self.say(f"{name}: {wall:,.0f} s, with {cpu:,.0f} s of processor time.")
 

@@ -38,6 +38,14 @@ class Processes:
         self.wait()
         return items[self.rank :: self.count]
 
+    def total(self, value: float) -> float:
+        """The sum over processes, once all have given theirs."""
+        if self._state is None:
+            return value
+        from accelerate.utils import gather_object
+
+        return float(sum(gather_object([value])))
+
     def wait(self) -> None:
         if self._state is not None:
             self._state.wait_for_everyone()

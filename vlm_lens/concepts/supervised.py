@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm_lens.stats.search_labels import float64_device, nonzero_entries
 
 # Times each feature's own variance, so that a few huge channels don't set the penalty of all.
-PENALTY = 0.3
+PENALTY = 0.1
 BLOCK = 2048
 
 
