@@ -11,7 +11,7 @@ from PIL import Image
 
 import vlm_lens as vl
 from vlm_lens.concepts.features import random_head
-from vlm_lens.concepts.intervals import drawn_iou, interval, resample
+from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, resample
 from vlm_lens.concepts.layout import around, make_layout, subdivide
 from vlm_lens.concepts.names import name_tokens
 from vlm_lens.concepts.settings import Settings, default_sites
@@ -222,6 +222,14 @@ def test_bootstrap_interval_of_a_known_proportion():
     value, low, high = interval(drawn_iou(resample(400, 4000, 0), hit, hit, torch.ones_like(hit)))
     half = 1.96 * (0.3 * 0.7 / 400) ** 0.5
     assert [value.item(), low.item(), high.item()] == pytest.approx([0.3, 0.3 - half, 0.3 + half], abs=0.004)
+
+
+def test_interval_of_a_mean_over_rare_concepts_holds_the_mean():
+    random = torch.Generator().manual_seed(0)
+    labelled = (torch.rand(100, 2000, generator=random) < 0.05).double()
+    drawn = drawn_iou(resample(100, 200, 0), labelled, labelled + 0.02, labelled).nanmean(1)
+    (value, _, plain_high), (same, low, high) = interval(drawn), mean_interval(drawn)
+    assert plain_high < value == same and low < same < high
 
 
 def test_upsampling_is_bilinear_on_each_grid():

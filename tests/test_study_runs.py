@@ -112,7 +112,9 @@ def test_each_photo_passes_once_and_batches_and_memory_change_nothing(model, dat
     assert len(passes) == 9
 
 
-def test_patches_beyond_the_budget_are_mapped_from_disk(model, data, plain, copy, monkeypatch):
+def test_a_small_budget_fits_a_site_at_a_time_and_maps_patches_from_disk(
+    model, data, plain, copy, monkeypatch
+):
     from vlm_lens.concepts import local
 
     search, mapped = local.best_detectors, []
@@ -123,6 +125,8 @@ def test_patches_beyond_the_budget_are_mapped_from_disk(model, data, plain, copy
 
     monkeypatch.setattr(local, "best_detectors", roomy)
     shutil.rmtree(next(copy.glob("store/*/outcomes")))
+    for transport in copy.glob("store/*/fits/*/*.safetensors"):
+        transport.unlink()
     assert_same(vl.dissect(model, data, copy, memory=4000, **QUICK), plain)
     assert mapped and all(mapped)
 
@@ -302,7 +306,20 @@ def test_the_command_reads_mask_folders_and_takes_subsets(root, data, tmp_path, 
     (tmp_path / "names.txt").write_text("\n".join(data.concepts))
     start = ["dissect", str(root / "model"), "--out", str(tmp_path / "out"), *FLAGS, "--transports", "ridge"]
     with pytest.raises(SystemExit) as ended:
-        main([*start, "--masks", str(tmp_path), "--limit", "4", "--heldout-photos", "2"])
+        main(
+            [
+                *start,
+                "--masks",
+                str(tmp_path),
+                "--splits",
+                "train",
+                "val",
+                "--limit",
+                "4",
+                "--heldout-photos",
+                "2",
+            ]
+        )
     output = capsys.readouterr().out
     assert not ended.value.code and "4 photos to fit, 2 held out" in output and "one untiled view" in output
     for flags, message in (([], "one of --coco"), (["--coco", ".", "--names", "n"], "--names goes with")):

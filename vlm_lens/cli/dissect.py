@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,13 @@ from vlm_lens.errors import InputError
 
 if TYPE_CHECKING:
     from vlm_lens.data.labelled import LabelledData
+
+# By flag, the reader in `vlm_lens.data` and the other flags that it takes.
+READERS = {
+    "coco": ("coco_panoptic", ()),
+    "instances": ("coco_instances", ("annotations", "kinds", "splits", "drawn_on")),
+    "masks": ("mask_folders", ("names", "void", "splits", "drawn_on")),
+}
 
 
 def _count(help: str, least: int = 1) -> Any:
@@ -27,6 +35,14 @@ def dissect(
     annotations: Annotated[Path | None, Option(help="With --instances: where those files are.")] = None,
     masks: Annotated[Path | None, Option(help="Folders of photos and class-index masks.")] = None,
     names: Annotated[Path | None, Option(help="With --masks: the list of class names.")] = None,
+    kinds: Annotated[str | None, Option(help="With --instances: only 'instances', or only 'stuff'.")] = None,
+    void: Annotated[list[int] | None, Option(help="With --masks: a value that is no concept.")] = None,
+    splits: Annotated[
+        tuple[str, str] | None, Option(help="With --instances or --masks: the fitting and held-out splits.")
+    ] = None,
+    drawn_on: Annotated[
+        str | None, Option(help="With --instances or --masks: 'stored' or 'upright' EXIF-rotated photos.")
+    ] = None,
     download: Annotated[bool, Option("--download", help="With --coco: fetch the photos needed.")] = False,
     fit_photos: Annotated[int | None, _count("Fit on a seeded subset that covers rare concepts.")] = None,
     heldout_photos: Annotated[int | None, _count("Score on such a subset of the held-out photos.")] = None,
@@ -91,12 +107,22 @@ def dissect(
     sizes = [min(filter(None, (size, limit)), default=None) for size in (fit_photos, heldout_photos)]
     settings |= {"sites": options.site_list(sites), "transports": options.site_list(transports)}
     settings |= {"plain": plain, "untiled": untiled}
+    details: dict[str, Any] = {
+        "annotations": annotations,
+        "names": names,
+        "kinds": kinds,
+        "void": void or None,
+    }
+    details |= {"splits": splits, "drawn_on": drawn_on}
+    read = partial(_read, {"coco": coco, "instances": instances, "masks": masks}, details)
+    if download and not coco:
+        raise InputError("--download goes with --coco. Give that too, or leave it out.")
     if dry_run:
         from vlm_lens.dry_run import dissect as estimate
 
         planned: Any = chosen and replace(chosen, fit_photos=sizes[0] or 0, heldout_photos=sizes[1] or 0)
         if not chosen or ((coco or instances or masks) and not download):
-            planned = _read(coco, instances, annotations, masks, names, download).subset(*sizes, seed=seed)
+            planned = read().subset(*sizes, seed=seed)
         print(estimate(options.load_model(model, dtype, device, False, remote=where), planned, **settings))
         return
     if download and coco and processes.is_main:
@@ -104,7 +130,7 @@ def dissect(
 
         download_coco(coco, fit=sizes[0], heldout=sizes[1], seed=seed)
     processes.wait()
-    data = _read(coco, instances, annotations, masks, names, download).subset(*sizes, seed=seed)
+    data = read().subset(*sizes, seed=seed)
     data = data.validate(skip_unreadable=skip_unreadable)
     if device is None and processes.device is not None:
         device = str(processes.device).replace("cpu:0", "cpu")
@@ -122,29 +148,16 @@ def dissect(
         print(f"\n{study}\n\nWrote {out / 'detectors.csv'} and {out / 'index.html'}")
 
 
-def _read(
-    coco: Path | None,
-    instances: Path | None,
-    annotations: Path | None,
-    masks: Path | None,
-    names: Path | None,
-    download: bool,
-) -> LabelledData:
-    from vlm_lens.data.instances import coco_instances
-    from vlm_lens.data.masks import mask_folders
-    from vlm_lens.data.panoptic import coco_panoptic
+def _read(roots: dict[str, Path | None], details: dict[str, Any]) -> LabelledData:
+    from vlm_lens import data
 
-    for flag, value, owner, given in (
-        ("--annotations", annotations, "--instances", instances),
-        ("--names", names, "--masks", masks),
-        ("--download", download, "--coco", coco),
-    ):
-        if value and not given:
-            raise InputError(f"{flag} goes with {owner}. Give that too, or leave it out.")
-    if coco and not (instances or masks):
-        return coco_panoptic(coco)
-    if instances and not (coco or masks):
-        return coco_instances(instances, annotations)
-    if masks and not (coco or instances):
-        return mask_folders(masks, names)
-    raise InputError("Give the labelled photos by one of --coco, --instances and --masks.")
+    given = {kind: root for kind, root in roots.items() if root}
+    if len(given) != 1:
+        raise InputError("Give the labelled photos by one of --coco, --instances and --masks.")
+    ((kind, root),) = given.items()
+    details = {name: value for name, value in details.items() if value is not None}
+    for name in details.keys() - set(READERS[kind][1]):
+        owners = " or ".join(f"--{other}" for other, (_, takes) in READERS.items() if name in takes)
+        raise InputError(f"--{name.replace('_', '-')} goes with {owners}. Leave it out.")
+    labelled: LabelledData = getattr(data, READERS[kind][0])(root, **details)
+    return labelled

@@ -41,3 +41,14 @@ def interval(drawn: Float[Tensor, "draw *rest"]) -> tuple[Tensor, Tensor, Tensor
     """The value, and the ends of its 95% percentile interval."""
     low, high = drawn[1:].nanquantile(drawn.new_tensor(TAILS), dim=0)
     return drawn[0], low, high
+
+
+def mean_interval(drawn: Float[Tensor, " draw"]) -> tuple[float, float, float]:
+    """For means over concepts: the percentile interval, moved so that the draws centre on the value.
+
+    A draw holds fewer distinct photos of a rare concept, which lowers its IoU a little. Over many concepts
+    that bias adds up while the spread shrinks, and the plain interval can miss the value itself.
+    """
+    value, low, high = interval(drawn)
+    bias = drawn[1:].nanmean() - value
+    return float(value), float(low - bias), float(high - bias)

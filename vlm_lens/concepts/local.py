@@ -60,7 +60,10 @@ class LocalBackend:
         groups: dict[tuple[str, str, bool], list[Arm]] = {}  # arms that read the same features
         for arm in outcomes.missing():
             groups.setdefault((arm.site, arm.transport, arm.control == RANDOM), []).append(arm)
-        mine = self.job.processes.share(list(groups.items()))
+        # Groups of one kind cost alike, so dealing them out in this order balances the processes.
+        order = [*transports, ""]
+        ranked = sorted(groups.items(), key=lambda group: (group[0][2], order.index(group[0][1])))
+        mine = self.job.processes.share(ranked)
         with self.job.bar("Searching", sum(len(arms) for _, arms in mine), "search") as bar:
             for (site, name, random), arms in mine:
                 readout = None

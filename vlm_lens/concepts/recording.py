@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import reduce as fold
 from time import monotonic
 from typing import Any, NamedTuple
@@ -17,7 +18,9 @@ from vlm_lens.errors import FileFormatError
 from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.records import Records
+from vlm_lens.lens.sums import Sums
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.stats.search_labels import float64_device
 
 CHECKPOINT_SECONDS = 900  # between saves of the regressions' sums, which are large
 
@@ -69,39 +72,61 @@ class Recording:
     def transports(self) -> dict[str, Transport]:
         if self.fitting.methods:
             gradients = {name: x for state in self.gradients.states() for name, x in state.items()}
-            sums = self.fitting.sums(gradients)
-            parts = Parts(self.folder / f"sums-{digest([self.paths[m].name for m in self.fitting.methods])}")
-            if sums is not None:
+            groups = list(self._groups(self.fitting.sums(gradients)))
+            for sums, parts in groups:
                 self._add_up(sums, parts)
             self.job.processes.wait()
             if self.job.processes.is_main:
-                solved = None if sums is None else self._solve(sums, parts)
+                solved = {name: x for group in groups for name, x in self._solve(*group).items()}
                 for method, transport in self.fitting.transports(gradients, solved).items():
                     transport.save(self.paths[method])
-                parts.remove()
+                for _, parts in groups:
+                    parts.remove()
             self.job.processes.wait()
         return {method: load_transport(path) for method, path in self.paths.items()}
 
-    def _add_up(self, sums: Any, parts: Parts) -> None:
+    def _groups(self, whole: Sums | None) -> Iterator[tuple[Sums, Parts]]:
+        """The regressions, as many sites at a time as fit the memory budget."""
+        if whole is None:
+            return
+        whole.head = head = self.job.model.head
+        whole.jacobians = {site: matrix.to(head.device) for site, matrix in whole.jacobians.items()}
+        jobs, size = list(whole.jobs.items()), max(1, self.job.memory // self._site_bytes())
+        for start in range(0, len(jobs), size):
+            sums = copy(whole)
+            sums.jobs = dict(jobs[start : start + size])
+            key = digest([self.paths[method].name for method in self.fitting.methods], sums.jobs)
+            yield sums, Parts(self.folder / f"sums-{key}")
+
+    def _add_up(self, sums: Sums, parts: Parts) -> None:
         done = parts.covered()
         mine = self.job.processes.share([photo for photo in self.job.data.fit if photo.id not in done])
+        targets = {*sums.roles.values(), *sums.jacobians}
+        names = _names(sums.records) - (set(self.job.sites) - sums.jobs.keys() - targets)
         state: Tensors = {}
         added, since, head = [], monotonic(), self.job.model.head
         with self.job.bar("Fitting transports", len(mine), "photo") as bar:
             for photo in mine:
-                state = sums.add(state, self.store.read(photo.fingerprint()), head)
+                state = sums.add(state, self.store.read(photo.fingerprint(), names), head)
                 added.append(photo.id)
                 if photo is mine[-1] or monotonic() - since > CHECKPOINT_SECONDS:
                     parts.add(added, state)
                     state, added, since = {}, [], monotonic()
                 bar.update()
 
-    def _solve(self, sums: Any, parts: Parts) -> Tensors:
+    def _solve(self, sums: Sums, parts: Parts) -> Tensors:
         if len(parts.covered()) != len(self.job.data.fit):
             raise FileFormatError(f"The sums in {parts.folder} lack some photos. Run again to add them.")
-        sums.head = self.job.model.head
-        solved: Tensors = sums.export(fold(sums.merge, parts.states()))
-        return solved
+        device = float64_device(self.job.model.head.device)
+        return sums.export({name: x.to(device) for name, x in fold(sums.merge, parts.states()).items()})
+
+    def _site_bytes(self) -> int:
+        """At most, for one site's sums: float64 products with itself and with five targets."""
+        return 8 * self._widest() * (self._widest() + 5 * self.job.model.adapter.d_model)
+
+    def _widest(self) -> int:
+        model = self.job.model
+        return max(model.adapter.d_model, *(model.sites[site].width or 0 for site in self.job.sites))
 
     def _stored(self, method: str) -> Transport | None:
         try:
@@ -140,15 +165,14 @@ class Recording:
             return (site.width or d_model) * (4 if wide or site.part == "vision" else 2)
 
         records = sum(len(one.photos) * cells * sum(map(row, _names(one.records))) for one in passes)
-        features = (
-            4 * len(data.fit) * cells * max(d_model, *(model.sites[s].width or 0 for s in self.job.sites))
-        )
-        matrices = sum(len(sites) for method, sites in self.fitting.methods.items() if method != "identity")
-        fits = matrices * d_model**2 * (8 + 16 * self.job.processes.count)
-        return (
-            records + fits + (features * self.job.processes.count if features > self.job.memory // 2 else 0)
-        )
+        features, processes = 4 * len(data.fit) * cells * self._widest(), self.job.processes.count
+        mapped = features * processes if features > self.job.memory // 2 else 0
+        fitted = [sites for method, sites in self.fitting.methods.items() if method != "identity"]
+        # A transport is written to the store and to the output folder.
+        transports = 2 * sum(map(len, fitted)) * 4 * d_model * self._widest()
+        sums = max(map(len, fitted), default=0) * self._site_bytes() * processes
+        return records + mapped + transports + sums
 
 
 def _names(records: Records) -> set[str]:
-    return {*records.pooled, "boxes", "neighbours", *(["values"] if records.values else [])}
+    return {*records.pooled, "boxes", "neighbours", "lots", *(["values"] if records.values else [])}

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.concepts import folder
-from vlm_lens.concepts.intervals import interval
+from vlm_lens.concepts.intervals import mean_interval
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError
@@ -73,7 +73,7 @@ class Study:
             if not (isinstance(arm, tuple) and 2 <= len(arm) <= 4 and Arm(*arm) in arms):
                 raise InputError(f"The summary has no row {arm!r}. Give one such as {arms[-2][:3]}.")
         gain = self._draws[arms.index(Arm(*a))] - self._draws[arms.index(Arm(*b))]
-        return pd.Series(map(float, interval(gain)), ["difference", "low", "high"])
+        return pd.Series(mean_interval(gain), ["difference", "low", "high"])
 
     def transport(self, name: str | None = None) -> Transport:
         """The transport that the detectors were chosen under; by default the main one."""

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlm_lens.concepts.intervals import drawn_iou, interval, mean_over, resample
+from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, mean_over, resample
 from vlm_lens.concepts.layout import labelled_pixels
 from vlm_lens.concepts.settings import (
     BAR,
@@ -153,7 +153,7 @@ class Scores:
         return pd.DataFrame(rows)
 
     def _compared(self, where: str, a: Arm, b: Arm, gain: Float[Tensor, "draw concept"]) -> dict[str, Any]:
-        difference, low, high = map(float, interval(mean_over(gain, self.common)))
+        difference, low, high = mean_interval(mean_over(gain, self.common))
         against = b.transport if b.control == NO_CONTROL else b.control
         return {
             **{"site": where, "transport": a.transport, "against": against, "upsample": a.upsample},
@@ -165,7 +165,7 @@ class Scores:
         }
 
     def _means(self, iou: Float[Tensor, "draw concept"]) -> dict[str, Any]:
-        mean, low, high = map(float, interval(mean_over(iou, self.common)))
+        mean, low, high = mean_interval(mean_over(iou, self.common))
         return {
             **{"heldout_iou": mean, "heldout_low": low, "heldout_high": high},
             "concepts": int(iou[0, self.common].isfinite().sum()),

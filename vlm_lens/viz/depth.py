@@ -52,6 +52,8 @@ def depth_plot(summary: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
                 lines,
                 [series_name(*key) for key in keys],
                 ncols=3,
+                handlelength=3.5,
+                columnspacing=1,
                 loc="upper center",
                 bbox_to_anchor=(0.5, -0.16),
             )
