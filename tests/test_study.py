@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import vlm_lens as vl
 from vlm_lens.concepts.features import random_head
@@ -324,3 +325,13 @@ def test_one_untiled_view_unless_told_otherwise(tiny, data, tmp_path):
         assert len(found.boxes) == patches  # tiles, and none of the thumbnail under them
         iou = pixel_scores(few.heldout, 3, lambda _, found=found: found.mask("sky"))[0]
         assert iou == pytest.approx(found.table["heldout_iou"][0])
+
+
+def test_a_bfloat16_model_is_stored_in_half_the_bytes(data, tmp_path):
+    hf_model, processor = vl.testing.tiny("gemma3")
+    model, few = vl.wrap(hf_model.bfloat16(), processor), data.subset(fit=3, heldout=1)
+    study = vl.dissect(model, few, tmp_path, sites=EARLY, transports="blend", **QUICK)
+    assert load_file(next(tmp_path.glob("store/*/photos/*")))[EARLY].dtype == torch.bfloat16
+    found = study.apply(model, few.heldout[0].image(), "sky")
+    iou = pixel_scores(few.heldout, 3, lambda _: found.mask("sky"))[0]
+    assert iou == pytest.approx(found.table["heldout_iou"][0])
