@@ -22,7 +22,7 @@ SHAPES = {  # of offsets from the centre, in radii
     "ring": lambda x, y: abs(np.hypot(x, y) - 0.8) <= 0.22,
     "cross": lambda x, y: (np.minimum(abs(x), abs(y)) <= 0.3) & (np.maximum(abs(x), abs(y)) <= 1),
 }
-# Digits of 3 by 5 cells, drawn at 2 pixels a cell: no patch holds a whole one.
+# Digits of 3 by 5 cells, drawn at 3 pixels a cell: no patch holds a whole one.
 GLYPHS = {
     "0": "111 101 101 101 111",
     "1": "010 110 010 010 111",
@@ -51,9 +51,9 @@ def draw(random: np.random.Generator) -> tuple[Image.Image, dict[str, str]]:
     y, x = np.mgrid[:SIDE, :SIDE] - (SIDE - 1) / 2 + random.uniform(-1, 1, (2, 1, 1))
     radius = random.uniform(10, 12)
     pixels[SHAPES[shape](x / radius, y / radius)] += COLOURS[colour]
-    top, left = 2 * random.integers(3, 5), 2 * random.integers(4, 6)
+    top, left = 4, 7
     cells = np.array([[cell == "1" for cell in row] for row in GLYPHS[digit].split()])
-    pixels[top : top + 10, left : left + 6] = 255 * cells.repeat(2, 0).repeat(2, 1)[..., None]
+    pixels[top : top + 15, left : left + 9] = 255 * cells.repeat(3, 0).repeat(3, 1)[..., None]
     return Image.fromarray(pixels.astype(np.uint8)), {"colour": colour, "shape": shape, "digit": digit}
 
 

@@ -35,8 +35,8 @@ def small_study(
     *,
     steps: int | None = None,
     variants: Iterable[str] = VARIANTS,
-    training_pictures: int = 3000,
-    heldout_pictures: int = 400,
+    training_pictures: int = 1200,
+    heldout_pictures: int = 300,
 ) -> pd.DataFrame:
     """A row of findings for each seed and variant, also saved as findings.csv. What is finished is kept.
 

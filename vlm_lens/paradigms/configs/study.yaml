@@ -9,15 +9,15 @@ stages:
     data: data/train.json
     steps: 20
     batch_size: 16
-    learning_rates: {connector: 3e-3}
+    learning_rates: {connector: 2e-3}
   - name: tune
     data: data/train.json
-    steps: 400
+    steps: 300
     batch_size: 16
     # One high rate, since no part is pretrained.
-    learning_rates: {encoder: 3e-3, connector: 3e-3, language_model: 3e-3}
+    learning_rates: {encoder: 2e-3, connector: 2e-3, language_model: 2e-3}
 trainer:
   adam_beta2: 0.95
   logging_steps: 20
-  save_steps: 200
+  save_steps: 150
   disable_tqdm: true
