@@ -22,7 +22,7 @@ test: $(INSTALLED)
 
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)
-	$(BIN)/hf download --quiet HuggingFaceTB/SmolVLM-256M-Instruct --exclude 'onnx/*' >/dev/null
+	$(BIN)/python -c 'import vlm_lens as vl; vl.load("HuggingFaceTB/SmolVLM-256M-Instruct")'
 	OMP_NUM_THREADS=1 $(BIN)/python tests/ndif/serve.py $(BIN)/python -m pytest -q tests/test_remote_server.py
 
 lint: $(INSTALLED)

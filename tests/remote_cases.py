@@ -53,9 +53,9 @@ def assert_same(expected, actual, tolerance=1e-4):
                 np.testing.assert_array_equal(y.astype(str), x.astype(str), err_msg=f"{name}: {field}")
 
 
-def saved_tiny(folder, **config):
-    """Tiny Gemma 3 as a checkpoint that a server can load."""
-    model, processor = vl.testing.tiny("gemma3")
+def saved_tiny(folder, family="gemma3", **config):
+    """A tiny model as a checkpoint that a server can load."""
+    model, processor = vl.testing.tiny(family)
     model.config.update(config)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

@@ -10,12 +10,13 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+import zstandard
 from jaxtyping import Float
 from nnsight.intervention.serialization import loads
 
 import vlm_lens as vl
 from vlm_lens.errors import TravelError
-from vlm_lens.hooks.remote.shipping import dumps, fingerprint
+from vlm_lens.hooks.remote.shipping import compressed, fingerprint
 
 PACKAGE = Path(vl.__file__).parent
 TRAVELLING = [
@@ -30,6 +31,10 @@ TRAVELLING = [
 seen, total = [], torch.zeros(1)
 
 
+def dumps(value):
+    return zstandard.decompress(compressed(value))
+
+
 @dataclass
 class Options:
     scale: float = 2
@@ -38,6 +43,12 @@ class Options:
 class Child(dict):
     def read(self):
         return super().copy()
+
+
+class Hoarder:
+    def read(self, x, ctx):
+        self._cache = x
+        self.seen[ctx.site].append(x)
 
 
 def counts():
@@ -64,6 +75,7 @@ def helper(x):
     ("code", "line", "reason"),
     [
         (Child(), "return super().copy()", "Name the base class"),
+        (Hoarder(), "self.seen[ctx.site].append(x)", "Keep it in the state"),
         (counts(), "nonlocal calls", "would be lost"),
         (imports_us, "from vlm_lens.stats import cka", "at the top"),
         (lambda x: helper(x), "return pd.Series(x)", "needs pandas"),

@@ -93,6 +93,12 @@ def test_checkpoints_of_other_code_or_photos_or_damaged_ones_are_not_used(mock, 
     assert mock.requests == 3 + 3
 
 
+def test_a_folder_that_cannot_hold_checkpoints_loses_no_result(mock, run, expected, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="won't resume"):
+        assert_same(expected, run(checkpoints=tmp_path / "file"))
+
+
 def test_jobs_are_cut_by_bytes(mock, run, expected):
     with pytest.warns(UserWarning, match="larger than job_bytes"):
         assert_same(expected, run(job_bytes=1000))

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 import torch
-from remote_cases import EDITS, assert_same, every_probe, every_site
+from remote_cases import EDITS, assert_same, every_probe, every_site, summary
 
 import vlm_lens as vl
 from vlm_lens.errors import InputError, NonFiniteError, RemoteError, SiteError
@@ -53,6 +53,12 @@ def test_edits_at_every_kind_of_site_agree(family, generate, samples):
 def test_a_sampled_reply_is_the_local_one(samples):
     ids = vl.probe("blocks.0.hook_resid_pre", "generated", reduce="none")(lambda x, ctx: ctx.token_ids)
     assert_same(*both("gemma3", samples[:1], ids, generate={**REPLY, "do_sample": True, "seed": 3}))
+
+
+def test_padded_prompts_without_photos_agree():
+    texts = [vl.Sample(None, "Hello"), vl.Sample(None, "A longer greeting")]
+    probe = vl.probe(["blocks.1.attn.hook_rot_q", "blocks.1.hook_resid_post"], ("all", "generated"))(summary)
+    assert_same(*both("gemma3", texts, probe, batch_size=2, generate=REPLY))
 
 
 def test_gradients_agree(samples):

@@ -110,6 +110,13 @@ def test_a_study_agrees(name, local, data, sandbox, tmp_path):
     assert_same_detectors(tmp_path / "local", tmp_path / "remote")
 
 
+def test_gates_and_cross_attention_agree_in_the_sandbox(samples):
+    name = checkpoint("gated", family="mllama")
+    probes = {"gates": vl.probes.Gates(), "mass": vl.probes.AttentionMass(), "cka": vl.probes.CKA()}
+    models = (vl.load(name, device_map="cpu"), served(name, True))
+    assert_same(*(m.probe(samples[:2], probes, generate=REPLY, edits=EDITS, **QUIET) for m in models))
+
+
 def test_a_pool_search_in_the_sandbox_agrees(name, data, tmp_path, monkeypatch):
     monkeypatch.setattr(Budget, "is_exact", lambda *_: False)
     for out, model in (("here", vl.load(name, remote="local")), ("there", served(name, True))):

@@ -25,7 +25,6 @@ from vlm_lens.hooks.model import HookedVLM
 from vlm_lens.hooks.planning import make_plan
 from vlm_lens.hooks.remote import rehearsal, shipping
 from vlm_lens.hooks.remote.estimate import MEASURED, Estimate, Photos, Stage, readable
-from vlm_lens.hooks.remote.plain import size_of
 from vlm_lens.hooks.remote.settings import Remote
 from vlm_lens.lens import methods
 from vlm_lens.lens import remote as fitting
@@ -49,10 +48,10 @@ def probe(
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
     remote, (samples, photos) = _remote(model), _photos(model, data, prompt, limit)
     plan = make_plan(model.sites, run.reducers_of(model, probes), edits, generate)
-    carried = len(shipping.compress(shipping.dumps(model.runner.task(plan))))
+    carried = len(shipping.compressed(model.runner.task(plan)))
     each, notes = photos.a_job(remote, carried), []
     try:
-        states = rehearsal.one_sample(model, plan, model.adapter.prepare(samples[0]).tokens)
+        states, working = rehearsal.one_sample(model, plan, model.adapter.prepare(samples[0]).tokens)
     except VLMLensError:
         raise
     except Exception as error:
@@ -69,7 +68,7 @@ def probe(
             )
     if groupby:
         notes.append(f"Replies and memory are for one value of {groupby!r}.")
-    stage = photos.stage("Probes", remote, carried, reply, 2 * held + size_of(states))
+    stage = photos.stage("Probes", remote, carried, reply, 2 * held + working)
     return _estimate(remote, [stage], notes)
 
 

@@ -113,7 +113,7 @@ class Exact(Reducer):
         return frozen
 
     def _search(self, *arguments: Any, missed: Tensor) -> Detectors:
-        return search(*arguments, missed=missed, top=self.group.top, memory=self.memory)  # type: ignore[misc]
+        return search(*arguments, missed=missed, top=self.group.top, memory=self.memory)
 
     def _features(self, reading: Reading, photos: list[Tensor]) -> Float[Tensor, "patch d"]:
         sizes, first = [len(x) for x in photos], self.group.features(reading, photos[0])

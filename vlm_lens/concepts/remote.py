@@ -74,17 +74,20 @@ class RemoteBackend:
         groups = self.budget.groups(unfinished, self.search == "exact")
         for number, arms in enumerate(groups):
             self.label, group = f"Group {number + 1} of {len(groups)}", self._group(arms, transports)
-            with (
-                self.model.runner.keeping()
-            ):  # the passes' checkpoints, until the group's outcomes are stored
+            with self.model.runner.keeping():  # the passes' checkpoints, until the outcomes are stored
                 if self.search == "exact":
                     exact = reducers.Exact(group, self.budget.search_bytes)
                     frozen = self._pass("search", exact, self.job.data.fit)
                 else:
                     frozen = self._search_pools(group, self.budget.sampled(arms))
-                counts = self._pass("held-out photos", reducers.Counts(group, frozen), self.job.data.heldout)
-                for arm in (arm for reading in arms for arm in reading):
-                    outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
+                self._count(group, arms, frozen, outcomes)
+
+    def _count(
+        self, group: Group, arms: list[Arms], frozen: dict[Key, detect.Frozen], outcomes: Outcomes
+    ) -> None:
+        counts = self._pass("held-out photos", reducers.Counts(group, frozen), self.job.data.heldout)
+        for arm in (arm for reading in arms for arm in reading):
+            outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
 
     def _fitted(self, whole: Fitting, part: Fitting) -> dict[str, Transport]:
         """Read back from the store, where they are mapped from disk and not held in memory."""
@@ -95,8 +98,8 @@ class RemoteBackend:
         except FileFormatError:
             gradients = self._gradients(whole)
         with self.model.runner.keeping():
-            sums = part.sums(gradients)
-            solved = sums and self._reduce(f"Fitting {len(part.sites)} sites", sums, self.job.data.fit, False)
+            sums, label = part.sums(gradients), f"Fitting {len(part.sites)} sites"
+            solved = self._reduce(label, sums, self.job.data.fit, False) if sums else None
             for method, transport in part.transports(gradients, solved).items():
                 transport.save(paths[method])
         return {method: load_transport(path) for method, path in paths.items()}
@@ -150,7 +153,7 @@ class RemoteBackend:
             pools[arm]["rows"] = rows[arm][pools[arm]["items"]]
         frozen: dict[Key, detect.Frozen] = {}
         for arm, histograms in self._pass("histograms", reducers.Histograms(group, pools), fit).items():
-            coarse, pool = (*arm[:3], 1), pools[*arm[:3], 1]
+            pool = pools[coarse := (arm[0], arm[1], arm[2], 1)]
             allowed = (
                 frozen[coarse]["token"] if arm != coarse and group.candidates(arm) is None else pool["token"]
             )

@@ -35,10 +35,11 @@ class LocalRunner:
         for batch in batches:
             engine = Pass(plan, batch.samples, self.model.head)
             with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
-                generated = (
-                    self._forward(engine, batch) if plan.generate is None else self._generate(engine, batch)
-                )
-                engine.finish(states, generated)
+                if plan.generate is None:
+                    self._forward(engine, batch)
+                    engine.finish(states)
+                else:
+                    engine.finish(states, self._generate(engine, batch))
             advance(len(batch))
         return plan.export(states) if export else states
 

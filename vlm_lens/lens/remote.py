@@ -33,7 +33,8 @@ def stages(fit: Fitting, remote: Remote, photos: Photos) -> list[Stage]:
     d, found = fit.model.adapter.d_model, []
     if sweeps := fit.jacobian():
         widths = sum(fit.model.sites[site].width or 0 for site in sweeps.sites)
-        state = 4 * sweeps.sweeps * d * widths + 4 * SAMPLED_PATCHES * d * len(sweeps.sampled)
+        sampled = min(SAMPLED_PATCHES, photos.number * photos.cells)
+        state = 4 * sweeps.sweeps * d * widths + 4 * sampled * d * len(sweeps.sampled)
         found.append(photos.stage("Gradients", remote, 0, 0, state + 24 * d * d, state // photos.number))
     for part in (part for part in split(fit, remote) if part.regresses):
         carried = 4 * d * d * len(part.sources()) if sweeps else 0

@@ -5,11 +5,14 @@ from __future__ import annotations
 import ast
 import inspect
 import linecache
+import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+from torch import Tensor
 
 from vlm_lens.errors import TravelError
 from vlm_lens.hooks.remote.source import text_of
@@ -17,6 +20,7 @@ from vlm_lens.hooks.remote.source import text_of
 # What every server has. Older ones allow only a few of these: torch, einops, math, collections and typing.
 ON_SERVER = frozenset({"torch", "einops", "numpy", "nnsight", "cloudpickle", *sys.stdlib_module_names})
 MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear", "remove"})
+IN_PLACE = re.compile(r"[a-z]\w*[^_]_$")  # as torch names such methods
 TORCH_HOOKS = frozenset({"register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"})
 LOST = "changes `{}` on the server only, so the change would be lost. Return the value instead"
 
@@ -56,7 +60,7 @@ class Source:
         parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Name) and node.id == name:
-                chain, outer = [], parents[node]
+                chain, outer = list[str](), parents[node]
                 while isinstance(outer, ast.Attribute):
                     chain, outer = [*chain, outer.attr], parents[outer]
                 yield node, chain
@@ -77,25 +81,46 @@ class Source:
                 return "imports what the server lacks. Import it at the top of the file or cell instead"
             case ast.Attribute(attr=name) if name in TORCH_HOOKS:
                 return "adds a torch hook, which a sandbox never calls. Use a probe or an edit at that site"
-            case ast.Call(func=ast.Attribute(value=owner, attr=method)) if name := self._outside(owner):
-                container = isinstance(self.names[name], list | dict | set)
-                in_place = (
-                    method.endswith("_") and not method.endswith("__") and hasattr(self.names[name], "dim")
-                )
-                return LOST.format(name) if in_place or (container and method in MUTATORS) else None
-            case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()) if name := self._outside(
-                node
-            ):
-                return LOST.format(name)
             case ast.Name(id=name) if name in self.names:
                 return _unfit(self.names[name])
-        return None
+        root = _changed(node).partition(".")[0]
+        if root not in self.names or isinstance(self.names[root], ModuleType):
+            return None
+        is_arithmetic = isinstance(self.names[root], Tensor) and ast.unparse(node).startswith(f"{root}.add(")
+        return None if is_arithmetic else LOST.format(root)
 
-    def _outside(self, node: ast.AST) -> str | None:
-        """The outside value that an expression is, or is a part of."""
-        while isinstance(node, ast.Subscript | ast.Attribute):
-            node = node.value
-        return node.id if isinstance(node, ast.Name) and node.id in self.names else None
+
+def _changed(node: ast.AST) -> str:
+    """What an assignment or a call changes in place, as "name" or "name.attribute"; else ""."""
+    match node:
+        case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
+            target: ast.AST = node
+        case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in MUTATORS or IN_PLACE.match(
+            method
+        ):
+            target = owner
+        case _:
+            return ""
+    attribute = ""
+    while isinstance(target, ast.Subscript | ast.Attribute):
+        target, attribute = (
+            target.value,
+            f".{target.attr}" if isinstance(target, ast.Attribute) else attribute,
+        )
+    return target.id + attribute if isinstance(target, ast.Name) else ""
+
+
+def check_methods(kind: type) -> None:
+    """A user's probe or edit mustn't keep results on itself: the server has only a copy of it."""
+    if kind.__module__.startswith("vlm_lens.") or not (hasattr(kind, "read") or hasattr(kind, "apply")):
+        return
+    for method in (vars(kind).get(name) for name in ("read", "update", "measure", "objective", "apply")):
+        if isinstance(method, FunctionType):
+            source = Source(method)
+            for node in ast.walk(source.tree):
+                if (name := _changed(node)).startswith("self.") and not name.startswith("self._"):
+                    advice = "Keep it in the state, or if it is only a cache, begin its name with _"
+                    raise source.refuse(node, f"changes `{name}` on the server's copy only. {advice}")
 
 
 def check_class(kind: type) -> None:

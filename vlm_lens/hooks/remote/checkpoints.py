@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from torch import Tensor
 
 from vlm_lens.errors import FileFormatError
@@ -17,7 +19,11 @@ KIND, FORMAT = "remote job", 1
 def save(path: Path, record: dict[str, Any]) -> None:
     tensors: list[Tensor] = []
     tree = flatten(record, tensors)
-    write_tensors(path, KIND, FORMAT, {str(number): x for number, x in enumerate(tensors)}, tree)
+    try:
+        write_tensors(path, KIND, FORMAT, {str(number): x for number, x in enumerate(tensors)}, tree)
+    except (OSError, SafetensorError) as error:  # the job's result is worth more than its checkpoint
+        advice = "Choose another folder with vl.Remote(checkpoints=...)."
+        warnings.warn(f"A finished job can't be kept ({error}), so it won't resume. {advice}", stacklevel=2)
 
 
 def load(path: Path) -> dict[str, Any] | None:

@@ -43,7 +43,7 @@ class Estimate:
     def __repr__(self) -> str:
         names = dict.fromkeys(stage.name for stage in self.stages)
         stages = [_together(name, [stage for stage in self.stages if stage.name == name]) for name in names]
-        rows = [("", "jobs", "up", "down", "server memory")]
+        rows: list[tuple[str, ...]] = [("", "jobs", "up", "down", "server memory")]
         rows += [(one.name, f"{one.jobs:,}", *map(readable, one[2:])) for one in [*stages, self.total]]
         lines = [
             f"{name:<18}{jobs:>6}{up:>11}{down:>11}{memory:>15}" for name, jobs, up, down, memory in rows
@@ -93,9 +93,7 @@ def in_groups(items: Iterable[T], fits: Callable[[list[T]], bool]) -> list[list[
 
 
 def readable(size: float) -> str:
-    unit, scale = next(
-        pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)) if size >= pair[1] or pair[0] == "kB"
-    )
+    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
     return f"{size / scale:,.1f} {unit}"
 
 

@@ -25,7 +25,7 @@ def pack(x: Any) -> Any:
     return {"channels": channels} if all(channels) else x.clone()
 
 
-def _indexed(x: Tensor) -> tuple[Tensor, Tensor] | None:
+def _indexed(x: Tensor) -> tuple[bytes, torch.dtype, torch.Size, Tensor] | None:
     bits = x.flatten().view(torch.int32 if x.is_floating_point() else x.dtype)
     codes, values = (torch.from_numpy(part) for part in pd.factorize(bits.numpy()))
     if len(values) > 2**15:
@@ -35,4 +35,5 @@ def _indexed(x: Tensor) -> tuple[Tensor, Tensor] | None:
     steps = rank[codes].reshape(x.shape)
     for axis in range(-min(x.ndim, 2), 0):  # enlarged photos are smooth, so steps compress better than values
         steps = steps.diff(dim=axis, prepend=torch.zeros_like(steps.narrow(axis, 0, 1)))
-    return steps, palette
+    # As bytes, which a pickler writes without keeping a copy.
+    return steps.numpy().tobytes(), steps.dtype, x.shape, palette

@@ -61,7 +61,7 @@ def size_of(value: Any) -> int:
         return size_of(list(value.values()))
     if isinstance(value, list | tuple | set):
         return sum(size_of(item) for item in value)
-    return len(value) if isinstance(value, str) else 8
+    return len(value) if isinstance(value, str | bytes) else 8
 
 
 def unpack(packed: Any) -> Any:
@@ -69,7 +69,8 @@ def unpack(packed: Any) -> Any:
     if not isinstance(packed, dict):
         return packed
     channels = []
-    for codes, palette in packed["channels"]:
+    for data, dtype, shape, palette in packed["channels"]:
+        codes = torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape)
         for axis in range(-min(codes.ndim, 2), 0):
             codes = codes.cumsum(axis, dtype=codes.dtype)  # wraps around, as the steps did
         channels.append(palette[codes.long()])

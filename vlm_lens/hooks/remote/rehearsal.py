@@ -19,9 +19,19 @@ from vlm_lens.hooks.remote.plain import size_of
 LARGE = 2**27  # bytes, beyond which a state is no longer doubled
 
 
-def one_sample(model: HookedVLM, plan: Plan, sample: Tokens) -> States:
+class _Head(Head):
+    recovered = 0  # bytes that a sandbox would hold, were the unembedding's rows asked for
+
+    def rows(self, ids: Tensor | None = None) -> Tensor:
+        self.recovered = 2 * super().rows().numel()
+        return super().rows(ids)
+
+
+def one_sample(model: HookedVLM, plan: Plan, sample: Tokens) -> tuple[States, int]:
+    """The states, and the bytes that were held while making them."""
     plan = Plan(plan.readers, [], plan.sites, plan.final, plan.generate, plan.groupby)
-    engine, states = Pass(plan, [sample], _head(model)), States()
+    head, states, largest = _head(model), States(), 0
+    engine = Pass(plan, [sample], head)
     steps = plan.generate["max_new_tokens"] if plan.generate else 1
     with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(plan.needs_grad):
         torch.manual_seed(0)
@@ -29,10 +39,12 @@ def one_sample(model: HookedVLM, plan: Plan, sample: Tokens) -> States:
         for step in range(steps):
             for site in (site for site in plan.sites if not step or site.space == "sequence"):
                 x = _noise(model, site, sample, step, engine.writes(site))
+                largest = max(largest, size_of(x))
                 x = engine.visit(site, x + link if isinstance(x, Tensor) else x, step)
                 link = link if x is None else link + 0 * x.sum()
+        held = size_of(engine._readings)
         engine.finish(states, [torch.zeros(steps, dtype=torch.long)] if plan.generate else None)
-    return states
+    return states, held + 4 * largest + head.recovered  # a site's tensor, and copies of it
 
 
 def size_after(reducer: Any, state: Any, samples: int) -> int:
@@ -64,7 +76,7 @@ def _noise(model: HookedVLM, site: Site, sample: Tokens, step: int, whole: bool)
     return attention.full() if whole else attention
 
 
-def _head(model: HookedVLM) -> Head:
+def _head(model: HookedVLM) -> _Head:
     def module(path: str) -> Any:
         width = getattr(model.hf_model.get_submodule(path), "out_features", None)
         return (lambda x: x) if width is None else lambda x: x[..., :1] * torch.linspace(-1, 1, width)
@@ -72,4 +84,6 @@ def _head(model: HookedVLM) -> Head:
     adapter = model.adapter
     project = module(adapter.head)
     rows = project(torch.ones(1))[:, None].expand(-1, adapter.d_model)
-    return Head(lambda x: x, project, None, adapter.d_model, torch.float32, torch.device("cpu"), rows, module)
+    return _Head(
+        lambda x: x, project, None, adapter.d_model, torch.float32, torch.device("cpu"), rows, module
+    )

@@ -37,7 +37,7 @@ def make_route(model: nn.Module, adapter: Adapter, sites: list[Site], written: s
         if site.in_place and site.name in written and (end := enclosing(adapter.sites, site)):
             stop_at(end.module, end.side, order[end.name]).closes = True
     for path, wanted in inside.items():
-        q, k, v, z = projections(adapter.sites, wanted[0]) or ()
+        q, k, v, z = projections(adapter.sites, wanted[0]) or []
         stop_at(path, "input", order[q.name] - 0.5).part = "call"
         for part, site in zip("qkv", (q, k, v), strict=True):
             stop_at(site.module, site.side, order[site.name]).part = part

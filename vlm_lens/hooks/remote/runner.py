@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.remote import checkpoints, shipping
 from vlm_lens.hooks.remote.client import Client
 from vlm_lens.hooks.remote.packing import pack
+from vlm_lens.hooks.remote.plain import size_of
 from vlm_lens.hooks.remote.route import make_route
 from vlm_lens.hooks.remote.server import TooLarge
 from vlm_lens.hooks.remote.settings import Remote
@@ -29,7 +30,8 @@ class Parcel:
 
     def __init__(self, batch: Batch) -> None:
         self.packed: Packed = ({name: pack(x) for name, x in batch.inputs.items()}, batch.samples)
-        self.bytes = len(shipping.compress(shipping.dumps(self.packed)))
+        # Both ends hold a job uncompressed, so even blank photos must count for something.
+        self.bytes = max(len(shipping.compressed(self.packed)), size_of(self.packed[0]) // 3)
         self.digest, self.samples = shipping.fingerprint(self.packed), len(batch)
 
 
@@ -93,7 +95,8 @@ class RemoteRunner:
         try:
             yield
             for path in self._files:
-                path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    path.unlink()
         finally:
             self._files = None
 
@@ -111,7 +114,7 @@ class _Run:
             task,
         )
         self.waiting, self.export = Waiting(batches), export
-        self.carried = len(shipping.compress(shipping.dumps(task)))  # which also checks that it can travel
+        self.carried = len(shipping.compressed(task))  # which also checks that it can travel
         self.whole = any(getattr(reader.reducer, "one_job", False) for reader in task.plan.readers.values())
         self.most = float("inf")  # batches a job
         self.done = self.jobs = 0

@@ -41,7 +41,8 @@ class Served:
         # The server chooses dtype and device, and in a sandbox only a value can tell them.
         ids = ONE_TOKEN["input_ids"] if self.sandboxed else ONE_TOKEN["input_ids"].to(model.device)
         value = self.within(lambda: model.get(layout["embedding"])(ids))
-        weight = None if self.sandboxed or not project.weight.is_floating_point() else project.weight
+        plain = project.weight.is_floating_point() and not list(project.children())  # a child adds to it
+        weight = project.weight if plain and not self.sandboxed else None
         device = value.device if weight is None else weight.device
         norm, sizes = model.get(layout["norm"]), (layout["softcap"], layout["d_model"])
         self.head = ServedHead(norm, project, *sizes, value.dtype, device, weight, model.get)

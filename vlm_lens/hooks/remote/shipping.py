@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import pickle
+import tempfile
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,7 +17,7 @@ from nnsight.intervention import serialization
 from nnsight.tracing.backend import Backend
 
 from vlm_lens.errors import TravelError
-from vlm_lens.hooks.remote.check import Source, check_class, is_foreign, on_server
+from vlm_lens.hooks.remote.check import Source, check_class, check_methods, is_foreign, on_server
 from vlm_lens.hooks.remote.tasks import serve
 
 
@@ -31,6 +32,7 @@ class Shipper(serialization.CustomCloudPickler):  # type: ignore[misc]
             return _function(value)
         if isinstance(value, type) and not on_server(value.__module__):
             check_class(value)
+            check_methods(value)
             make, arguments, *rest = _dynamic_class_reduce(value)
             # Without its tracking id, a class that is rebuilt in this process can't overwrite the original.
             return (make, (*arguments[:-2], None, arguments[-1]), *rest)
@@ -45,8 +47,7 @@ def request(model: Any, layout: dict[str, Any], task: Any, work: Any) -> bytes:
     return backend.blob
 
 
-def dumps(value: Any, kind: type[Shipper] = Shipper) -> bytes:
-    file = io.BytesIO()
+def dump(value: Any, file: Any, kind: type[Shipper] = Shipper) -> None:
     try:
         kind(file).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -54,16 +55,24 @@ def dumps(value: Any, kind: type[Shipper] = Shipper) -> bytes:
             f"Something that a probe, edit or sample holds can't go to a server: {error}. Keep to tensors, "
             "numbers, text, containers, and plain functions and classes."
         ) from None
-    return file.getvalue()
 
 
-def compress(data: bytes) -> bytes:
-    return zstandard.ZstdCompressor(level=3).compress(data)
+def compressed(value: Any) -> bytes:
+    """By way of a nameless file: a job may be a gigabyte, and the server wants its length before its data."""
+    result = io.BytesIO()
+    with tempfile.SpooledTemporaryFile(2**24) as raw:
+        dump(value, raw)
+        length = raw.tell()
+        raw.seek(0)
+        zstandard.ZstdCompressor(level=3).copy_stream(raw, result, size=length)
+    return result.getvalue()
 
 
 def fingerprint(value: Any) -> str:
     """The same in every process for the same code and data, which a pickle is not."""
-    return hashlib.sha256(dumps(value, _Fingerprinter)).hexdigest()[:32]
+    hashed = hashlib.sha256()
+    dump(value, SimpleNamespace(write=hashed.update), _Fingerprinter)
+    return hashed.hexdigest()[:32]
 
 
 class _Fingerprinter(Shipper):
@@ -90,7 +99,7 @@ class _Serialise(Backend):  # type: ignore[misc]
     def __call__(self, tracer: Any) -> None:
         frame = tracer.info.frame
         block = serialization.reduce_block(tracer.node, frame.f_globals, dict(frame.f_locals))
-        self.blob = compress(dumps((tracer, block)))
+        self.blob = compressed((tracer, block))
 
 
 def _by_name(function: FunctionType) -> bool:
