@@ -256,6 +256,17 @@ def test_a_heldout_photo_must_be_new(model, data, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_data_that_can_measure_nothing(model, data, tmp_path):
+    void = vl.data.LabelledPhoto("void", data.heldout[0].file, lambda: data.heldout[0].mask() * 0 - 1)
+    for change, message in (
+        ({"heldout": [void]}, "No concept is in both"),
+        ({"fit": []}, "at least one fitting photo"),
+        ({"concepts": ("same",) * 5}, "same name"),
+    ):
+        with pytest.raises(InputError, match=message):
+            vl.dissect(model, replace(data, **change), tmp_path, **QUICK)
+
+
 def test_a_given_transport_gives_the_same_detectors(model, data, plain, copy, tmp_path):
     given = {"mine": copy / "transports" / "blend.safetensors"}
     study = vl.dissect(model, data, tmp_path / "given", transports=given, **QUICK)

@@ -201,7 +201,12 @@ def _checked(data: LabelledData, sources: Mapping[str, str | Transport]) -> Labe
     for name, photos in (("fitting", data.fit), ("held-out", data.heldout)):
         if not photos or len({photo.id for photo in photos}) < len(photos):
             raise InputError(f"The study needs at least one {name} photo, and each with its own id.")
+    if len(set(data.concepts)) < len(data.concepts):
+        raise InputError("Two concepts have the same name. Give each its own, or merge their masks.")
     data = data.validate()
+    fitted = {concept for photo in data.fit for concept in photo.concepts}
+    if all(fitted.isdisjoint(photo.concepts) for photo in data.heldout):
+        raise InputError("No concept is in both splits, so nothing can be measured. Use more photos.")
     data.check_disjoint(
         photo for one in sources.values() if isinstance(one, Transport) for photo in one.photos
     )
