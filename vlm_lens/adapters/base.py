@@ -226,11 +226,14 @@ class Adapter:
             patches = self.geometry(sizes, inputs) if photos else self.text_geometry()
         visual = self.visual_positions(ids)
         patches["sequence"] = self._along_sequence(patches["visual"], visual)
-        # Where <video> is no token of its own, it would merge with the words beside it.
-        aligned = text.replace("<video>", "<image>") if clips and self.placeholder == "<image>" else text
-        roles = prompts.token_roles(
-            self.processor.tokenizer, aligned, spans, ids, _in_image(patches["sequence"])
-        )
+        mark, aligned = self.processor.video_token if clips else self.placeholder, text
+        if (mark, self.placeholder) == (
+            "<video>",
+            "<image>",
+        ):  # it may be no token, and merge with its neighbours
+            mark, aligned = self.placeholder, text.replace(mark, self.placeholder)
+        tokenizer, pictures = self.processor.tokenizer, _pictures(patches["sequence"])
+        roles = prompts.token_roles(tokenizer, aligned, spans, ids, mark, pictures)
         roles[visual] = IMAGE
         shown = [frame for clip in clips for frame in clip.frames] or photos
         digest = hashlib.sha256("".join([*map(pixel_hash, shown), text]).encode()).hexdigest()
@@ -294,13 +297,10 @@ class Adapter:
         return pad_and_join(rows, left=True, value=pad_id if name == "input_ids" else 0)
 
 
-def _in_image(sequence: Patches) -> Bool[Tensor, " pos"]:
-    """Each image's tokens and what the processor wrote between them."""
-    inside = torch.zeros(len(sequence), dtype=torch.bool)
-    for image in sequence.image[sequence.image >= 0].unique():
-        positions = (sequence.image == image).nonzero()
-        inside[int(positions[0]) : int(positions[-1]) + 1] = True
-    return inside
+def _pictures(sequence: Patches) -> list[tuple[int, int]]:
+    """Where each image's or video's tokens start and end, with what the processor wrote between them."""
+    found = [(sequence.image == image).nonzero() for image in sequence.image[sequence.image >= 0].unique()]
+    return [(int(positions[0]), int(positions[-1]) + 1) for positions in found]
 
 
 def _name(sources: list[Any]) -> str:

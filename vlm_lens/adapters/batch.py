@@ -45,6 +45,11 @@ class Batch:
         return self.roles.shape
 
     @property
+    def generation_inputs(self) -> dict[str, Any]:
+        """`generate` finds positions from the mask by itself, and PaliGemma's would shift given ones."""
+        return {name: value for name, value in self.inputs.items() if name != "position_ids"}
+
+    @property
     def samples(self) -> list[Tokens]:
         return [item.tokens for item in self.prepared]
 

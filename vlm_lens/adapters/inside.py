@@ -24,7 +24,7 @@ class Inside:
     softcaps: tuple[str, ...] = ("attn_logit_softcapping",)
     mask: str = "attention_mask"  # keyword arguments
     rotary: str = "position_embeddings"  # cosines and sines, which turn the two halves of each head
-    rotary_table: str = "rotary_emb"  # or else a submodule that gives them for every position
+    rotary_table: str = "rotary_emb"  # or else a submodule that returns them
 
 
 def projections(sites: Sites, site: Site) -> list[Site] | None:

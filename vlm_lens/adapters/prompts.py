@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 from jinja2 import TemplateError
 from torch import Tensor
 
@@ -137,28 +137,42 @@ def _mark(part: dict[str, Any], speaker: str) -> dict[str, Any]:
 
 
 def token_roles(
-    tokenizer: Any, text: str, spans: list[Span], ids: Int[Tensor, " pos"], in_image: Bool[Tensor, " pos"]
+    tokenizer: Any,
+    text: str,
+    spans: list[Span],
+    ids: Int[Tensor, " pos"],
+    placeholder: str,
+    pictures: list[tuple[int, int]],
 ) -> Int[Tensor, " pos"]:
-    """Roles for `ids`, which are `text` with whatever the processor wrote in for its images."""
+    """Roles for `ids`, which are `text` with each `placeholder` written out as the positions in `pictures`.
+
+    Processors write words of their own around a picture, so each stretch between two is aligned by itself.
+    """
     plain = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
     offsets = torch.tensor(plain["offset_mapping"]).reshape(-1, 2)
     known = torch.full((len(offsets),), TEMPLATE)
     for start, end, role in spans:
         known[(offsets[:, 0] < end) & (offsets[:, 1] > start)] = role
-    roles, outside = torch.full_like(ids, TEMPLATE), (~in_image).nonzero()[:, 0]
-    for source, target, length in _matches(plain["input_ids"], ids[outside].tolist()):
-        roles[outside[target : target + length]] = known[source : source + length]
+    marks = [found.span() for found in re.finditer(re.escape(placeholder), text)] if pictures else []
+    if len(marks) != len(pictures):
+        raise InputError(
+            f"The chat template wrote {len(marks)} {placeholder} for {len(pictures)} picture(s)."
+        )
+    cuts = [(int((offsets[:, 1] <= start).sum()), int((offsets[:, 0] < end).sum())) for start, end in marks]
+    roles = torch.full_like(ids, TEMPLATE)
+    for ours, theirs in zip(_between(cuts), _between(pictures), strict=True):
+        for source, target, length in _matches(plain["input_ids"][ours], ids[theirs].tolist()):
+            roles[theirs][target : target + length] = known[ours][source : source + length]
     return roles
 
 
-def _matches(a: list[int], b: list[int]) -> list[tuple[int, int, int]]:
-    """Runs that two lists share. The ends are matched first: that is exact, and leaves little to search."""
-    tail = _shared(a[::-1], b[::-1])
-    a, b = a[: len(a) - tail], b[: len(b) - tail]
-    head = _shared(a, b)
-    blocks = SequenceMatcher(None, a[head:], b[head:], autojunk=False).get_matching_blocks()
-    return [(0, 0, head), *((i + head, j + head, n) for i, j, n in blocks), (len(a), len(b), tail)]
+def _between(cuts: list[tuple[int, int]]) -> list[slice]:
+    edges = [0, *(edge for cut in cuts for edge in cut), None]
+    return [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
 
 
-def _shared(a: list[int], b: list[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def _matches(a: list[int], b: list[int]) -> Sequence[tuple[int, int, int]]:
+    """Runs that two lists share, earliest first. Unless tokens merged at an edge, all of a is one run in b."""
+    if (start := "".join(map(chr, b)).find("".join(map(chr, a)))) >= 0:
+        return [(0, start, len(a))]
+    return SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()

@@ -62,7 +62,7 @@ class LocalRunner:
         ):
             if settings["do_sample"]:  # such batches hold one sample
                 torch.manual_seed((batch.samples[0].key + seed) % 2**63)
-            ids = model.generate(**batch.inputs, **settings)
+            ids = model.generate(**batch.generation_inputs, **settings)
         eos = settings.get("eos_token_id", model.generation_config.eos_token_id)
         return replies(ids[:, batch.inputs["input_ids"].shape[1] :], eos)
 

@@ -162,7 +162,7 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
         with self._checked_hooks(fwd_hooks, ()), self.tapped(batch) as taps:
             ids = self.hf_model.generate(
-                **batch.inputs, **(step_by_step(settings) if taps.sites else settings)
+                **batch.generation_inputs, **(step_by_step(settings) if taps.sites else settings)
             )
         if return_type == "tokens":
             return ids

@@ -130,9 +130,10 @@ class Trial:
         head, final = self.model.head, self.hooked[2][self.final]
         if (gap := _gap(head.unembed(final), self.plain)) > self.tolerance:
             return f"the final norm, head and soft cap miss the logits by {gap:.2%}"
-        linear = head.normalise(final[0, -1]) @ head.rows().float().to(final.device).T
+        ids = _some(self.plain.shape[-1])
+        linear = head.normalise(final[0, -1]) @ head.rows(ids).float().to(final.device).T
         linear = torch.tanh(linear / head.softcap) * head.softcap if head.softcap else linear
-        if linear.shape != self.plain[0, -1].shape or _gap(linear, self.plain[0, -1]) > self.tolerance:
+        if _gap(linear, self.plain[0, -1, ids]) > self.tolerance:
             return "the head's rows don't give its logits"
         return None
 

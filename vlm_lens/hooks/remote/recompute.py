@@ -48,9 +48,7 @@ class Recomputed:
             parts[name] = x.reshape(
                 len(seen["q"]), -1, x.shape[-1] // recipe.d_head, recipe.d_head
             ).transpose(1, 2)
-        angles = seen["call"].get(recipe.rotary)
-        if table := seen.pop("table", None):
-            angles = [part[seen["call"]["position_ids"]] for part in table]
+        angles = seen.pop("table", None) or seen["call"].get(recipe.rotary)
         if angles is not None:
             parts.update({name: _rotate(parts[name], *angles) for name in "qk"})
         if injected := seen.pop("injected", None):
