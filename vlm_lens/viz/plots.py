@@ -23,10 +23,14 @@ PLOTS = {
     "pca": "pca.plot",
     "lens": "lens.plot",
 }
+OPTIONAL_AXES = {"pca": ("site",), "lens": ("site", "rank", "transport")}
 
 
 def plot(result: Result, **options: Any) -> Any:
-    module, function = PLOTS.get(result.kind, PLOTS["values"]).split(".")
+    # A part chosen with `sel` may lack an axis that its kind's plot needs, so it is drawn as plain values.
+    cut = {name for name, labels in result.dataset.coords.items() if not labels.ndim}
+    whole = not cut - {"sample", result.meta.get("groupby"), *OPTIONAL_AXES.get(result.kind, ())}
+    module, function = PLOTS.get(result.kind if whole else "values", PLOTS["values"]).split(".")
     return getattr(importlib.import_module(f"vlm_lens.viz.{module}"), function)(result, **options)
 
 
