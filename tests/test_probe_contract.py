@@ -182,7 +182,7 @@ def test_an_edit_holds_through_a_cached_generation(gemma, samples, site):
         name: torch.nn.functional.pad(batch.inputs[name], (0, 4), value=value) for name, value in grow.items()
     }
     hooks = [(site, lambda x, hook: x.flip(1 if "pattern" in site else -1))]
-    uncached = gemma.run_with_hooks(batch, hooks, input_ids=ids[:, :-1], **inputs)
+    uncached = gemma.run_with_hooks(batch, hooks, input_ids=ids[:, :-1], position_ids=None, **inputs)
     assert torch.equal(uncached[:, -5:].argmax(-1), ids[:, -5:])
 
 

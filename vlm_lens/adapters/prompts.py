@@ -51,7 +51,7 @@ def conversation(sample: Sample, marks: Mapping[str, str]) -> tuple[Messages, li
             )
     if len({slot["type"] for slot in slots}) > 1:
         raise InputError("A prompt holds photos or videos, not both. Give the frames as photos instead.")
-    if sample.answer:
+    if sample.answer not in (None, ""):
         messages.append(_message({"role": "assistant", "content": str(sample.answer)}, {}))
     return messages, [given.pop(0) if source is None else source for source in sources]
 

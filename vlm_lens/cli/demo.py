@@ -28,6 +28,8 @@ def demo(
     dtype: options.Dtype = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
+    remote: options.Remote = False,
+    remote_set: options.RemoteSettings = None,
 ) -> None:
     """Every probe on four sample photos, as one self-contained page."""
     from vlm_lens.data.examples import CREDIT, example_photos
@@ -39,7 +41,8 @@ def demo(
     page = out / "index.html"
     if page.exists() and TITLE.encode() not in page.read_bytes() and not overwrite:
         raise InputError(f"{page} isn't a demo page. Choose another folder, or pass --overwrite.")
-    hooked, chosen = options.load_model(model, dtype, device, untiled=True), options.site_list(sites)
+    where, chosen = options.remote_settings(remote, remote_set), options.site_list(sites)
+    hooked = options.load_model(model, dtype, device, untiled=True, remote=where)
     results = hooked.probe(
         example_photos(),
         {"lens": Lens(sites=chosen), **standard_probes(hooked, chosen)},

@@ -25,6 +25,10 @@ def look(
     top: Annotated[int, Option(min=1, help="Words listed for each patch.")] = 5,
     sites: options.Sites = None,
     prompt: options.Prompt = "Describe the image.",
+    limit: options.Limit = None,
+    batch_size: Annotated[
+        int, Option(min=1, help="As in other commands; the photos here are one sample.")
+    ] = 1,
     dtype: options.Dtype = None,
     device: options.Device = None,
     untiled: options.Untiled = True,
@@ -39,6 +43,7 @@ def look(
     # Mistakes shouldn't wait for the model.
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out names an HTML file, such as look.html, not {out}.")
+    photo = photo[:limit]
     for path in photo:
         load_photo(path)
     published = transport is not None and transport.suffix in (".pt", ".pth")

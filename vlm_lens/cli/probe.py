@@ -37,7 +37,7 @@ def probe(
     from vlm_lens.results.store import FILE
 
     as_samples(data)  # a wrong path shouldn't wait for the model
-    if (out / FILE).exists() and not overwrite:
+    if ((out / FILE).exists() or (out / "index.html").exists()) and not overwrite:
         raise InputError(f"{out} holds another run's results. Choose another folder, or pass --overwrite.")
     where = options.remote_settings(remote or dry_run, remote_set)
     if not dry_run:

@@ -58,11 +58,19 @@ def _items(data: Any) -> Iterable[Any]:
     if isinstance(data, Mapping):
         if data and all(hasattr(split, "column_names") for split in data.values()):
             raise InputError(f"This data set has several splits. Choose one of {list(data)}.")
+        if isinstance(data.get("image"), list) and all(isinstance(column, list) for column in data.values()):
+            raise InputError(
+                "These look like columns, as from dataset[:3], and would make one prompt of all the photos. Use "
+                "limit= or dataset.select(...); for one prompt with several photos, name the field 'images'."
+            )
         return [data]
     is_one_array = getattr(data, "ndim", 4) < 4 and not hasattr(data, "columns")
     if is_one_array or isinstance(data, bytes) or not isinstance(data, Iterable):
         return [data]
-    return list(data.to_dict("records")) if hasattr(data, "iloc") else data
+    table: Any = data
+    if hasattr(data, "columns") and hasattr(data, "iloc"):  # pandas, whose empty cells are NaN
+        return list(table.astype(object).where(table.notna(), None).to_dict("records"))
+    return data
 
 
 def _find_media(folder: Path) -> list[Path]:

@@ -33,6 +33,7 @@ class Cache:
         pos_slice: Any,
         check_finite: bool,
     ) -> None:
+        require_batch(batch)
         if remove_batch_dim and len(batch) != 1:
             raise InputError(f"remove_batch_dim needs a batch of one sample, not {len(batch)}.")
         self.model, self.device, self.remove_batch_dim = model, device, remove_batch_dim
@@ -65,6 +66,11 @@ class Cache:
             if site.name in self.values:  # autograd skips a site from which no path leads to the metric
                 self.values.setdefault(f"{site.name}_grad", torch.zeros_like(self.values[site.name]))
         return VLMCache(self.values, self.model, not self.remove_batch_dim, self.image)
+
+
+def require_batch(batch: Any) -> None:
+    if not isinstance(batch, Batch):
+        raise InputError(f"Expected a Batch, not {type(batch).__name__}. Make one with model.prepare(...).")
 
 
 def reply_score(logits: Float[Tensor, "batch pos vocab"], batch: Batch) -> Float[Tensor, ""]:

@@ -121,9 +121,15 @@ class Context:
         ended = self._key_space() == "sequence" and self.scratch.get("ended")
         return patches[:-1] if ended else patches
 
-    def generator(self, seed: int = 0) -> torch.Generator:
-        """Random numbers that depend on the seed and this sample's content, and not on its place in a run."""
-        return torch.Generator().manual_seed((self.sample.key + seed * 0x9E3779B97F4A7C15) % 2**63)
+    def generator(self, seed: int = 0, *, shared: bool = False) -> torch.Generator:
+        """Random numbers keyed by the seed, the sample's content, the site and the step, never by order.
+
+        `shared` gives the same numbers at every site and step: to choose the same tokens in each layer, say.
+        """
+        key = (self.sample.key + seed * 0x9E3779B97F4A7C15) % 2**63
+        for part in [] if shared else [self.step, *(self.site or "").encode()]:
+            key = (key * 6364136223846793005 + part) % (2**61 - 1)
+        return torch.Generator().manual_seed(key)
 
     @property
     def head(self) -> Head:

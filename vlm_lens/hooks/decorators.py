@@ -121,14 +121,16 @@ class PassHook:
 class ProbeHooks(list[tuple[str, PassHook]]):
     def __init__(self, plan: Plan, batch: Batch, present: Callable[[Any, list[str]], Result]) -> None:
         self._engine, self._present = Pass(plan, batch.samples, batch.head), present
+        self._states: States = {}
         super().__init__((site.name, PassHook(self._engine, site)) for site in plan.sites)
 
     def result(self) -> Result:
         """What the latest run measured."""
-        states: States = {}
-        self._engine.finish(states)
+        if self._engine.unfinished or not self._states:
+            self._states = {}
+            self._engine.finish(self._states)
         ((name, reader),) = self._engine.plan.readers.items()
-        return self._present(states[name][None], [site.name for site, _ in reader.requests])
+        return self._present(self._states[name][None], [site.name for site, _ in reader.requests])
 
 
 def probe(

@@ -22,7 +22,8 @@ class Pass:
     """A runner calls `visit` at each site in forward order, then `finish`. It needn't know what probes do."""
 
     def __init__(self, plan: Plan, samples: list[Tokens], head: Head | None) -> None:
-        self.plan, self.samples, self.head, self.rows = plan, samples, head, Rows(samples)
+        self.plan, self.samples, self.head = plan, samples, head
+        self.rows = Rows(samples, frozenset(site.name for site in plan.guests.values()))
         self.pending = {site.name for site in plan.sites}
         self._scratch: list[dict[Any, Any]] = [{} for _ in samples]
         self._readings: dict[tuple[str, int, str], Any] = {}  # by probe, item and site
@@ -38,24 +39,34 @@ class Pass:
             for site, tokens in requests:
                 self._edits.setdefault(site.name, []).append((number, tokens))
 
+    @property
+    def unfinished(self) -> bool:
+        """Whether there are readings that `finish` hasn't taken."""
+        return bool(self._readings)
+
     def writes(self, site: Site) -> bool:
         """Whether `visit` returns a replacement here. If not, a pattern may come as a lazy `Attention`."""
-        return site.name in self._edits or self._wants_grad(site)
+        return any(one.name in self._edits or self._wants_grad(one) for one in self._handled_at(site))
 
     def visit(self, site: Site, x: Any, step: int = 0) -> Tensor | None:
         self.pending.discard(site.name)
+        handled = self._handled_at(site, step)
         with torch.autocast((x if isinstance(x, Tensor) else x.query).device.type, enabled=False):
-            for number, tokens in self._edits.get(site.name, ()):
-                x = self._edit(number, site, tokens, x, step)
-            if self._wants_grad(site):
-                self._leaves[site.name] = torch.zeros_like(x, requires_grad=True)
-                x = x + self._leaves[site.name]
-            if self.plan.needs_grad and site.name == self.plan.final.name:
-                self._final = x
+            for one in handled:
+                for number, tokens in self._edits.get(one.name, ()):
+                    x = self._edit(number, one, tokens, x, step)
+            for one in filter(self._wants_grad, handled):
+                self._leaves[one.name] = torch.zeros_like(x, requires_grad=True)
+                x = x + self._leaves[one.name]
+            if site.name == self.plan.final.name:
+                self._final = x if self.plan.needs_grad else None
+                if self.plan.generate:
+                    finite(x[:, -1], f"{site.name}, at step {step} of the reply,")
             with torch.no_grad():
-                for name, reader, tokens in self._readers.get(site.name, ()):
-                    if not step or reader.needs_generation:
-                        self._read(name, reader, site, tokens, x, step)
+                for one in handled:
+                    for name, reader, tokens in self._readers.get(one.name, ()):
+                        if not step or reader.needs_generation:
+                            self._read(name, reader, one, tokens, x, step)
         return x if self.writes(site) else None
 
     def finish(self, states: States, generated: list[Int[Tensor, " token"]] | None = None) -> None:
@@ -85,6 +96,11 @@ class Pass:
             for item, sample in enumerate(self.samples):
                 if (number, item) not in self._edited:
                     raise _no_tokens(f"The edit {name!r}", sample, requests[0])
+
+    def _handled_at(self, site: Site, step: int = 0) -> list[Site]:
+        if site.name in self.rows.hosted:
+            return []
+        return [site, self.plan.guests[site.name]] if site.name in self.plan.guests and not step else [site]
 
     def _wants_grad(self, site: Site) -> bool:
         return self.plan.needs_grad and any(

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +20,7 @@ from vlm_lens.adapters.sites import Selector, Sites
 from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks import caching, run
+from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.generation import replies, step_by_step
 from vlm_lens.hooks.head import Head
 from vlm_lens.hooks.identity import Identity, identify
@@ -43,9 +43,8 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
 
     def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
         super().__init__()
-        object.__setattr__(
-            self, "hf_model", hf_model
-        )  # not a child, or TransformerLens would rename its parts
+        # Not a child, or TransformerLens would rename its parts.
+        object.__setattr__(self, "hf_model", hf_model)
         self.adapter, self.processor = adapter, adapter.processor
         self.tokenizer = adapter.processor.tokenizer
         self.sites: Sites = adapter.sites
@@ -55,7 +54,7 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         self._anchor = torch.zeros((), requires_grad=True)
         self._fired: set[str] = set()
 
-    @cached_property
+    @property
     def identity(self) -> Identity:
         return identify(self.hf_model, self.adapter)
 
@@ -74,13 +73,21 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         self.hf_model._apply(*args, **kwargs)  # so that .to(), .cuda() and .float() aren't silently lost
         return self
 
+    def train(self, mode: bool = True) -> HookedVLM:
+        self.training = self.hf_model.train(mode).training
+        return self
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        return self.hf_model.named_parameters(*args, **kwargs)
+
     # Inputs
 
     def prepare(
         self, images: Any = None, prompt: Prompt | None = None, *, answer: str | None = None
     ) -> Batch:
         """One sample: a photo, a list of photos for one prompt, or None for text alone."""
-        if isinstance(images, list | tuple) and any(isinstance(item, Sample | Mapping) for item in images):
+        items = images if isinstance(images, list | tuple) else [images]
+        if any(isinstance(item, Sample | Mapping) for item in items):
             return self.prepare_batch(images, prompt, answer=answer)
         if images is None and prompt is None:
             raise InputError("Give a photo, a prompt, or both.")
@@ -88,7 +95,9 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
 
     def prepare_batch(self, data: Any, prompt: Prompt | None = None, *, answer: str | None = None) -> Batch:
         """Several samples, padded on the left. `data` is anything that `probe` takes."""
-        samples = [replace(sample, answer=sample.answer or answer) for sample in as_samples(data, prompt)[0]]
+        samples = [
+            s if s.answer is not None else replace(s, answer=answer) for s in as_samples(data, prompt)[0]
+        ]
         if not samples:
             raise InputError("There are no samples to prepare.")
         return self.collate([self.adapter.prepare(sample) for sample in samples])
@@ -160,7 +169,11 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         if return_type not in ("str", "tokens"):
             raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
         settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
-        with self._checked_hooks(fwd_hooks, ()), self.tapped(batch) as taps:
+        with (
+            self._checked_hooks(fwd_hooks, ()),
+            self.tapped(batch) as taps,
+            self.hf_model.register_forward_hook(_check_logits),
+        ):
             ids = self.hf_model.generate(
                 **batch.generation_inputs, **(step_by_step(settings) if taps.sites else settings)
             )
@@ -202,7 +215,8 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         generate  settings for transformers' `generate`, where a probe follows the reply
         groupby   a field of the samples' metadata: results gain an axis of that name
         """
-        options = run.Options(prompt, list(edits), generate, batch_size, groupby, limit, early_stop, progress)
+        edits = list(edits) if isinstance(edits, Iterable) else [edits]
+        options = run.Options(prompt, edits, generate, batch_size, groupby, limit, early_stop, progress)
         return run.probe(self, data, probes, options)
 
     # Plumbing
@@ -216,10 +230,7 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         writes: Callable[[Site], bool] = lambda site: False,
     ) -> Iterator[Taps]:
         """Within this block `hf_model` calls the hook points that have hooks, then `visit` at `sites`."""
-        if not isinstance(batch, Batch):
-            raise InputError(
-                f"Expected a Batch, not {type(batch).__name__}. Make one with model.prepare(...)."
-            )
+        caching.require_batch(batch)
         hooked = {name for name, point in self.hook_dict.items() if point.fwd_hooks or point.bwd_hooks}
         visited = {site.name for site in sites}
 
@@ -279,3 +290,7 @@ def _hook_point(name: str) -> HookPoint:
     point = HookPoint()
     point.name = name
     return point
+
+
+def _check_logits(module: nn.Module, args: Any, output: Any) -> None:
+    finite(output.logits[:, -1], "The model's output")  # a reply chosen from NaN looks like any other

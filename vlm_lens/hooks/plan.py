@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vlm_lens.adapters.site import Site
@@ -39,6 +39,9 @@ class Plan:
         self.readers, self.edits, self.sites, self.final = readers, edits, sites, final
         self.generate, self.groupby, self.early_stop = generate, groupby, early_stop
         self.needs_grad = any(reader.needs_grad for reader in readers.values())
+        # In context, hook_visual is some rows of its block's output. Where both are tapped they are handled
+        # together, at the block, so that a probe at either sees the edits of both.
+        self.guests = {host.name: site for site in sites if (host := host_of(site, sites))}
 
     def merge(self, a: States, b: States) -> States:
         """What one pass over the samples of both would give."""
@@ -56,3 +59,11 @@ class Plan:
             export = getattr(self.readers[name].reducer, "export", None)
             exported[name] = {group: export(state) if export else state for group, state in groups.items()}
         return exported
+
+
+def host_of(site: Site, sites: Iterable[Site]) -> Site | None:
+    """The site, among `sites`, whose rows this one shows."""
+    if site.gather != "sequence":
+        return None
+    beside = (other for other in sites if (other.module, other.side) == (site.module, site.side))
+    return next((other for other in beside if other.space == "sequence" and not other.since), None)

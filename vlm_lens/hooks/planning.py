@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import ROLES
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks.generation import step_by_step
-from vlm_lens.hooks.plan import Plan, Reader, Request
+from vlm_lens.hooks.plan import Plan, Reader, Request, host_of
 
 TOKEN_KINDS = ("all", "text", "last", *ROLES)
 DEFAULT_NEW_TOKENS = 20
@@ -27,7 +29,9 @@ def make_plan(
     readers = {name: _reader(sites, name, reducer) for name, reducer in reducers.items()}
     changes = [_change(sites, edit) for edit in edits]
     names = {site.name for reader in readers.values() for site, _ in reader.requests}
-    names |= {site.name for _, _, requests in changes for site, _ in requests}
+    edited = [site for _, _, requests in changes for site, _ in requests]
+    names |= {site.name for site in edited}
+    names |= {host.name for site in edited if (host := host_of(site, sites.values()))}
     generates = any(reader.needs_generation for reader in readers.values())
     final = sites.select("blocks.*.hook_resid_post")[-1]
     if any(reader.needs_grad for reader in readers.values()):
@@ -35,8 +39,12 @@ def make_plan(
             raise InputError(
                 "Gradients can't be taken during generation. Run those probes in separate calls."
             )
+        if torch.is_inference_mode_enabled():
+            raise InputError("Gradients can't be taken under torch.inference_mode(). Run this outside it.")
         names.add(final.name)
-    settings = _generation(generate or {}) if generates or generate is not None else None
+    settings = _generation(generate) if generates or generate not in (None, False) else None
+    if settings:
+        names.add(final.name)  # checked, since a reply chosen from NaN looks like any other
     return Plan(readers, changes, with_earlier(sites, names), final, settings, groupby, early_stop)
 
 
@@ -85,7 +93,10 @@ def _change(sites: Sites, edit: Any) -> tuple[str, Any, list[Request]]:
     return getattr(edit, "name", type(edit).__name__), edit.apply, wanted
 
 
-def _generation(settings: dict[str, Any]) -> dict[str, Any]:
+def _generation(settings: Any) -> dict[str, Any]:
+    settings = {} if settings is None or isinstance(settings, bool) else settings
+    if not isinstance(settings, Mapping):
+        raise InputError(f"generate takes settings such as {{'max_new_tokens': 20}}, not {settings!r}.")
     if unsupported := {"stop_strings", "stopping_criteria", "return_dict_in_generate"} & settings.keys():
         raise InputError(
             f"Probes can't follow a generation with {min(unsupported)}. Use eos_token_id to end replies."

@@ -55,7 +55,7 @@ class FunctionReducer(Measuring):
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
         value = self.function(x, ctx)
         fields = value if isinstance(value, dict) else {"value": value}
-        return {name: _numbers(value, ctx) for name, value in fields.items()}
+        return {str(name): _numbers(value, ctx) for name, value in fields.items()}
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
         by_site = list(readings.values())

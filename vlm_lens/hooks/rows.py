@@ -16,8 +16,9 @@ from vlm_lens.hooks.taps import row_starts
 class Rows:
     """Strips padding, and knows how each kind of site lays out its tokens."""
 
-    def __init__(self, samples: list[Tokens]) -> None:
-        self.samples = samples
+    def __init__(self, samples: list[Tokens], hosted: frozenset[str] = frozenset()) -> None:
+        """The sites named in `hosted` get the whole sequence's activation, in which their tokens lie."""
+        self.samples, self.hosted = samples, hosted
         self.length = max(len(sample) for sample in samples)
         self._chosen: dict[tuple[Any, ...], Tensor] = {}
 
@@ -71,6 +72,9 @@ class Rows:
     def _rows(self, site: Site, x: Any, item: int, index: Tensor, step: int) -> Int[Tensor, " token"]:
         if step:
             return torch.tensor([item])
+        if site.name in self.hosted:
+            positions = role_mask(self.samples[item].roles, ["image"]).nonzero()[:, 0][index]
+            return positions + row_starts(site, "sequence", self.samples, x.shape[:-1].numel())[item]
         if site.gather:
             return index + item * int(x.shape[1])
         shape = x.shape

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from tqdm.auto import tqdm
 
 from vlm_lens.adapters.batch import Batch, Prepared
-from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt, Sample, as_samples
+from vlm_lens.adapters.tokens import ANSWER
+from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.planning import make_plan
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
 MAX_PREVIEWS = 16
+OWN_PROMPTS = "(each sample's own)"
 
 
 @dataclass
@@ -53,17 +55,19 @@ class Run:
     sites: list[str] = field(default_factory=list)
     keys: list[int] = field(default_factory=list)  # of the samples' content
     previews: dict[str, list[Preview]] = field(default_factory=dict)  # of the first samples' photos
+    prompt: Any = None  # the one that all samples had
+    forced: int = 0  # how many samples end in a forced answer
 
     def provenance(self) -> dict[str, Any]:
-        prompt = self.options.prompt
         return {
             "model": {name: value for name, value in self.model.identity.items() if name != "weights"},
             "dtype": str(self.model.hf_model.dtype).removeprefix("torch."),
             "processor_kwargs": self.model.adapter.processor_kwargs,
-            "prompt": DEFAULT_PROMPT if prompt is None else prompt,
+            "prompt": self.prompt,
             "samples": len(self.keys),
             "data_fingerprint": f"{sum(self.keys) % 2**64:016x}",  # a sum, so order doesn't matter
             "edits": [repr(edit) for edit in self.options.edits],
+            "hooks": list(self.model.list_hooks(dir="fwd")),
             "generate": self.plan.generate,
             "groupby": self.plan.groupby,
             "versions": versions(),
@@ -107,6 +111,7 @@ def _batches(run: Run, samples: Iterator[Sample]) -> Iterator[Batch]:
     items: list[Prepared] = []
     for sample in samples:
         item = adapter.prepare(sample)
+        run.prompt = sample.prompt if not run.keys or _same(sample.prompt, run.prompt) else OWN_PROMPTS
         _register(run, item, names)
         if items and adapter.batch_key(item) != adapter.batch_key(items[0]):
             yield run.model.collate(items)
@@ -119,6 +124,10 @@ def _batches(run: Run, samples: Iterator[Sample]) -> Iterator[Batch]:
         yield run.model.collate(items)
 
 
+def _same(prompt: Any, other: Any) -> bool:
+    return prompt is other or (isinstance(prompt, str) and prompt == other)  # messages may hold arrays
+
+
 def _register(run: Run, item: Prepared, names: dict[str, int]) -> None:
     tokens, groupby = item.tokens, run.plan.groupby
     if groupby is not None and groupby not in tokens.metadata:
@@ -129,6 +138,7 @@ def _register(run: Run, item: Prepared, names: dict[str, int]) -> None:
     if names[tokens.id] > 1:  # the same photo under another prompt, say
         tokens.id = f"{tokens.id}#{names[tokens.id]}"
     run.keys.append(tokens.key)
+    run.forced += int(tokens.roles[-1]) == ANSWER
     wanted = any(getattr(reader.reducer, "wants_photos", False) for reader in run.plan.readers.values())
     if wanted and len(run.previews) < MAX_PREVIEWS:
         run.previews[tokens.id] = [preview(photo) for photo in item.photos]
@@ -163,6 +173,15 @@ def _present(name: str, probe: Any, run: Run) -> Result:
     result = results[None] if run.plan.groupby is None else grouped(results, run.plan.groupby)
     settings = probe.settings() if callable(getattr(probe, "settings", None)) else {}
     result.name, result.meta = name, {**run.provenance(), "settings": settings, **result.meta}
+    if run.forced and run.plan.readers[name].needs_generation:
+        result.notes.append(
+            f"{run.forced} sample(s) have a forced answer, so the generated tokens are what the model writes after "
+            "it. To follow the model's own answer, rename or drop the 'answer' field."
+        )
+    if hooks := result.meta["hooks"]:
+        result.notes.append(
+            f"Measured with hooks on at {hooks[0]}. model.reset_hooks() removes leftover ones."
+        )
     for note in result.notes:
         warnings.warn(f"{name}: {note}", stacklevel=5)
     return result

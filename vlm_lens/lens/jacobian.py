@@ -61,7 +61,7 @@ class Sweeps:
         assert ctx.grad is not None
         patches = None
         if ctx.step == 0 and ctx.site in self.sampled:
-            order = torch.randperm(len(x), generator=ctx.generator(self.seed))
+            order = torch.randperm(len(x), generator=ctx.generator(self.seed, shared=True))
             patches = x[order[: -(-SAMPLED_PATCHES // len(self.slots))].to(x.device)].cpu()
         return ctx.grad.mean(0).cpu(), patches
 

@@ -49,7 +49,7 @@ class Records:
         cells = cells[cells.used]
         record = {site: readings[site] for site in self.pooled}
         record.update(boxes=cells.boxes, neighbours=neighbours(cells))
-        record["lots"] = torch.randint(2**62, (len(cells),), generator=ctx.generator())
+        record["lots"] = torch.randint(2**62, (len(cells),), generator=ctx.generator(shared=True))
         if self.values:
             offers = [_offer(readings[v], readings[mass], path, ctx) for v, mass, path in self.values]
             record["values"] = torch.stack(offers).sum(0)

@@ -24,7 +24,7 @@ PathLike = str | os.PathLike[str]
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """Gives a scratch path that takes the place of `path` only if the block ends well."""
-    path = Path(path)
+    path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{path.suffix}")
     try:

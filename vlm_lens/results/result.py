@@ -51,6 +51,13 @@ class Result:
 
     def sel(self, **labels: Any) -> Result:
         """A part, by label: `result.sel(task="ocr").plot()`."""
+        if (field := self.meta.get("groupby")) in labels:  # groups are named by text, whatever their type was
+            wanted = labels.pop(field)
+            wanted = [str(one) for one in wanted] if isinstance(wanted, list) else str(wanted)
+            if "sample" in self.dataset[field].dims:
+                part = self.dataset.isel(sample=self.dataset[field].isin(wanted))
+                return replace(self, dataset=part.sel(labels))
+            labels[field] = wanted
         return replace(self, dataset=self.dataset.sel(labels))
 
     def to_pandas(self, name: str | None = None) -> pd.DataFrame:

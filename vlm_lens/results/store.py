@@ -29,7 +29,7 @@ def save(results: Mapping[str, Result], path: PathLike, overwrite: bool, single:
     tensors: dict[str, torch.Tensor] = {}
     entries = {name: _entry(result, tensors) for name, result in results.items()}
     write_tensors(file, "results", FORMAT, tensors, {"single": single, "results": entries})
-    if file != Path(path):
+    if file != Path(path).expanduser():
         for stem, result in zip(_stems(list(results)), results.values(), strict=True):
             write_csv(file.with_name(f"{stem}.csv"), result.to_pandas())
 
@@ -48,7 +48,7 @@ def load(path: PathLike) -> tuple[dict[str, Result], bool]:
 
 
 def _file(path: PathLike) -> Path:
-    path = Path(path)
+    path = Path(path).expanduser()
     return path if path.suffix == ".safetensors" or path.is_file() else path / FILE
 
 

@@ -28,7 +28,8 @@ class CKAReducer(Measuring):
         x = ctx.pool(x)[0] if self.pool else x
         total = len(x)
         if self.max_tokens and total > self.max_tokens:
-            x = x[torch.randperm(total, generator=ctx.generator(self.seed))[: self.max_tokens].to(x.device)]
+            order = torch.randperm(total, generator=ctx.generator(self.seed, shared=True))
+            x = x[order[: self.max_tokens].to(x.device)]
         empty = x[:, 0].isnan()  # pooling leaves newline and CLS tokens without a value
         norms = x.norm(dim=-1)
         x = torch.where(empty[:, None], x[~empty][:1], x) if self.pool else x

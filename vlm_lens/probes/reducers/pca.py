@@ -30,7 +30,7 @@ class PCAReducer:
 
     def read(self, x: Float[Tensor, "token d"], ctx: Context) -> tuple[Tensor, Tensor, Tensor, int]:
         x = torch.nn.functional.normalize(x, dim=-1) if self.normalise else x
-        keys = torch.rand(len(x), generator=ctx.generator(self.seed), dtype=torch.float64)
+        keys = torch.rand(len(x), generator=ctx.generator(self.seed, shared=True), dtype=torch.float64)
         keys, lowest = keys.topk(min(len(x), self.max_tokens), largest=False)
         return keys, x[lowest.to(x.device)].cpu(), x.sum(0).cpu(), len(x)
 
