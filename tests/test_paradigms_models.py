@@ -273,6 +273,16 @@ def test_inputs_that_do_not_fit_are_refused(pair):
             processor(PHOTOS[:1], "Look: <image>")
 
 
+def test_the_processor_serves_chat_templates_and_names_what_it_cannot_do(tiny):
+    processor = tiny("lw-at").processor
+    content = [{"type": "image", "image": PHOTOS[0]}, {"type": "text", "text": "What?"}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    inputs = processor.apply_chat_template([{"role": "user", "content": content}], **options)
+    torch.testing.assert_close(dict(inputs), tiny("lw-at").prepare(PHOTOS[0], "What?").inputs)
+    with pytest.raises(InputError, match="can't take truncation"):
+        processor(text="What?", truncation=True)
+
+
 def test_unfit_parts_are_refused(tmp_path):
     save_parts(tmp_path, "siglip", "mistral")
     parts = tmp_path / "encoder", tmp_path / "language"

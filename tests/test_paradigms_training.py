@@ -219,7 +219,8 @@ def test_two_processes_train_what_one_does(inputs, tmp_path):
     """With text-only records, so that one process may have no picture while the other has."""
     records = json.loads((inputs / "train.json").read_text())[:2] + [talk("what is it", "red ring")] * 6
     settings = config(inputs, tmp_path / "two", "hybrid", written(tmp_path, records), optim="sgd")
-    settings["stages"] = [{**settings["stages"][1], "images": inputs, "device_batch_size": 1, "steps": 4}]
+    for stage in settings["stages"]:
+        stage |= {"images": inputs, "device_batch_size": 1, "steps": 2, "warmup": 0}
     (tmp_path / "config.yaml").write_text(json.dumps(settings, default=str))
     launch = [
         "-m",

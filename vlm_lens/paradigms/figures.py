@@ -69,7 +69,7 @@ def cka(entries: list[Entry]) -> Figure:
         for title, data in by_group(entry.result, language_only=False):
             rows.setdefault(f"{plain(entry.name)} {title}".strip(), {})[entry.run] = data["cka"]
     names = list(dict.fromkeys(entry.run for entry in entries))
-    figure, axes = panels(len(rows), len(names), 2.6 + 0.8 / len(names), 2.7)
+    figure, axes = panels(len(rows), len(names), 2.6 + 0.8 / len(names), 3)
     for row, (label, maps) in zip(axes, rows.items(), strict=True):
         lowest = min(float(cka.fillna(1).min()) for cka in maps.values())
         for ax, name in zip(row, names, strict=True):
@@ -94,7 +94,7 @@ def fourier(entries: list[Entry]) -> Figure:
 def pca(entries: list[Entry]) -> Figure:
     curves = _curves(entries)
     figure = Figure(figsize=(11, 2.2 * len(curves) + 3.4), layout="constrained")
-    top, bottom = figure.subfigures(2, 1, height_ratios=[2.2 * len(curves), 3.4])
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[2.2 * len(curves), 3.4])[:, 0]
     for row, curve in zip(top.subplots(len(curves), DEPTHS, squeeze=False), curves, strict=True):
         chosen = np.unique(np.linspace(0, curve.data.sizes["site"] - 1, DEPTHS).round().astype(int))
         for ax, index in zip(row, chosen, strict=False):

@@ -17,6 +17,8 @@ from vlm_lens.errors import InputError
 from vlm_lens.paradigms.config import LOADER, Installed
 
 IMAGE, VIDEO = "<image>", "<video>"
+HARMLESS = ("padding", "video_metadata", "do_sample_frames")  # which callers pass as a matter of course
+UNSET: tuple[Any, ...] = (None, [], {})
 Size = tuple[int, int]
 Tiles = list[Image.Image]
 
@@ -68,19 +70,21 @@ class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
         add_special_tokens: bool | None = None,
         padding_side: str = "left",
         max_tiles: int | None = None,
-        **ignored: Any,
+        **others: Any,
     ) -> Any:
         """Each <image> and <video> in the texts takes the next of `images` or `videos`. Batches are always padded."""
-        if text is None or ignored.get("truncation"):
+        if unknown := [name for name, value in others.items() if name not in HARMLESS and value not in UNSET]:
             raise InputError(
-                "The processor needs text=, with <image> for each photo, and it doesn't truncate."
+                f"A reference model's processor can't take {', '.join(unknown)}. Leave that out."
             )
+        if text is None:
+            raise InputError("The processor needs text=, with <image> for each photo.")
         texts = [text] if isinstance(text, str) else list(text)
         photos, clips = _flat(images), _videos(videos)
         for mark, given in ((IMAGE, photos), (VIDEO, clips)):
-            if (marks := sum(text.count(mark) for text in texts)) != len(given):
+            if (count := sum(text.count(mark) for text in texts)) != len(given):
                 raise InputError(
-                    f"The text has {marks} {mark} but {len(given)} came with it. Write one for each."
+                    f"The text has {count} {mark} but {len(given)} came with it. Write one for each."
                 )
         rows = []
         for text in texts:

@@ -12,7 +12,7 @@ from vlm_lens.viz.plots import groups
 
 
 def summarise(results: Mapping[str, Result]) -> dict[str, float]:
-    numbers = {}
+    numbers: dict[str, float] = {}
     for name, result in results.items():
         for title, data in by_group(result) if result.kind in SUMMARIES else ():
             if data.sizes["site"]:

@@ -59,7 +59,8 @@ def train(
             else _examples(recipe, i, records[i], arguments[i])
         )
     for i in left:
-        stage, args = recipe.stages[i], arguments[i]
+        stage = recipe.stages[i]
+        args = _arguments(recipe, stage)  # made anew, which clears accelerate's state from the last stage
         if i:
             model = ReferenceForConditionalGeneration.from_pretrained(folders[i - 1], dtype=torch.float32)
         else:
@@ -198,13 +199,16 @@ def _start(recipe: Recipe, processes: int) -> dict[str, Any]:
     settings = json.loads(recipe.model_dump_json(exclude={"out", "in_memory"}))
     settings["trainer"] = {k: v for k, v in settings["trainer"].items() if not k.startswith(INCIDENTAL)}
     settings |= {"processes": processes, "data": [_digest(stage.data) for stage in recipe.stages]}
+    fresh = {"settings": settings, "versions": versions(), "stages": []}
     if not (recipe.out / runs.RUN).exists():
         if any((recipe.out / name).exists() for name in ("model", *(stage.name for stage in recipe.stages))):
             raise InputError(
                 f"{recipe.out} holds a model that this config didn't train. Choose another `out`."
             )
-        return {"settings": settings, "versions": versions(), "stages": []}
+        return fresh
     run = runs.read_json(recipe.out / runs.RUN, "training run", ("settings", "stages"))
+    if not run["stages"] and not any(recipe.out.glob("*/checkpoint-*")):  # it failed before saving anything
+        return fresh
     if changed := [key for key in settings if settings[key] != run["settings"].get(key)]:
         raise InputError(
             f"{recipe.out} holds a run that differs in {', '.join(changed)}. Restore that, or choose another `out`."
