@@ -67,7 +67,7 @@ class Rows:
         else:
             columns, evicted = self._keys(site, item, x.shape[-1], step)
             flat[rows, :, columns] = new[..., evicted:].to(flat)
-        return flat.unflatten(0, (x.shape[0], -1)).transpose(1, 2)
+        return flat.reshape(x.shape[0], -1, *flat.shape[1:]).transpose(1, 2)
 
     def _rows(self, site: Site, x: Any, item: int, index: Tensor, step: int) -> Int[Tensor, " token"]:
         if step:
