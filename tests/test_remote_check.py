@@ -114,6 +114,23 @@ def test_ordinary_code_travels_without_its_package():
     assert loads(data)(x) == probe(x)
 
 
+def test_decorators_and_annotations_stay_here():
+    @vl.probe("blocks.0.hook_visual")
+    def probe(x, ctx: vl.Context) -> vl.Result:
+        return vl.stats.cka(x, x)
+
+    assert b"Result" not in dumps(probe.reducer(None).function)
+
+
+def test_a_fingerprint_is_the_same_once_its_classes_have_been_pickled():
+    class Plain:
+        pass
+
+    first = fingerprint(Plain)
+    dumps(Plain())
+    assert fingerprint(Plain) == first
+
+
 def test_a_fingerprint_follows_values_and_not_their_identity():
     def probe(names, weights):
         return lambda x: (names, weights)

@@ -166,6 +166,17 @@ def _needs(module: str) -> str:
 def _parsed(text: str) -> tuple[ast.AST, list[ast.AST]]:
     """The tree, and its nodes of the kinds that `Source._problem` looks at. Every job asks again."""
     tree = ast.parse(text)
+    # Decorators, defaults and annotations have been evaluated here, or never are.
+    own = next(
+        node
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.Lambda | ast.AsyncFunctionDef)
+    )
+    own.args.defaults, own.args.kw_defaults = [], []
+    vars(own).pop("decorator_list", None)
+    for node in ast.walk(tree):
+        for field in ("annotation", "returns"):
+            vars(node).pop(field, None)
     kinds = (
         ast.Call,
         ast.Nonlocal,

@@ -63,6 +63,7 @@ class Served:
 
     def generate(self, inputs: dict[str, Any], settings: dict[str, Any], work: Callable[[Any], Any]) -> Any:
         model, outcome = self.model, Outcome()
+        inputs = {name: x for name, x in inputs.items() if name != "position_ids"}  # `generate` finds its own
         with model.generate(**inputs, **settings) as tracer:
             outcome.run(work, tracer)
         return outcome.result()

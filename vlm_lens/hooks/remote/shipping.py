@@ -33,9 +33,10 @@ class Shipper(serialization.CustomCloudPickler):  # type: ignore[misc]
         if isinstance(value, type) and not on_server(value.__module__):
             check_class(value)
             check_methods(value)
-            make, arguments, *rest = _dynamic_class_reduce(value)
+            make, arguments, state, *rest = _dynamic_class_reduce(value)
+            state[0].pop("__slotnames__", None)  # pickle's own cache, which would change fingerprints
             # Without its tracking id, a class that is rebuilt in this process can't overwrite the original.
-            return (make, (*arguments[:-2], None, arguments[-1]), *rest)
+            return (make, (*arguments[:-2], None, arguments[-1]), state, *rest)
         return super().reducer_override(value)
 
 
