@@ -172,3 +172,19 @@ def test_fit_then_look_on_the_command_line(photos, tmp_path, capsys):
         code, said = run(*arguments)
         assert code == 1
         assert cause in said
+
+
+@pytest.mark.real
+def test_the_shipped_transport_reads_real_words(smolvlm):
+    (file,) = defaults.SHIPPED.glob("SmolVLM-256M*")
+    assert file.stat().st_size < 5e6
+    (astronaut,) = [sample for sample in vl.data.example_photos() if sample.id == "astronaut"]
+    result = lens(smolvlm, [astronaut], words=["flag", "hair", "aircraft"])
+    assert result.meta["transport"] == {"method": "blend", "source": "shipped", "photos": 200}
+    regions = {"flag": (0, 0, 100, 330), "hair": (140, 0, 320, 130), "aircraft": (340, 0, 480, 300)}
+    for site in ("vision_encoder.encoder_layers.11.hook_resid_post", "blocks.7.hook_visual"):
+        for word, (left, top, right, bottom) in regions.items():
+            heat = result["chosen_probability"].sel(sample="astronaut", site=site, chosen=word)
+            best = heat[int(heat.argmax("patch"))]
+            assert left < (best.x0 + best.x1) / 2 < right
+            assert top < (best.y0 + best.y1) / 2 < bottom
