@@ -1,8 +1,8 @@
 """What the pool search loses against the exact one, on the stored activations of a finished local study.
 
-    python benchmarks/remote_pool.py MODEL COCO STUDY [SITE,SITE...] [TRANSPORT,TRANSPORT...]
+    python benchmarks/remote_pool.py MODEL COCO STUDY/store SITE,SITE... TRANSPORT_FILE...
 
-The remote back end's own passes are fed from STUDY/store in place of a server. Half of the fitting photos
+The remote back end's own passes are fed from the store in place of a server. Half of the fitting photos
 give the scores' spread, as when one job can't hold them all.
 """
 
@@ -52,13 +52,13 @@ class FromStore(RemoteBackend):
         return reducer.export(state) if hasattr(reducer, "export") else state
 
 
-def main(name, coco, folder, sites="blocks.7.hook_visual", names="ridge"):
-    exact, model = vl.load_study(folder), vl.load(name)
-    transports = {name: exact.transport(name) for name in names.split(",")}
-    run.make_backend = FromStore
+def main(name, coco, store, sites, *transports):
+    model, data = vl.load(name), vl.data.coco_panoptic(coco)
+    options = {"sites": sites.split(","), "transports": transports, "controls": "none", "progress": False}
     with tempfile.TemporaryDirectory() as out, torch.no_grad():
-        options = {"sites": sites.split(","), "transports": transports, "controls": "none", "progress": False}
-        pool = vl.dissect(model, vl.data.coco_panoptic(coco), out, store=Path(folder) / "store", **options)
+        exact = vl.dissect(model, data, Path(out) / "exact", store=store, **options)
+        run.make_backend = FromStore
+        pool = vl.dissect(model, data, Path(out) / "pool", store=store, **options)
     both = pool.detectors.merge(exact.detectors, on=["concept", "site", "transport"], suffixes=("", "_exact"))
     both = both[(both["fit_photos"] >= 5) & (both["heldout_photos"] >= 5)]
     both["same_item"] = both["token_id"] == both["token_id_exact"]

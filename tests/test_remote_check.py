@@ -119,7 +119,7 @@ def test_decorators_and_annotations_stay_here():
     def probe(x, ctx: vl.Context) -> vl.Result:
         return vl.stats.cka(x, x)
 
-    assert b"Result" not in dumps(probe.reducer(None).function)
+    assert b"FunctionProbe" not in dumps(probe.reducer(None).function)
 
 
 def test_a_fingerprint_is_the_same_once_its_classes_have_been_pickled():

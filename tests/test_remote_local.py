@@ -131,6 +131,15 @@ def test_errors_keep_their_kind_and_show_the_users_line(photos):
         )
 
 
+def test_a_reply_from_nan_is_refused(photos):
+    hf_model, processor = vl.testing.tiny("gemma3")
+    hf_model.model.language_model.norm.weight.data[0] = torch.nan
+    model = vl.wrap(hf_model, processor, remote="local")
+    for hooks in ([], [("blocks.0.hook_visual", lambda x, hook: x / 2)]):
+        with pytest.raises(NonFiniteError):
+            model.generate(model.prepare(photos[0]), 2, fwd_hooks=hooks)
+
+
 def test_attention_that_is_recomputed_wrongly_is_refused(photos):
     from vlm_lens.adapters.inside import Inside
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.engine import Pass
+from vlm_lens.hooks.engine import Pass, finite
 from vlm_lens.hooks.plan import Plan
 from vlm_lens.hooks.remote.plain import unpack
 from vlm_lens.hooks.remote.served import Served
@@ -56,6 +56,10 @@ class Hooked:
             result = served.reply_stepwise(inputs, settings, walk, work["seed"])
         else:
             result = served.reply(inputs, settings)
+            # A reply chosen from NaN looks like any other, and only a second pass can see its logits.
+            new = result[:: len(result) // len(samples), :-1]
+            again = {**served.extended(inputs, new), "logits_to_keep": result.shape[1]}
+            finite(served.forward(again, logits), "The model's output")
         for engine in self.passes.values():
             engine.check()
         if self.idle:

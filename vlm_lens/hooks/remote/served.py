@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.generation import replies
 from vlm_lens.hooks.head import Head
 from vlm_lens.hooks.remote.walk import Walk
@@ -89,6 +90,7 @@ class Served:
 
         def next_scores(tracer: Any) -> Any:
             walk.forward(new.shape[1] + 1)
+            finite(self.model.output.logits[:, -1], "The model's output")
             return tracer.result.scores[0].cpu()
 
         while new.shape[1] < settings["max_new_tokens"] and not torch.isin(new, ends).any(-1).all():
