@@ -69,8 +69,8 @@ class CKA(Probe):
             )
         if (high := float(data["high_norm_tokens"].max())) and not self.exclude_high_norm:
             notes.append(
-                f"Up to {high:.1f} tokens a sample have over {self.high_norm:g} times the median norm, and may "
-                "dominate. Compare with exclude_high_norm=True."
+                f"Some tokens ({high:.2g} a sample, at the worst site) have over {self.high_norm:g} times the "
+                "median norm, and may dominate. Compare with exclude_high_norm=True."
             )
         if data["subsampled"].any():
             notes.append(

@@ -81,7 +81,13 @@ def _interactive(parts: list[tuple[str, xr.Dataset]]) -> Any:
         {"label": name, "method": "restyle", "args": [{"visible": [owner == site for owner in owners]}]}
         for site, name in enumerate(names)
     ]
-    scene = {f"{axis}axis_title": f"PC {i + 1}" for i, axis in enumerate("xyz")} | {"aspectmode": "cube"}
+    scene: dict[str, Any] = {f"{axis}axis_title": f"PC {i + 1}" for i, axis in enumerate("xyz")} | {
+        "aspectmode": "cube"
+    }
+    scene["camera"] = {
+        "eye": {"x": 1.6, "y": 1.6, "z": 0.9},
+        "center": {"z": -0.15},
+    }  # all of the cube in view
     sliders = [{"steps": steps, "currentvalue": {"prefix": "site "}}]
     return go.Figure(traces).update_layout(
         scene=scene, sliders=sliders, height=560, margin=dict.fromkeys("lrtb", 10)
