@@ -44,6 +44,7 @@ def test_the_logit_lens_and_attributions_end_at_the_logits(ran):
     model, batch, logits, cache = ran
     assert_close(cache.logit_lens().values[-1], logits[:, -1], **CLOSE)
     assert_close(logit_lens(model, batch, incl_mid=True).values[-1], logits[:, -1], **CLOSE)
+    assert torch.equal(cache.logit_lens(top_k=3).readout.top_ids[-1], logits[:, -1].topk(3).indices)
     total = cache.logit_attrs(cache.decompose_resid(pos_slice=-1), "a", pos_slice=-1).sum(0)
     capped = model.adapter.apply_output_logits_transform(total)
     assert_close(capped, logits[:, -1, model.to_single_token("a")], **CLOSE)

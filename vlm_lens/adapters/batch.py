@@ -80,8 +80,9 @@ class Batch:
         return [patches.boxes for patches in self.patches(site)]
 
     def __repr__(self) -> str:
-        photos = sum(len(item.photos) for item in self.prepared)
-        return f"Batch({len(self)} sample(s), {photos} photo(s), {self.roles.shape[1]} positions)"
+        count = sum(len(item.photos) for item in self.prepared)
+        kind = "video" if any(item.videos for item in self.prepared) else "photo"
+        return f"Batch({len(self)} sample(s), {count} {kind}(s), {self.roles.shape[1]} positions)"
 
 
 def pad_and_join(tensors: list[Tensor], left: bool = False, value: int = 0) -> Tensor:

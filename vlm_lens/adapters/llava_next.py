@@ -67,12 +67,12 @@ class LlavaNext(Llava):
 
     def _spans(self, kept: Tensor, count: int, origin: float, tile: float) -> Float[Tensor, "count 2"]:
         """Where `count` equal parts of the kept patches lie. Patches may stop short of their tile's edge."""
-        vision = self.config.vision_config
-        edges = torch.linspace(int(kept[0]), int(kept[-1]) + 1, count + 1, dtype=torch.float64).unfold(
-            0, 2, 1
-        )
+        vision, first, last = self.config.vision_config, int(kept[0]), int(kept[-1])
+        edges = torch.linspace(first, last + 1, count + 1, dtype=torch.float64).unfold(0, 2, 1)
         tiles = (edges + torch.tensor([1e-6, -1e-6], dtype=torch.float64)) // self._side
-        return origin + tile * (tiles + (edges - tiles * self._side) * vision.patch_size / vision.image_size)
+        within = (edges - tiles * self._side) * vision.patch_size / vision.image_size
+        spans: Tensor = origin + tile * (tiles + within)
+        return spans
 
     @property
     def _side(self) -> int:

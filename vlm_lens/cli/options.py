@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
 Model = Annotated[str, Argument(help="A Hugging Face model's name, or its folder.")]
-Data = Annotated[str, Argument(help="A photo, or a folder of photos.")]
+Data = Annotated[str, Argument(help="A photo or video, a folder of them, or a .jsonl of prompts.")]
 Sites = Annotated[
     list[str] | None, Option(help="Site names or globs, with commas between or the flag repeated.")
 ]

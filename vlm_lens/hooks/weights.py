@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,7 +57,7 @@ class Weights:
 
     @property
     def W_U(self) -> Float[Tensor, "d vocab"]:
-        return self.head.rows().T  # type: ignore[no-any-return]
+        return self.head.rows().T
 
     @property
     def b_U(self) -> Float[Tensor, " vocab"]:
@@ -122,7 +123,10 @@ class Output(nn.Module):
     def __init__(self, model: Weights, site: str) -> None:
         super().__init__()
         self.d_head = model.adapter.d_head
-        self.linear = lambda: model.hf_model.get_submodule(model.adapter.sites[site].module)
+        # A function, since holding the model's layer would make it a child of this module.
+        self.linear: Callable[[], Any] = lambda: model.hf_model.get_submodule(
+            model.adapter.sites[site].module
+        )
 
     @property
     def W_out(self) -> Float[Tensor, "input d"]:

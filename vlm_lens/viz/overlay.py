@@ -42,12 +42,15 @@ def overlay(
     keys = np.stack([patches.image, patches.frame, patches.overview], -1)
     views = np.unique(keys[placed], axis=0)
     columns, (width, height) = min(len(views), MOST_COLUMNS), item.tokens.sizes[0]
-    figure, axes = panels(-(-len(views) // columns), columns, 4.4, 0.8 + 3.6 * min(height / width, 1.5))
+    figure, axes = panels(-(-len(views) // columns), columns, 4.4, 1.1 + 3.6 * min(height / width, 1.5))
+    figure.set_layout_engine("compressed")
     for ax, (image, frame, overview) in zip(axes.flat, views, strict=False):
         mine = (keys == (image, frame, overview)).all(-1)
         chosen = [None if given is None else given[mine] for given in (values, words)]
         photo = item.photos[image] if frame < 0 else item.videos[image].frames[frame]
-        drawn = draw(ax, photo, patches.boxes[mine], chosen[0], words=chosen[1], **options)
+        alone = (views[:, :2] == (image, frame)).all(-1).sum() == 1  # a thumbnail may see what its tiles miss
+        style: dict[str, Any] = {"words": chosen[1], "hatched": "never seen" if alone else "not in this view"}
+        drawn = draw(ax, photo, patches.boxes[mine], chosen[0], **style | options)
         title = f"image {image}" if frame < 0 else f"video {image}, frame {frame}"
         ax.set_title(title + ", thumbnail" * int(overview), fontsize="medium")
     for ax in axes.flat[len(views) :]:
@@ -70,6 +73,7 @@ def draw(
     vmax: float | None = None,
     alpha: float = 0.6,
     fontsize: float = 6,
+    hatched: str = "never seen",
 ) -> PolyCollection:
     """One photo (or a result's preview of it) on `ax`. Returns what a colour bar needs.
 
@@ -102,7 +106,7 @@ def draw(
                 ax.text(*(box[:2] + box[2:]) / 2, plain(word), clip_on=True, **style)
     if len(gaps := unseen(boxes, (width, height))):
         ax.add_collection(PolyCollection(_corners(gaps), **UNSEEN))
-        ax.legend([Patch(**UNSEEN)], ["never seen"], fontsize="x-small", loc="lower right")
+        ax.legend([Patch(**UNSEEN)], [hatched], fontsize="x-small", loc="lower right")
     ax.set(xlim=(0, width), ylim=(height, 0), xlabel="x (pixels)", ylabel="y (pixels)")
     ax.tick_params(labelsize="small")
     return drawn
