@@ -51,6 +51,14 @@ class Hoarder:
         self.seen[ctx.site].append(x)
 
 
+class Hook:
+    def __call__(self, x):
+        return self.note(x)
+
+    def note(self, x):
+        self.last = x
+
+
 def counts():
     calls = 0
 
@@ -76,6 +84,7 @@ def helper(x):
     [
         (Child(), "return super().copy()", "Name the base class"),
         (Hoarder(), "self.seen[ctx.site].append(x)", "Keep it in the state"),
+        (Hook(), "self.last = x", "Keep it in the state"),
         (counts(), "nonlocal calls", "would be lost"),
         (imports_us, "from vlm_lens.stats import cka", "at the top"),
         (lambda x: helper(x), "return pd.Series(x)", "needs pandas"),

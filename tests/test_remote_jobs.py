@@ -1,6 +1,7 @@
 """Jobs, retries and checkpoints, against a stand-in server on loopback."""
 
 import socket
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import nnsight
@@ -11,10 +12,11 @@ from remote_mock import Mock
 
 import vlm_lens as vl
 from vlm_lens.cli import main
-from vlm_lens.errors import RemoteError
+from vlm_lens.errors import InputError, RemoteError
+from vlm_lens.hooks.remote import checkpoints
 from vlm_lens.hooks.remote import server as talking
 from vlm_lens.hooks.remote.packing import pack
-from vlm_lens.hooks.remote.plain import size_of, unpack
+from vlm_lens.hooks.remote.plain import flatten, size_of, unflatten, unpack
 
 KEY = "11111111-2222-3333-4444-555555555555"
 PROBE = vl.probe("blocks.0.hook_visual", reduce="none")(summary)
@@ -65,7 +67,7 @@ def kept(folder):
 def test_passing_faults_are_retried_with_back_off_and_large_jobs_halved(mock, run, expected, tmp_path):
     mock.script = [503, "cut", "Replica was evicted. Please try again later.", "CUDA out of memory"]
     assert_same(expected, run())
-    assert mock.pauses == [1, 2, 4] and mock.requests == 4 + 3
+    assert mock.pauses == [1, 2, 4] and mock.requests == 4 + 3  # a photo each
     assert not kept(tmp_path)
 
 
@@ -97,6 +99,35 @@ def test_a_folder_that_cannot_hold_checkpoints_loses_no_result(mock, run, expect
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="won't resume"):
         assert_same(expected, run(checkpoints=tmp_path / "file"))
+
+
+def test_jobs_of_another_dtype_are_never_merged(mock, run, expected, tmp_path):
+    mock.script = ["ok", 503]
+    with pytest.raises(RemoteError):
+        run(job_seconds=0, retry_seconds=0)
+    (path,) = kept(tmp_path)
+    checkpoints.save(path, {**checkpoints.load(path), "dtype": "torch.bfloat16"})
+    with pytest.raises(RemoteError, match="earlier jobs"):
+        run()
+    assert not path.exists()
+
+
+def test_an_interrupted_study_repeats_no_job(mock, name, tmp_path):
+    data = vl.data.coco_panoptic(vl.testing.write_coco(tmp_path / "coco", fit=2, heldout=1))
+    options = {"sites": "blocks.1.hook_visual", "transports": "ridge", "controls": "none", "min_photos": 1}
+    mock.script = ["ok", "ok", "ok", 403]  # the greeting, the fit, the search, and then the counts
+    with pytest.raises(RemoteError):
+        vl.dissect(vl.load(name, remote=True), data, tmp_path / "out", draws=20, **options)
+    study = vl.dissect(vl.load(name, remote=True), data, tmp_path / "out", draws=20, **options)
+    assert mock.requests == 4 + 2 and study.detectors["fit_iou"].notna().any()
+
+
+def test_a_state_keeps_its_types_or_is_refused():
+    state = {"seen": Counter(a=2), (1, "b"): [{3}, None]}
+    back = unflatten(flatten(state, []), [])
+    assert back == state and type(back["seen"]) is Counter
+    with pytest.raises(InputError, match="defaultdict"):
+        flatten(defaultdict(int), [])
 
 
 def test_jobs_are_cut_by_bytes(mock, run, expected):

@@ -55,6 +55,18 @@ def test_a_sampled_reply_is_the_local_one(samples):
     assert_same(*both("gemma3", samples[:1], ids, generate={**REPLY, "do_sample": True, "seed": 3}))
 
 
+def test_a_stepwise_reply_knows_its_first_and_last_tokens(photos):
+    def reply(model, **settings):
+        hooks = [("blocks.0.hook_visual", lambda x, hook: x * 1)]
+        return model.generate(model.prepare(photos[0]), 4, fwd_hooks=hooks, return_type="tokens", **settings)
+
+    local, remote = pair("gemma3")
+    settings = {"begin_suppress_tokens": reply(local)[0, -3:-1].tolist(), "forced_eos_token_id": 1}
+    assert torch.equal(reply(local, **settings), reply(remote, **settings))
+    with pytest.raises(InputError, match="max_time"):
+        reply(remote, max_time=9.0)
+
+
 def test_padded_prompts_without_photos_agree():
     texts = [vl.Sample(None, "Hello"), vl.Sample(None, "A longer greeting")]
     probe = vl.probe(["blocks.1.attn.hook_rot_q", "blocks.1.hook_resid_post"], ("all", "generated"))(summary)

@@ -141,7 +141,7 @@ def test_a_probe_from_a_jupyter_kernel_agrees(name):
     cells = [
         "import torch, vlm_lens as vl\ndirection = torch.linspace(-1, 1, 16)",
         "@vl.probe('blocks.*.hook_visual')\ndef along(x, ctx):\n"
-        "    return vl.stats.cka(x, x.square()) + (direction @ x).norm()",
+        "    return vl.stats.cka(x, x.square()) + (direction.to(x.device) @ x).norm()",
         "@vl.edit('blocks.1.hook_visual')\ndef halve(x, ctx):\n    return x / 2",
         f"models = [vl.load({name!r}, remote=where) for where in (False, True, vl.Remote(sandbox=True))]\n"
         "photo = vl.testing.photo(50, 40)\n"
@@ -159,7 +159,7 @@ def test_a_killed_client_and_a_stopped_server_lose_nothing(name, local, tmp_path
     for seed in range(12):
         vl.testing.photo(40, 40, seed=seed).save(folder / f"{seed}.png")
     script = (
-        f"import vlm_lens as vl; model = vl.load({name!r}, remote=vl.Remote(job_seconds=0, retry_seconds=2))\n"
+        f"import vlm_lens as vl; model = vl.load({name!r}, remote=vl.Remote(job_seconds=0))\n"
         f"model.probe({str(folder)!r}, vl.probes.CKA(reduce='none'))"
     )
 

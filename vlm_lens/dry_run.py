@@ -44,6 +44,8 @@ def probe(
     batch_size: int = 1,
     groupby: str | None = None,
     limit: int | None = None,
+    early_stop: bool = True,
+    progress: bool = True,
 ) -> Estimate:
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
     remote, (samples, photos) = _remote(model), _photos(model, data, prompt, limit)
@@ -83,6 +85,7 @@ def fit_transport(
     seed: int = 0,
     batch_size: int = 1,
     limit: int | None = None,
+    progress: bool = True,
 ) -> Estimate:
     """For `vl.fit_transport`."""
     remote, measured = _remote(model), _photos(model, photos, prompt, limit)[1]
@@ -101,6 +104,8 @@ def dissect(
     **settings: Any,
 ) -> Estimate:
     """For `vl.dissect`. A preset in place of the data gives its numbers of photos, of the example photos' size."""
+    for name in ("out", "store", "memory", "batch_size", "overwrite", "progress"):  # which cost nothing there
+        settings.pop(name, None)
     remote, chosen, adapter = (
         _remote(model),
         study.checked_settings(settings, plain, transports),

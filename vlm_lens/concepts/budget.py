@@ -38,9 +38,10 @@ class Budget:
     def groups(self, arms: Iterable[Arm], exact: bool) -> list[list[Arms]]:
         return in_groups(readings(arms), lambda group: self._fits(group, exact))
 
-    def sampled(self, group: list[Arms]) -> int:
-        """How many photos the job that chooses the pools takes."""
-        return self.fit.a_job(self.remote, self._maps(group) + self._vectors(group))
+    @property
+    def sampled(self) -> int:
+        """How many photos give the spread of the pools' scores. The same for every arm, however they are grouped."""
+        return min(self.fit.number, max(1, int(0.3 * self.remote.job_bytes) // self.fit.bytes_each))
 
     def stages(self, arms: Iterable[Arm], exact: bool) -> list[Stage]:
         stages, remote = [], self.remote
@@ -50,7 +51,7 @@ class Budget:
             if exact:
                 stages.append(self.fit.stage("Exact search", remote, maps, vectors // 2, memory))
             else:
-                edges, some = self._pool_cells(group) * 8, self.fit._replace(number=self.sampled(group))
+                edges, some = self._pool_cells(group) * 8, self.fit._replace(number=self.sampled)
                 grams = sum(8 * self._width(one) ** 2 for one in group if one[0].control == SUPERVISED)
                 stages.append(self.fit.stage("Pool: means", remote, maps, vectors + grams, memory))
                 stages.append(some.stage("Pool: choice", remote, maps + vectors, edges, memory))

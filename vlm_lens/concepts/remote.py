@@ -79,7 +79,7 @@ class RemoteBackend:
                     exact = reducers.Exact(group, self.budget.search_bytes)
                     frozen = self._pass("search", exact, self.job.data.fit)
                 else:
-                    frozen = self._search_pools(group, self.budget.sampled(arms))
+                    frozen = self._search_pools(group, self.budget.sampled)
                 self._count(group, arms, frozen, outcomes)
 
     def _count(
@@ -124,6 +124,8 @@ class RemoteBackend:
         self.budget = Budget(self.model, self.model.remote, *sizes, maps, log_probs)
         arms = make_arms(job.sites, {name: one.sites for name, one in transports.items()}, job.settings)
         self.search = "exact" if self.budget.is_exact(arms) else "pool"
+        sizes_of_pool = {"items": POOL_SIZE, "thresholds": BINS, "photos_for_spread": self.budget.sampled}
+        self.pool = sizes_of_pool if self.search == "pool" else None
         job.say(search_note(self.search))
 
     def _group(self, arms: list[Arms], transports: Mapping[str, Transport]) -> Group:

@@ -131,7 +131,8 @@ def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite:
     with job.stage("Labels"):
         fit, heldout = backend.layouts()
     arms = make_arms(job.sites, {name: one.sites for name, one in transports.items()}, job.settings)
-    outcomes = Outcomes(job.store, _keys(job, arms, transports, backend.search))
+    pool = getattr(backend, "pool", None)  # its sizes, on which a pool search's outcomes depend
+    outcomes = Outcomes(job.store, _keys(job, arms, transports, digest(pool) if pool else backend.search))
     with job.stage("Search"):
         backend.fill(outcomes, transports)
     with job.stage("Report"):
@@ -141,6 +142,7 @@ def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite:
                 "run": run,
                 "model": job.model.identity,
                 "search": backend.search,
+                "pool": pool,
                 "versions": versions(),
             }
             make_study(job, transports, fit, heldout, outcomes, meta).save(out)

@@ -21,6 +21,7 @@ from vlm_lens.hooks.remote.source import text_of
 ON_SERVER = frozenset({"torch", "einops", "numpy", "nnsight", "cloudpickle", *sys.stdlib_module_names})
 MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear", "remove"})
 IN_PLACE = re.compile(r"[a-z]\w*[^_]_$")  # as torch names such methods
+CALLED = ("read", "update", "measure", "objective", "apply", "forward", "__call__")
 TORCH_HOOKS = frozenset({"register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"})
 LOST = "changes `{}` on the server only, so the change would be lost. Return the value instead"
 
@@ -110,17 +111,22 @@ def _changed(node: ast.AST) -> str:
     return target.id + attribute if isinstance(target, ast.Name) else ""
 
 
-def check_methods(kind: type) -> None:
-    """A user's probe or edit mustn't keep results on itself: the server has only a copy of it."""
-    if kind.__module__.startswith("vlm_lens.") or not (hasattr(kind, "read") or hasattr(kind, "apply")):
-        return
-    for method in (vars(kind).get(name) for name in ("read", "update", "measure", "objective", "apply")):
-        if isinstance(method, FunctionType):
-            source = Source(method)
-            for node in ast.walk(source.tree):
-                if (name := _changed(node)).startswith("self.") and not name.startswith("self._"):
-                    advice = "Keep it in the state, or if it is only a cache, begin its name with _"
-                    raise source.refuse(node, f"changes `{name}` on the server's copy only. {advice}")
+def check_methods(kind: type, called: tuple[str, ...] = CALLED) -> None:
+    """For an object of the user's that is sent: it mustn't keep results on itself, as the server has a copy."""
+    waiting, seen = list(called), set(called)
+    while waiting:
+        method = inspect.getattr_static(kind, waiting.pop(), None)
+        if not isinstance(method, FunctionType) or method.__module__.startswith("vlm_lens."):
+            continue
+        if on_server(method.__module__):
+            continue
+        source = Source(method)
+        for node in ast.walk(source.tree):
+            if (name := _changed(node)).startswith("self.") and not name.startswith("self._"):
+                advice = "Keep it in the state, or if it is only a cache, begin its name with _"
+                raise source.refuse(node, f"changes `{name}` on the server's copy only. {advice}")
+        helpers = {chain[0] for _, chain in source.attributes("self") if chain} - seen
+        waiting, seen = [*waiting, *helpers], seen | helpers
 
 
 def check_class(kind: type) -> None:

@@ -53,7 +53,7 @@ class Client:
         processor = copy.copy(self.adapter.processor)
         return TransformersModel(twin, task=TASK, processor=processor, device=model.device)
 
-    @cached_property
+    @property
     def layout(self) -> dict[str, Any]:
         adapter, embedding = self.adapter, self.model.get_input_embeddings()
         names = [name for name in adapter.sequence_inputs if name != "input_ids"]
@@ -63,7 +63,7 @@ class Client:
             "embedding": next(path for path, module in self.model.named_modules() if module is embedding),
             "softcap": adapter.softcap,
             "d_model": adapter.d_model,
-            "eos": self.model.generation_config.eos_token_id,
+            "generation": dict(sorted(self.model.generation_config.to_diff_dict().items())),
             "pad": adapter.processor.tokenizer.pad_token_id or 0,
             "reply_fill": {name: adapter.reply_fill.get(name) for name in names},
         }
@@ -122,4 +122,5 @@ def _error(kind: str, ours: bool, message: str, frames: list[tuple[str, int]]) -
     shipped = [(found[1], line) for name, line in frames if (found := SHIPPED_FILE.fullmatch(name))]
     own = [frame for frame in shipped if not frame[0].startswith(OUR_FOLDER)] or shipped
     where = "".join(f"{quote(*frame)}\n" for frame in own[-3:])
-    return errors.RemoteError(f"Code that ran beside the model failed:\n{where}{kind}: {message}")
+    hint = "\nYour own tensors arrive on the CPU. Move them with .to(x.device)." * ("same device" in message)
+    return errors.RemoteError(f"Code that ran beside the model failed:\n{where}{kind}: {message}{hint}")

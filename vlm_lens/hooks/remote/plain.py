@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, OrderedDict
 from typing import Any
 
 import torch
@@ -24,14 +25,15 @@ def flatten(value: Any, tensors: list[Tensor]) -> Any:
         return {"tensor": len(tensors) - 1}
     if isinstance(value, Patches):
         return {"patches": flatten(vars(value), tensors)}
-    if isinstance(value, dict):
-        return {"dict": [[flatten(key, tensors), flatten(item, tensors)] for key, item in value.items()]}
-    for kind in (list, tuple, set):
-        if isinstance(value, kind):
-            return {kind.__name__: [flatten(item, tensors) for item in value]}
+    # By exact type: a subclass that came back as its base could merge in another way.
+    kind = "tuple" if type(value) is torch.Size else type(value).__name__
+    if type(value) in (dict, Counter, OrderedDict):
+        return {kind: [[flatten(key, tensors), flatten(item, tensors)] for key, item in value.items()]}
+    if type(value) in (list, tuple, set, torch.Size):
+        return {kind: [flatten(item, tensors) for item in value]}
     raise InputError(
         f"A {type(value).__name__} can't come back from a server. Keep a probe's state in tensors, numbers, "
-        "text, lists, tuples, sets and dicts."
+        "text, lists, tuples, sets, Counters and plain dicts."
     )
 
 
@@ -46,8 +48,8 @@ def unflatten(tree: Any, tensors: list[Tensor]) -> Any:
     if kind == "patches":
         fields = unflatten(content, tensors)
         return Patches(len(fields["boxes"]), **fields)
-    if kind == "dict":
-        return {unflatten(key, tensors): unflatten(item, tensors) for key, item in content}
+    if mapping := {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}.get(kind):
+        return mapping({unflatten(key, tensors): unflatten(item, tensors) for key, item in content})
     return {"list": list, "tuple": tuple, "set": set}[kind](unflatten(item, tensors) for item in content)
 
 

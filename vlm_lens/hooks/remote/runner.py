@@ -23,6 +23,10 @@ from vlm_lens.hooks.remote.settings import Remote
 from vlm_lens.hooks.remote.tasks import Greet, Packed, Reduce
 
 Record = dict[str, Any]
+WHOLE = (
+    "It can't be split. Use fewer photos, or a lower vl.Remote(server_bytes=...), at which a study takes fewer "
+    "sites at a time and then searches a pool."
+)
 
 
 class Parcel:
@@ -107,20 +111,18 @@ class RemoteRunner:
 
 class _Run:
     def __init__(self, runner: RemoteRunner, task: Reduce, batches: Iterable[Batch], export: bool) -> None:
-        self.runner, self.client, self.settings, self.task = (
-            runner,
-            runner.client,
-            runner.client.settings,
-            task,
-        )
+        self.runner, self.client, self.settings = runner, runner.client, runner.client.settings
+        self.task = task
         self.waiting, self.export = Waiting(batches), export
         self.carried = len(shipping.compressed(task))  # which also checks that it can travel
         self.whole = any(getattr(reader.reducer, "one_job", False) for reader in task.plan.readers.values())
         self.most = float("inf")  # batches a job
         self.done = self.jobs = 0
-        server = self.client.server
-        self.key = server and shipping.fingerprint([server.host, server.name, server.revision, task, export])
-        if server:
+        self.key, self.kept, self.dtypes = "", list[Path](), set[str]()
+        if server := self.client.server:
+            commit = getattr(self.client.adapter.config, "_commit_hash", None)
+            model = [server.host, server.name, server.revision, commit, self.client.layout]
+            self.key = shipping.fingerprint([model, task, export])
             server.tell = lambda status: runner.tell(f"job {self.jobs + 1}: {status}")
 
     def records(self) -> Iterator[tuple[Record, int]]:
@@ -131,12 +133,24 @@ class _Run:
                 record = self._job()
                 if self.key:
                     checkpoints.save(path, record)
-            self.runner.keep(path)
+            self._keep(path, record["dtype"])
             count = len(record["digests"])
             samples = sum(parcel.samples for parcel in self.waiting.parcels[:count])
             del self.waiting.parcels[:count]
             self.done, self.jobs = self.done + count, self.jobs + 1
             yield record, samples
+
+    def _keep(self, path: Path, dtype: str) -> None:
+        self.runner.keep(path)
+        self.dtypes.add(dtype)
+        if len(self.dtypes) > 1:
+            for earlier in self.kept:
+                earlier.unlink(missing_ok=True)
+            raise RemoteError(
+                f"The server now holds this model in {dtype}, unlike in this run's earlier jobs. Those have been "
+                "dropped: run again."
+            )
+        self.kept.append(path)
 
     def _resumed(self, path: Path) -> Record | None:
         if (record := checkpoints.load(path)) is None:
@@ -149,6 +163,7 @@ class _Run:
         return record
 
     def _job(self) -> Record:
+        halved = False
         while True:
             parcels = self._next()
             is_all = not self.done and len(self.waiting.first(len(parcels) + 1)) == len(parcels)
@@ -159,12 +174,13 @@ class _Run:
                 break
             except TooLarge as error:
                 if len(parcels) == 1 or self.whole:
-                    raise RemoteError(
-                        f"The job is too large for the server: {error} Use fewer sites or a smaller batch_size."
-                    ) from None
-                self.most = len(parcels) // 2
+                    advice = WHOLE if self.whole else "Use fewer sites or a smaller batch_size."
+                    raise RemoteError(f"The job is too large for the server: {error} {advice}") from None
+                self.most, halved = len(parcels) // 2, True
         if reply["batches"] < len(parcels):
             self.most = reply["batches"]  # so that the next job uploads no more than it will use
+        elif not halved and len(parcels) == self.most and reply["seconds"] < self.settings.job_seconds / 2:
+            self.most *= 2  # what held an earlier job back may have passed
         digests = [parcel.digest for parcel in parcels[: reply["batches"]]]
         kept = {name: reply[name] for name in ("states", "exported")}
         return {"digests": digests, "dtype": str(self.client.model.dtype), **kept}

@@ -9,12 +9,23 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlm_lens.errors import InputError
 from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.generation import replies
 from vlm_lens.hooks.head import Head
 from vlm_lens.hooks.remote.walk import Walk
 
 ONE_TOKEN = {"input_ids": torch.zeros(1, 1, dtype=torch.long)}
+# Settings of `generate` that need to know where the reply began, each with the value at which it does nothing.
+NOT_STEPWISE = {
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1.0,
+    "exponential_decay_length_penalty": None,
+    "logits_processor": None,
+    "max_time": None,
+    "stop_strings": None,
+    "stopping_criteria": None,
+}
 
 
 class ServedHead(Head):
@@ -78,10 +89,15 @@ class Served:
         self, inputs: dict[str, Any], settings: dict[str, Any], walk: Walk, seed: int
     ) -> Int[Tensor, "batch token"]:
         """One whole forward pass a token, so that edits can reach any site and sampling can have our seed."""
+        given = {**self.layout["generation"], **settings}
+        if refused := [name for name in NOT_STEPWISE if given.get(name) not in (None, NOT_STEPWISE[name])]:
+            raise InputError(
+                f"A server can't follow {refused[0]} together with edits, hooks or sampling. Pass it as None."
+            )
         new, random = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long), torch.Generator()
         random.manual_seed(seed % 2**63)
         ends = torch.tensor(self.eos(settings), dtype=torch.long)
-        one = {
+        one: dict[str, Any] = {
             "max_new_tokens": 1,
             "use_cache": False,
             "output_scores": True,
@@ -94,7 +110,12 @@ class Served:
             return tracer.result.scores[0].cpu()
 
         while new.shape[1] < settings["max_new_tokens"] and not torch.isin(new, ends).any(-1).all():
-            one["min_new_tokens"] = int(new.shape[1] < (settings.get("min_new_tokens") or 0))
+            # Each call takes its one token for both the first and the last of a reply.
+            step = new.shape[1]
+            one["min_new_tokens"] = int(step < (given.get("min_new_tokens") or 0))
+            one["begin_suppress_tokens"] = None if step else given.get("begin_suppress_tokens")
+            is_last = step == settings["max_new_tokens"] - 1
+            one["forced_eos_token_id"] = given.get("forced_eos_token_id") if is_last else None
             scores = self.generate(self.extended(inputs, new), {**settings, **one}, next_scores)
             if settings["do_sample"]:
                 token = torch.multinomial(scores.softmax(-1), 1, generator=random)
@@ -108,7 +129,7 @@ class Served:
         return replies(new, self.eos(settings))
 
     def eos(self, settings: dict[str, Any]) -> list[int]:
-        eos = settings.get("eos_token_id", self.layout["eos"])
+        eos = settings.get("eos_token_id", self.layout["generation"].get("eos_token_id"))
         return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
 
     def extended(self, inputs: dict[str, Any], new: Int[Tensor, "batch token"]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import re
 import sys
@@ -13,7 +14,9 @@ from typing import Any, TypeVar
 
 import httpx
 import nnsight
+import torch
 import websocket
+import zstandard
 from nnsight.intervention.backends.remote import RemoteBackend
 from nnsight.schema.response import Status
 
@@ -107,9 +110,7 @@ class Server:
                     raise Passing("It closed the connection.")
                 response = RemoteBackend.parse(message)
                 if response.status == Status.COMPLETED:
-                    backend = RemoteBackend(key, self.host)
-                    backend.compress, backend.display.enabled = True, False
-                    return backend.download_result(response.data)
+                    return _reply(response.data)
                 if response.status == Status.ERROR:
                     raise self._failure(self._clean(response.description), status)
                 if response.status == Status.LOG:
@@ -170,11 +171,7 @@ class Server:
             ) from None
 
     def _refusal(self, code: int, response: httpx.Response | None) -> RemoteError:
-        body = (
-            response.text[:500]
-            if response is not None and response.is_closed and response.is_stream_consumed
-            else ""
-        )
+        body = "" if response is None else response.text[:500]
         detail = self._clean(body) or "no reason given"
         if code in (401, 403) or "API key" in detail:
             return RemoteError(
@@ -195,6 +192,16 @@ class Server:
     def _clean(self, text: str) -> str:
         """Servers quote a key that they refuse."""
         return text.replace(_key(), "<your key>") if _key() else text
+
+
+def _reply(data: bytes | str) -> Any:
+    """From its bytes or their address. It holds only JSON and tensors, so nothing else is unpickled."""
+    if isinstance(data, str):
+        answer = httpx.get(data, timeout=SILENCE)
+        if not answer.is_success:
+            raise Passing(f"Its object store answered {answer.status_code}.")
+        data = answer.content
+    return torch.load(io.BytesIO(zstandard.decompress(data)), map_location="cpu", weights_only=True)
 
 
 def _key() -> str:

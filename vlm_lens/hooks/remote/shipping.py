@@ -6,7 +6,7 @@ import hashlib
 import io
 import pickle
 import tempfile
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import nnsight
@@ -32,11 +32,14 @@ class Shipper(serialization.CustomCloudPickler):  # type: ignore[misc]
             return _function(value)
         if isinstance(value, type) and not on_server(value.__module__):
             check_class(value)
-            check_methods(value)
             make, arguments, state, *rest = _dynamic_class_reduce(value)
             state[0].pop("__slotnames__", None)  # pickle's own cache, which would change fingerprints
             # Without its tracking id, a class that is rebuilt in this process can't overwrite the original.
             return (make, (*arguments[:-2], None, arguments[-1]), state, *rest)
+        if isinstance(value, MethodType):
+            check_methods(type(value.__self__), (value.__name__,))
+        elif not on_server(module := type(value).__module__) and not is_foreign(module):
+            check_methods(type(value))
         return super().reducer_override(value)
 
 
