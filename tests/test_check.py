@@ -11,6 +11,7 @@ import transformers as hf
 import vlm_lens as vl
 from vlm_lens.adapters import registry
 from vlm_lens.adapters.blocks import LLAMA
+from vlm_lens.adapters.tokens import Patches
 from vlm_lens.cli import main
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.hooks.attention import Attention
@@ -47,6 +48,12 @@ def test_each_kind_of_lie_is_caught(tiny, monkeypatch):
     assert "padding" in problem(llava, "padding", sequence_inputs=("input_ids",))
     assert "off by" in problem(qwen, "boxes", tower_order=type(tiny("qwen2_vl").adapter).tower_order)
     assert "off by" in problem(llava, "boxes", setting=lambda self, name: None)  # forgets the crop
+    nowhere = {
+        "tower": Patches(65, image=0),
+        "projector": Patches(64, image=0),
+        "visual": Patches(64, image=0),
+    }
+    assert "off by" in problem(llava, "boxes", geometry=lambda *_: dict(nowhere))
     monkeypatch.setattr(Attention, "_masked", lambda self, scores, *_: scores)
     assert "blocks.0.attn.hook_pattern" in problem(llava, "attention")
     monkeypatch.setattr("vlm_lens.hooks.tapping.mix", lambda *_: torch.tensor(1e-3))

@@ -27,10 +27,9 @@ def every_probe(model):
 
 def some_sites(model):
     """Every kind of site: in the tower's first and last layers, the projectors, and blocks 1 and 2."""
-    names = [
+    return [
         site.name for site in model.sites.select(["*layers.[03].*", "vision_projector.*", "blocks.[12].*"])
     ]
-    return [name for name in names if "cross_attn" not in name or name.endswith(("_k", "_v", "_attn_out"))]
 
 
 def test_every_adapter_has_a_tiny_model(tiny):
@@ -53,11 +52,12 @@ def test_every_probe_agrees_between_padded_and_single_batches(family, samples):
     assert_same(single, padded, 1e-3)
     mass = single["attention_mass"]
     np.testing.assert_allclose(mass.data.sum("segment"), 1, atol=1e-5)
+    assert mass["by_image"].sum("site")[-1] > 0
 
 
 def test_a_batch_may_mix_sizes_image_counts_and_text_alone(family, samples):
-    layerwise_blocks = family.hf_model.config.model_type == "mllama"  # padding would change its output
-    chosen = samples[:2] if layerwise_blocks else [*samples[1:3], vl.Sample(None, "No photo here")]
+    alike = {"mllama": samples[:2], "idefics": [*samples[:2], vl.Sample(None, "No photo")]}  # see `batch_key`
+    chosen = alike.get(family.hf_model.config.model_type, [*samples[1:3], vl.Sample(None, "No photo here")])
     batch = family.prepare_batch(chosen)
     logits, cache = family.run_with_cache(batch, ["blocks.*.hook_visual", "blocks.2.attn.hook_rot_q"])
     for row, sample in enumerate(chosen):
@@ -83,9 +83,10 @@ def test_bfloat16(family, samples):
         assert torch.equal(logits, half.hf_model(**batch.inputs).logits)
     assert cache["blocks.0.hook_resid_post"].dtype == torch.bfloat16
     low = half.probe(samples[:1], every_probe(half), **OPTIONS)
-    full = family.probe(samples[:1], vl.probes.CKA(), progress=False)
-    assert all(np.isfinite(result.data).any() for result in low.values())
-    np.testing.assert_allclose(low["cka_image"].data, full["cka"].data, atol=0.03)
+    full = family.probe(samples[:1], every_probe(family), **OPTIONS)
+    for name in full:
+        np.testing.assert_array_equal(np.isfinite(low[name].data), np.isfinite(full[name].data), name)
+    np.testing.assert_allclose(low["cka_image"].data, full["cka_image"].data, atol=0.03)
 
 
 def test_the_nnsight_runner_agrees(family, samples):
@@ -166,6 +167,15 @@ def test_gates_are_the_tanh_of_the_models_own(name, paths, photos):
     expected = ((after - before).norm(dim=-1) / before.norm(dim=-1)).mean()
     assert float(result["relative_norm"][0]) == pytest.approx(float(expected), rel=1e-4)
     assert len(result.plot().axes) == 2
+
+
+def test_samples_that_see_no_image_leave_gates_and_cross_attention_as_they_are(tiny, photos):
+    probes = [vl.probes.Gates(), vl.probes.AttentionMass("*cross_attn.hook_pattern")]
+    alone = tiny("idefics").probe(photos[0], probes, **OPTIONS)
+    mixed = tiny("idefics").probe([photos[0], vl.Sample(None, "Only text")], probes, **OPTIONS)
+    for name in alone:
+        np.testing.assert_allclose(mixed[name].data, alone[name].data, atol=1e-5)
+    assert (mixed["attention_mass"].count == 1).all()
 
 
 def test_gates_are_refused_where_there_are_none(gemma, photos):

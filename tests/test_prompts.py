@@ -121,6 +121,21 @@ def test_a_template_that_refuses_or_drops_a_turn_is_an_error(tiny, photos):
         dropping.prepare(None, chat(photos))
 
 
+def test_pictures_keep_their_places_under_a_template_that_puts_them_first(tiny, photos):
+    pictures = "{% for p in m.content if p.type == 'image' %}<image>{% endfor %}"
+    words = "{% for p in m.content if p.type == 'text' %}{{ p.text }}{% endfor %}"
+    model = with_template(tiny("llava"), TURNS.replace(PARTS, pictures + words))
+    batch = model.prepare(photos[:2], "Is <image> darker than <image>?")
+    assert batch.prepared[0].text == "[user]Is <image> darker than <image>?[end]"
+    assert said(model, batch, "prompt") == "Isdarker than?"
+
+
+def test_a_template_may_read_the_system_turn_as_a_string(tiny, photos):
+    template = "{{ messages[0].content | trim }}" + TURNS.replace("in messages", "in messages[1:]")
+    model = with_template(tiny("llava"), template)
+    assert said(model, model.prepare(None, chat(photos)), "system") == "Be brief."
+
+
 def test_without_a_chat_template_images_keep_their_own_marks(tiny, photos):
     model = with_template(tiny("qwen2_vl"), None)
     batch = model.prepare(photos[:2], "Hi")

@@ -178,8 +178,7 @@ class Adapter:
         return "\n".join(map(self.plain_text, messages))
 
     def plain_text(self, message: dict[str, Any]) -> str:
-        written = {kind: mark for mark, kind in reversed(self.marks.items())}
-        return "".join(written.get(part["type"]) or part["text"] for part in message["content"])
+        return prompts.inline(message, self.marks)
 
     def encode(self, text: str, photos: list[Image.Image]) -> dict[str, Any]:
         return self._process(text, images=[photos] if photos else None)
@@ -210,7 +209,7 @@ class Adapter:
         messages, sources = prompts.conversation(sample, self.marks)
         clips = self._clips([source for source in sources if isinstance(source, Video)])
         photos = [clip.frames[0] for clip in clips] or [load_photo(source) for source in sources]
-        text, spans = prompts.render(messages, self.template)
+        text, spans = prompts.render(messages, self.template, self.marks)
         try:
             inputs = self.encode_videos(text, clips) if clips else self.encode(text, photos)
         except ValueError as error:

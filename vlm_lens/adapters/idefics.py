@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.batch import Prepared
 from vlm_lens.adapters.blocks import LLAMA, Block
 from vlm_lens.adapters.geometry import Size, View, cover, whole
 from vlm_lens.adapters.prompts import Messages
@@ -53,6 +54,10 @@ class Idefics(Adapter):
             options: dict[str, Any] = {"argument": "key_value_states", "gather": "visual", "repeats": True}
             yield from [first, Site(f"blocks.{i}.hook_visual", *where, **options), *rest]
         yield from super().block_sites(i, path)
+
+    def batch_key(self, item: Prepared) -> Hashable:
+        # Text before the first image spreads its cross-attention over every key, even a padding image's.
+        return max(len(item.photos), 1)
 
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
         views = [View(whole(size), size, image) for image, size in enumerate(sizes)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import Any
 
@@ -82,24 +82,16 @@ def _parts(part: Any, marks: Mapping[str, str]) -> list[dict[str, Any]]:
         raise InputError(f"A message's parts are of type 'text', 'image' or 'video', but got {part!r:.80}.")
     if found := re.search(f"[{OPEN}{CLOSE}\ud800-\udfff]", text):
         raise InputError(f"The prompt holds U+{ord(found[0]):04X}, which isn't a character. Remove it.")
-    pattern = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
-    pieces = re.split(f"({pattern})", text) if marks else [text]
+    pieces = re.split(f"({_any_of(marks)})", text) if marks else [text]
     parts = [{"type": marks[p]} if p in marks else {"type": "text", "text": p} for p in pieces if p]
     return parts or [{"type": "text", "text": ""}]
 
 
-def render(messages: Messages, template: Template) -> tuple[str, list[Span]]:
+def render(messages: Messages, template: Template, marks: Mapping[str, str]) -> tuple[str, list[Span]]:
     """The templated text, and where each speaker's own words lie in it. A last reply is left open."""
     replied = messages[-1]["role"] == "assistant"
     turns = [{**m, "content": [_mark(p, m["role"]) for p in m["content"]]} for m in messages]
-    try:
-        marked = template(turns, not replied)
-    except TemplateError as error:
-        raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-    if marked.count(OPEN) < sum(OPEN in part.get("text", "") for m in turns for part in m["content"]):
-        raise InputError(
-            "The model's chat template leaves out some of these messages. Move that text into the user's turn."
-        )
+    turns, marked = _faithful(turns, template, marks, not replied)
     if messages[0]["role"] != "system":
         marked = _mark_default_system(marked, turns, template, not replied)
     if replied and CLOSE in marked:
@@ -111,6 +103,49 @@ def render(messages: Messages, template: Template) -> tuple[str, list[Span]]:
             spans.append((len(text), len(text) + len(piece), int(role)))
         text += piece
     return text, spans
+
+
+def inline(message: dict[str, Any], marks: Mapping[str, str]) -> str:
+    """A message as one text, with the first mark of its kind for each picture."""
+    written = {kind: mark for mark, kind in reversed(list(marks.items()))}
+    return "".join(written.get(part["type"]) or part["text"] for part in message["content"])
+
+
+def _faithful(
+    turns: Messages, template: Template, marks: Mapping[str, str], open_reply: bool
+) -> tuple[Messages, str]:
+    """A form of the turns that the template writes whole and in order, and what it writes.
+
+    LLaVA's templates move pictures to the front of a turn, and Llama's reads a system turn only as a string.
+    """
+
+    def layout(text: str) -> list[bool]:
+        return [found == OPEN for found in re.findall("|".join([OPEN, _any_of(marks)]), text)]
+
+    def rewritten(turn: dict[str, Any]) -> dict[str, Any]:
+        kinds = [part["type"] == "text" for part in turn["content"]]
+        one_part = [{"type": "text", "text": inline(turn, marks)}]
+        return turn if kinds == sorted(kinds) else {**turn, "content": one_part}
+
+    joined = [rewritten(turn) for turn in turns]
+    strings = [
+        {**turn, "content": inline(turn, marks)} if turn["role"] == "system" else turn for turn in joined
+    ]
+    expected = layout("".join(inline(turn, marks) for turn in turns))
+    for form in (turns, joined, strings):
+        try:
+            marked = template(form, open_reply)
+        except TemplateError as error:
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from None
+        if layout(marked) == expected:
+            return form, marked
+    raise InputError(
+        "The model's chat template leaves out or reorders parts of these messages. Move them into the user's turn."
+    )
+
+
+def _any_of(marks: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
 
 
 def _mark_default_system(marked: str, turns: Messages, template: Template, open_reply: bool) -> str:

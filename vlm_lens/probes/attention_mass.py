@@ -30,7 +30,7 @@ class AttentionMass(Probe):
 
     def __init__(
         self,
-        sites: Selector = "blocks.*.attn.hook_pattern",
+        sites: Selector = "blocks.*attn.hook_pattern",
         *,
         segments: Mapping[str, Any] | None = None,
         reduce: str = "mean",

@@ -9,6 +9,7 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.hooks.decorators import Probe, check_reduce
+from vlm_lens.hooks.planning import token_kinds
 from vlm_lens.probes.reducers.gates import GatesReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -37,7 +38,7 @@ class Gates(Probe):
 
     def reducer(self, model: HookedVLM) -> GatesReducer:
         gated = [(site.since or "", site.name, site.ungated or "") for site in self._gated(model)]
-        return GatesReducer(gated, self.tokens, self.reduce)
+        return GatesReducer(gated, token_kinds(self.tokens), self.reduce)
 
     def present(self, state: Any, run: Run) -> Result:
         names = [site.name for site in self._gated(run.model)]

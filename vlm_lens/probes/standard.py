@@ -43,7 +43,9 @@ def standard_probes(model: HookedVLM, sites: Selector | None = None) -> dict[str
     if visual and model.sites[visual[0]].width == model.cfg.d_model:  # as text is, to share a basis with it
         probes["pca"] = PCA(visual, TEXT)
     if layers:
-        probes["attention_mass"] = AttentionMass(in_layers("attn.hook_pattern"))
+        probes["attention_mass"] = AttentionMass(
+            in_layers("cross_attn.hook_pattern") + in_layers("attn.hook_pattern")
+        )
     if gated := [s.name for s in model.sites.select("blocks.*") if s.ungated and s.layer in layers]:
         probes["gates"] = Gates(gated)
     return probes

@@ -169,7 +169,12 @@ class Trial:
         for site in self.sites:
             if site.space not in ("sequence", *self.model.adapter.placeless):
                 first.setdefault(site.space, site.name)
-        errors = box_errors(self.model, [SIZE], list(first.values()), most=7)
+        # Over two tiles or windows wide, or their order would go untested.
+        vision = getattr(self.model.adapter.config, "vision_config", None)
+        side = getattr(vision, "window_size", None) or getattr(vision, "image_size", None) or 0
+        scale = max(2.4 * float(torch.tensor(side).max()) / SIZE[0], 1)
+        size = (round(SIZE[0] * scale), round(SIZE[1] * scale))
+        errors = box_errors(self.model, [size], list(first.values()), most=7)
         wrong = {name: error for name, error in errors.items() if error > BOX_TOLERANCE}
         return next(
             (f"a box at {name} is off by {error:.2g} of a token" for name, error in wrong.items()), None

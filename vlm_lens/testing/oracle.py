@@ -48,6 +48,9 @@ def box_errors(
     with torch.enable_grad(), frozen(model.hf_model):
         for site, x in _without_attention(model, batch, sites).items():
             patches = batch.patches(site)[0]
+            if model.sites[site].space in model.adapter.placeless:  # latents mix the whole photo
+                errors[site] = torch.inf if patches.placed.any() else 0.0
+                continue
             chosen = (
                 torch.linspace(0, len(patches) - 1, min(most or len(patches), len(patches))).round().long()
             )
@@ -84,7 +87,9 @@ def _without_attention(model: HookedVLM, batch: Any, sites: list[str]) -> dict[s
         found[site.name] = x.clone().reshape(len(batch.patches(site.name)[0]), -1)
 
     mixing = [site.name for site in model.sites.select("*attn.hook_z") if site.writable]
-    model.run_with_hooks(batch, [(mixing, lambda z, hook: torch.zeros_like(z)), (sites, keep)])
+    model.run_with_hooks(
+        batch, [(mixing, lambda z, hook: torch.zeros_like(z)), (sites, keep)], logits_to_keep=1
+    )
     return found
 
 
@@ -119,8 +124,6 @@ def _extent(shown: Tensor, owners: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _error(
     patches: Patches, chosen: Tensor, low: Tensor, high: Tensor, sizes: list[Size], count: int
 ) -> float:
-    if not patches.placed.any():  # latents mix the whole photo, and claim nothing
-        return 0.0
     size = torch.tensor(sizes)[patches.image.clamp(min=0)]
     boxes = patches.boxes.double() / size.repeat(1, 2)
     sides = (boxes[:, 2:] - boxes[:, :2]).nan_to_num()

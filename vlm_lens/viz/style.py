@@ -59,7 +59,8 @@ def short_names(sites: Iterable[Any]) -> list[str]:
         short.append(PREFIXES.get(name.split(".")[0], name) + (layer[1] if layer else ""))
     if len(set(short)) == len(short):
         return short
-    return [f"{start} {name.rpartition('hook_')[2]}" for start, name in zip(short, names, strict=True)]
+    hooks = [name.replace("cross_attn.hook_", "hook_cross_").rpartition("hook_")[2] for name in names]
+    return [f"{start} {hook}" for start, hook in zip(short, hooks, strict=True)]
 
 
 def site_axis(axis: Any, sites: Iterable[Any], most: int = 11) -> None:

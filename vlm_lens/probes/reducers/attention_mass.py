@@ -26,6 +26,8 @@ class AttentionMassReducer(Measuring):
         key = (id(self), ctx.where and ctx.where.keys)
         if key not in ctx.scratch:  # always at step 0
             ctx.scratch[key] = self._columns(ctx)
+        if key[1] != "sequence" and not ctx.sample.sizes:  # cross-attention to a blank, which is discarded
+            x = x * torch.nan
         return x.mean((0, 1)), ctx.scratch[key]
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
