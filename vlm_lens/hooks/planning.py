@@ -42,7 +42,7 @@ def make_plan(
         if torch.is_inference_mode_enabled():
             raise InputError("Gradients can't be taken under torch.inference_mode(). Run this outside it.")
         names.add(final.name)
-    settings = _generation(generate) if generates or generate not in (None, False) else None
+    settings = _generation(generate) if generates or isinstance(generate, Mapping) or generate else None
     if settings:
         names.add(final.name)  # checked, since a reply chosen from NaN looks like any other
     return Plan(readers, changes, with_earlier(sites, names), final, settings, groupby, early_stop)
