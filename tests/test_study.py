@@ -327,6 +327,20 @@ def test_one_untiled_view_unless_told_otherwise(tiny, data, tmp_path):
         assert iou == pytest.approx(found.table["heldout_iou"][0])
 
 
+def test_tiles_are_scored_even_where_the_thumbnail_comes_first_and_is_as_fine(tiny, data, tmp_path):
+    model, few = tiny("llava_onevision"), data.subset(fit=2, heldout=1)
+    study = vl.dissect(model, few, tmp_path, sites=EARLY, transports="identity", controls="none", **QUICK)
+    photo = vl.testing.photo(20, 20)
+    patches = model.prepare(photo, "Describe the image.").patches(EARLY)[0]
+    with torch.no_grad():
+        x = model.run_with_cache(model.prepare(photo, "Describe the image."), EARLY)[1][EARLY][0]
+        scores = model.head.unembed(x[patches.placed & ~patches.overview])
+    found = study.apply(model, photo, "sky")
+    assert patches.overview[0]
+    expected = scores[:, found.table["token_id"][0]] - found.table["threshold"][0]
+    torch.testing.assert_close(found.margins[:, 0].float(), expected, atol=1e-4, rtol=0)
+
+
 def test_a_bfloat16_model_is_stored_in_half_the_bytes(data, tmp_path):
     hf_model, processor = vl.testing.tiny("gemma3")
     model, few = vl.wrap(hf_model.bfloat16(), processor), data.subset(fit=3, heldout=1)

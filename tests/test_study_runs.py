@@ -208,6 +208,33 @@ def test_another_runs_folder_is_refused_untouched(model, data, copy):
     assert before == {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("change", ["norm", "config"])
+def test_a_small_change_makes_another_model(root, data, copy, change):
+    other = vl.load(root / "model", device_map="cpu")
+    if change == "norm":
+        other.hf_model.model.vision_tower.get_parameter("post_layernorm.bias").data[-1] += 1
+    else:
+        other.hf_model.config.vision_config.layer_norm_eps = 0.1
+    with pytest.raises(InputError, match="other model"):
+        vl.dissect(other, data, copy, **QUICK)
+
+
+def test_hooks_never_reach_the_store(model, data, plain, copy):
+    with model.hooks([("blocks.0.hook_resid_post", lambda x, hook: -x)]):
+        with pytest.raises(InputError, match="has a hook"):
+            vl.dissect(model, data, copy, **QUICK)
+        with pytest.warns(UserWarning, match="chosen without it"):
+            plain.apply(model, data.heldout[0].image())
+
+
+def test_a_model_spread_by_a_device_map(root, data, plain, tmp_path):
+    places = {"model.vision_tower": "disk", "model.multi_modal_projector": "cpu"}
+    places |= {"model.language_model": "cpu", "lm_head": "cpu"}
+    spread = vl.load(root / "model", device_map=places, offload_folder=tmp_path / "weights")
+    assert any(weight.is_meta for weight in spread.hf_model.parameters())
+    assert_same(vl.dissect(spread, data, tmp_path / "out", **QUICK), plain)
+
+
 def test_overwriting_leaves_nothing_of_the_old_results(model, data, copy):
     (copy / "notes.txt").write_text("mine")
     study = vl.dissect(model, data, copy, plain=True, overwrite=True, **QUICK)

@@ -91,8 +91,10 @@ def dissect(
 
     chosen = presets.preset(preset) if preset else None
     if chosen:  # flags win over it
-        sites, controls = sites or chosen.options["sites"], controls or chosen.options["controls"]
-        transports = transports or (None if plain else chosen.options["transports"])
+        sites = sites or chosen.options["sites"]
+        if remote or dry_run:  # it spares a shared server the controls and gradients
+            controls = controls or chosen.options["controls"]
+            transports = transports or (None if plain else chosen.options["transports"])
         fit_photos, heldout_photos = fit_photos or chosen.fit_photos, heldout_photos or chosen.heldout_photos
     where = options.remote_settings(remote or dry_run, remote_set, chosen and chosen.remote)
     settings: dict[str, Any] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -78,6 +79,10 @@ def apply(
     name = study.meta["transports"][0] if name is None else name
     transport, factor = study.transport(name), study.meta["upsample"] if upsampled else 1
     transport.check(model, [] if site is None else [site])
+    if hooked := list(model.list_hooks(dir="fwd")):
+        warnings.warn(
+            f"The hook at {hooked[0]} acts on this photo. The detectors were chosen without it.", stacklevel=3
+        )
     if upsampled and factor == 1:
         raise InputError("This study has no upsampled detectors. Run it again with upsample=4, say.")
     table = _detectors(study, concepts, site, name, factor)

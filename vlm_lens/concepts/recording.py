@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vlm_lens.concepts.backend import Job
+from vlm_lens.concepts.settings import make_arms
 from vlm_lens.concepts.store import Parts, Tensors, digest
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
@@ -111,7 +112,7 @@ class Recording:
                 added.append(photo.id)
                 if photo is mine[-1] or monotonic() - since > CHECKPOINT_SECONDS:
                     parts.add(added, state)
-                    state, added, since = {}, [], monotonic()
+                    since = monotonic()
                 bar.update()
 
     def _solve(self, sums: Sums, parts: Parts) -> Tensors:
@@ -152,7 +153,7 @@ class Recording:
             )
 
     def _bytes(self, passes: list[Pass]) -> int:
-        """What is still to be written: records, one site's features, and transports with their sums."""
+        """What is still to be written: records, one site's features, transports and their makings, outcomes."""
         model, data = self.job.model, self.job.data
         d_model, wide = model.adapter.d_model, model.hf_model.dtype != torch.bfloat16
         samples = [Sample(photo.image(), self.job.settings.prompt) for photo in data.fit[:4]]
@@ -170,8 +171,15 @@ class Recording:
         fitted = [sites for method, sites in self.fitting.methods.items() if method != "identity"]
         # A transport is written to the store and to the output folder.
         transports = 2 * sum(map(len, fitted)) * 4 * d_model * self._widest()
-        sums = max(map(len, fitted), default=0) * self._site_bytes() * processes
-        return records + mapped + transports + sums
+        sums = (max(map(len, fitted), default=0) + 1) * self._site_bytes() * processes
+        gradients = 0
+        if self.sweeps:
+            passes_each = self.sweeps.sweeps * d_model // len(data.fit) + 1
+            swept = sum(len(one.photos) for one in passes if one.gradients)
+            gradients = 4 * self._widest() * len(self.sweeps.sites) * passes_each * swept
+        arms = len(make_arms(self.job.sites, dict.fromkeys(self.paths, self.job.sites), self.job.settings))
+        outcomes = 16 * len(data.heldout) * len(data.concepts) * arms
+        return records + mapped + transports + sums + gradients + outcomes
 
 
 def _names(records: Records) -> set[str]:

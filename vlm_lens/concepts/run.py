@@ -84,6 +84,11 @@ def dissect(
     if batch_size < 1 or memory < 1:
         raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
     out, adapter = Path(out).expanduser(), model.adapter
+    if hooked := list(model.list_hooks()):
+        raise InputError(
+            f"The model has a hook at {hooked[0]}. A study keeps activations for later runs, which couldn't tell "
+            "hooked ones from clean ones. Call model.reset_hooks(), or leave the `with model.hooks` block."
+        )
     if "visual" in adapter.placeless:
         raise UnsupportedModelError(
             "This model's visual tokens have no place in the photo, so they can't be scored against masks. "

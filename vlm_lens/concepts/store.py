@@ -97,7 +97,8 @@ class Parts:
         self.folder = folder
 
     def add(self, photos: list[str], state: Tensors) -> None:
-        write_tensors(self.folder / f"{digest(photos)}.safetensors", "part", FORMAT, state, photos)
+        """Replaces any part that starts with the same photo, so a growing state takes one file."""
+        write_tensors(self.folder / f"{digest(photos[0])}.safetensors", "part", FORMAT, state, photos)
 
     def covered(self) -> set[str]:
         return {photo for _, photos in self._files() for photo in photos}

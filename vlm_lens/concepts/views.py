@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +13,10 @@ from vlm_lens.data.samples import Prompt
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
+
+SAMPLED_VALUES = 8192  # of each weight, so that norms, biases and gates count whole
+# What a config says of its files, and not of what the model computes.
+BOOKKEEPING = ("_name_or_path", "_commit_hash", "architectures", "dtype", "transformers_version", "use_cache")
 
 
 @contextmanager
@@ -33,15 +38,30 @@ def view_note(model: HookedVLM) -> str:
 
 def view_key(model: HookedVLM, prompt: Prompt) -> dict[str, Any]:
     """All that a photo's activations depend on. A copy of the weights under another name is the same model."""
-    identity, processor = dict(model.identity), model.processor
-    if identity["weights"]:
-        del identity["name"], identity["revision"]
-    config = {k: v for k, v in model.adapter.text_config.to_dict().items() if "rope" in k or "sliding" in k}
+    processor = model.processor
     built_with = json.loads(processor.image_processor.to_json_string())
     return {
-        "model": [identity, config],
+        "model": [_settings(model.hf_model.config.to_dict()), _weights(model)],
         "dtype": str(model.hf_model.dtype).removeprefix("torch."),
         "prompt": prompt,
         "processor": [built_with | model.adapter.processor_kwargs, processor.chat_template],
         "release": __version__,
     }
+
+
+def _settings(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {str(name): _settings(value) for name, value in config.items() if name not in BOOKKEEPING}
+
+
+def _weights(model: HookedVLM) -> str:
+    """A hash of values from every weight. The model's name stands in for those that are offloaded or remote."""
+    hashed, identity = hashlib.sha256(), model.identity
+    for name, weight in sorted(model.hf_model.named_parameters()):
+        if weight.is_meta:
+            hashed.update(f"{name} of {identity['name']} at {identity['revision']}".encode())
+        else:
+            step = weight.numel() // SAMPLED_VALUES | 1  # odd, or it could stay in a few columns
+            hashed.update(weight.detach().flatten()[::step].float().cpu().contiguous().numpy().tobytes())
+    return hashed.hexdigest()

@@ -3,7 +3,7 @@
 A record is a flat dict of tensors, with one row for each of the language model's visual tokens (cells):
 
 SITE        the activation, averaged onto the cells; NaN where none of the site's patches falls
-boxes       each cell's pixels
+boxes       each cell's pixels; NaN in a thumbnail that has tiles
 neighbours  the 3 by 3 cells around each on its own grid, and -1 beyond the edge
 lots        a random number for each cell, keyed by the photo, for drawing samples in any order
 values      what the cell offers the text through attention, summed over the chosen blocks
@@ -48,7 +48,7 @@ class Records:
         cells = ctx.sample.patches["visual"]
         cells = cells[cells.used]
         record = {site: readings[site] for site in self.pooled}
-        record.update(boxes=cells.boxes, neighbours=neighbours(cells))
+        record.update(boxes=tile_boxes(cells), neighbours=neighbours(cells))
         record["lots"] = torch.randint(2**62, (len(cells),), generator=ctx.generator(shared=True))
         if self.values:
             offers = [_offer(readings[v], readings[mass], path, ctx) for v, mass, path in self.values]
@@ -75,6 +75,11 @@ def text_start(ctx: Context, marker: int | None = None) -> int:
             f"No text follows the image in {ctx.sample_id}. Put some of the prompt after it."
         )
     return start
+
+
+def tile_boxes(cells: Patches) -> Float[Tensor, "cell 4"]:
+    """Without a thumbnail's, which would take pixels from any tiles whose patches are no smaller."""
+    return cells.boxes.masked_fill(cells.overview[:, None], torch.nan)
 
 
 def neighbours(cells: Patches) -> Int[Tensor, "cell 9"]:
