@@ -37,7 +37,7 @@ def mean_over(
     return iou[..., concepts].nanmean(-1)
 
 
-def interval(drawn: Float[Tensor, "draw *rest"]) -> tuple[Tensor, Tensor, Tensor]:
+def interval(drawn: Float[Tensor, "draw ..."]) -> tuple[Tensor, Tensor, Tensor]:
     """The value, and the ends of its 95% percentile interval."""
     low, high = drawn[1:].nanquantile(drawn.new_tensor(TAILS), dim=0)
     return drawn[0], low, high

@@ -9,7 +9,7 @@ from torch import Tensor
 # Count, mean and summed squared deviation, stacked. They are small, so they live on the CPU in float64.
 
 
-def moments_of(value: Float[Tensor, "*shape"]) -> Float[Tensor, "3 *shape"]:
+def moments_of(value: Float[Tensor, "..."]) -> Float[Tensor, "3 ..."]:
     """The moments of one observation. NaN is "not measured", and isn't counted."""
     value = value.detach().cpu().double()
     missing = value.isnan()
@@ -24,7 +24,7 @@ def merge_moments(a: Float[Tensor, "3 ..."], b: Float[Tensor, "3 ..."]) -> Float
     return torch.stack([count, mean_a + gap * share, squares_a + squares_b + gap**2 * n_a * share])
 
 
-def mean_and_error(moments: Float[Tensor, "3 *shape"]) -> tuple[Tensor, Tensor, Tensor]:
+def mean_and_error(moments: Float[Tensor, "3 ..."]) -> tuple[Tensor, Tensor, Tensor]:
     """Mean, its standard error (NaN from one observation) and count."""
     count, mean, squares = moments
     error = (squares / (count - 1) / count).sqrt()
