@@ -17,11 +17,10 @@ from torch.profiler import ProfilerActivity, profile
 
 from vlm_lens.paradigms import ReferenceConfig, train
 from vlm_lens.paradigms.building import parse_variant
-from vlm_lens.paradigms.cost import cost
+from vlm_lens.paradigms.cost import cost, standard_input
 
 VARIANTS = ("in-ct", "hybrid", "lw-at", "lw-gc", "lw-gc-4")
 TOKENS = (64, 128, 256, 512, 1024, 2048)
-TEXT, TILE = 32, 64
 
 
 def make_model(variant):
@@ -45,13 +44,6 @@ def make_model(variant):
     )
     config = ReferenceConfig(vision, text, 1000, **parse_variant(variant))
     return hf.AutoModelForImageTextToText.from_config(config).eval()
-
-
-def make_inputs(config, tokens):
-    ids, pixels = torch.randint(1000, (1, TEXT)), torch.randn(tokens // TILE, 3, 32, 32)
-    if config.in_context:
-        return {"input_ids": torch.cat([torch.full((1, tokens), 1000), ids], 1), "pixel_values": pixels}
-    return {"input_ids": ids, "pixel_values": pixels, "visual_counts": torch.tensor([[tokens]])}
 
 
 def peak_bytes(run):
@@ -79,7 +71,7 @@ def scaling(_):
     for variant in VARIANTS:
         model, rows = make_model(variant), []
         for tokens in TOKENS:
-            inputs = make_inputs(model.config, tokens)
+            inputs = standard_input(model.config, tokens // model.config.tokens_per_tile)
 
             def run(model=model, inputs=inputs):
                 model(**inputs, use_cache=True, logits_to_keep=1)

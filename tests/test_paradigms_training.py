@@ -19,6 +19,7 @@ from vlm_lens.errors import FileFormatError, InputError, NonFiniteError
 from vlm_lens.paradigms import build, compare, pictures, small_study, train
 from vlm_lens.paradigms.recipe import SHIPPED, read_recipe
 from vlm_lens.paradigms.records import Examples, read_records
+from vlm_lens.paradigms.study import score
 from vlm_lens.paradigms.training import part_of
 
 
@@ -128,6 +129,12 @@ def test_a_bad_record_in_any_stage_is_named_before_training(inputs, tmp_path, re
     assert not list((tmp_path / "run").rglob("*.*"))
 
 
+def test_a_long_list_of_bad_records_goes_to_a_file(inputs, tmp_path):
+    with pytest.raises(InputError, match=r"and 2 more. All are in .*unusable\.txt"):
+        train(config(inputs, tmp_path, data=written(tmp_path, [talk("no answer")] * 12)))
+    assert len((tmp_path / "unusable.txt").read_text().splitlines()) == 12
+
+
 # Configs
 
 
@@ -151,6 +158,7 @@ def test_shipped_configs_hold_the_papers_table():
         ("stages.0.device_batch_size=3", "batch of 4 can't"),
         ("trainer.learning_rate=1", "follows from the stages"),
         ("trainer.bf17=true", "bf17"),
+        ("trainer.save_only_model=true", "resumed run would differ"),
         ("variant=flamingo", "Unknown variant"),
     ],
 )
@@ -247,10 +255,11 @@ def test_two_processes_train_what_one_does(inputs, tmp_path):
     torch.testing.assert_close(two, one, atol=1e-6, rtol=0)
 
 
-def test_a_loss_that_is_not_a_number_stops_the_run(inputs, tmp_path):
+@pytest.mark.parametrize("logged", [1, 10])
+def test_a_loss_that_is_not_a_number_stops_the_run(inputs, tmp_path, logged):
     with pytest.raises(NonFiniteError, match="Lower the learning rates"):
-        train(config(inputs, tmp_path), ["stages.0.learning_rates.connector=1e30"])
-    assert not (tmp_path / "model").exists()
+        train(config(inputs, tmp_path, logging_steps=logged), ["stages.0.learning_rates.connector=1e30"])
+    assert not list(tmp_path.rglob("model"))
 
 
 def test_the_exported_language_model_is_the_model_on_text(trained, tmp_path):
@@ -278,7 +287,7 @@ def study(tmp_path_factory):
 def test_the_study_trains_scores_and_probes(study):
     out, table = study
     assert table[["seed", "variant"]].values.tolist() == [[3, "lw-gc-4"], [3, "hybrid"]]
-    assert table.filter(regex="^(accuracy|control|cost|cka_image|fourier:|pca:)").notna().all().all()
+    assert table.filter(regex="^(accuracy|control|cost|cka_text|fourier: last|pca:)").notna().all().all()
     figures = {path.stem for path in (out / "seed-3").glob("*.png")}
     assert figures == {"scores", "cka", "fourier", "pca", "attention_mass", "gates"}
     gated = weights(out / "seed-3/lw-gc-4/model")
@@ -286,6 +295,38 @@ def test_the_study_trains_scores_and_probes(study):
     assert table["gates: attention, mean size"][0] == pytest.approx(np.mean(gates), rel=1e-2)
     cka = vl.load_results(out / "seed-3/hybrid")["cka_injected"].data.values
     assert table["cka_injected: neighbours"][1] == pytest.approx(np.mean([cka[i, i + 1] for i in range(5)]))
+
+
+def test_compare_says_when_training_was_unequal(study, trained):
+    alike = [study[0] / "seed-3" / variant for variant in ("lw-gc-4", "hybrid")]
+    assert not [note for note in compare(alike).notes if "training" in note]
+    assert "stages, trainer, data)" in compare([alike[0], trained[0]]).notes[0]
+    assert np.isnan(study[1]["cka_image: neighbours"][0])  # lw-gc-4 has no adjacent layers
+
+
+def test_scores_count_exact_replies_against_the_right_and_the_wrong_picture(tmp_path, monkeypatch):
+    truths = ["red", "red", "blue", "green"]
+    records = [{"image": "", "answers": dict.fromkeys(pictures.QUESTIONS, truth)} for truth in truths]
+    (tmp_path / "heldout.json").write_text(json.dumps(records))
+    monkeypatch.setattr(
+        "vlm_lens.paradigms.study._ask", lambda *_: np.array(["red", "red", "blue", "green ?"])
+    )
+    scores = score(None, tmp_path)
+    assert (scores["accuracy"]["colour"], scores["control"]["colour"]) == (0.75, 0.25)
+
+
+def test_variants_get_the_same_batches_in_the_same_order(inputs, tmp_path, monkeypatch):
+    def order(variant):
+        seen, collate = [], Examples.collate
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                Examples, "collate", lambda self, rows: seen.append(collate(self, rows)) or seen[-1]
+            )
+            settings = config(inputs, tmp_path / variant, variant, save_strategy="no")
+            train({**settings, "stages": settings["stages"][:1]})
+        return torch.cat([batch["pixel_values"] for batch in seen])
+
+    assert torch.equal(order("in-ct"), order("lw-gc-4"))
 
 
 def test_pictures_are_seeded_and_no_patch_holds_a_digit():
@@ -299,7 +340,11 @@ def test_compare_takes_any_runs_and_keeps_names_as_text(study, gemma, photos, tm
     odd = tmp_path / "<b>$x$"
     gemma.probe(photos[:2], {"fourier": vl.probes.Fourier("*.hook_resid_post")}, progress=False).save(odd)
     harness = {"results": {"mme": {"alias": "mme", "score,none": 12.5, "score_stderr,none": "N/A"}}}
-    (odd / "20260101_results.json").write_text(json.dumps(harness))
+    (odd / "20260301_results.json").write_text(json.dumps(harness))
+    (odd / "old").mkdir()
+    harness["results"]["mme"]["score,none"] = 99
+    (odd / "old/20260101_results.json").write_text(json.dumps(harness))
+    (odd / "20260401_results.json").write_text(json.dumps({**harness, "config": {"limit": 4}}))
     shutil.copy(study[0] / "seed-3/hybrid/scores.json", odd)
     with pytest.raises(SystemExit, match="0"):
         main(["compare", str(odd), str(odd / "results.safetensors"), "--out", str(tmp_path / "out")])
@@ -311,7 +356,9 @@ def test_compare_takes_any_runs_and_keeps_names_as_text(study, gemma, photos, tm
     assert mixed.table["accuracy: mme score"].tolist() == pytest.approx([12.5, np.nan], nan_ok=True)
     last = vl.load_results(odd)["fourier"].data.sel(site="blocks.3.hook_resid_post")
     assert mixed.table["fourier: last"]["gemma"] == pytest.approx(float(last))
+    assert mixed.table["accuracy: mme score (limit 4)"]["gemma"] == 99
     assert "differ in their photos" in mixed.notes[0]
+    assert "gemma: Scores in 20260301_results.json replace earlier ones." in mixed.notes
     (odd / "scores.json").write_text('{"vlm_lens": "scores", "format": 1, "accuracy": {"a": "high"}}')
     with pytest.raises(FileFormatError, match="must give a number"):
         compare([odd])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
 
 from vlm_lens.paradigms.config import ReferenceConfig
 from vlm_lens.paradigms.model import ReferenceForConditionalGeneration
@@ -12,4 +12,6 @@ __all__ = ["ReferenceConfig", "ReferenceForConditionalGeneration", "ReferencePro
 
 AutoConfig.register(ReferenceConfig.model_type, ReferenceConfig)
 AutoModelForImageTextToText.register(ReferenceConfig, ReferenceForConditionalGeneration)
+# With its head, since lmms-eval generates from whatever AutoModel gives it.
+AutoModel.register(ReferenceConfig, ReferenceForConditionalGeneration)
 AutoProcessor.register(ReferenceConfig, ReferenceProcessor)

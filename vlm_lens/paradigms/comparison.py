@@ -29,6 +29,8 @@ class SavedRun:
 
     results: Mapping[str, Result]
     numbers: dict[str, float] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)  # the settings that a fair comparison holds equal
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass(repr=False)
@@ -46,6 +48,9 @@ class Comparison:
         """What would make the comparison unfair, then each result's own caveats."""
         notes, seen = [], dict[tuple[str, str], set[str]]()
         for run_name, run in self.runs.items():
+            notes += [f"{run_name}: {note}" for note in run.notes]
+            for setting, value in run.training.items():
+                seen.setdefault((setting, "training"), set()).add(to_json(value))
             for name, result in run.results.items():
                 settings = {k: v for k, v in result.meta.get("settings", {}).items() if k != "sites"}
                 facts = {"settings": settings, "edits": result.meta.get("edits")}
@@ -58,7 +63,7 @@ class Comparison:
             if len(values) > 1:
                 unfair.setdefault(fact, []).append(name)
         return [
-            f"The runs differ in their {fact} for {', '.join(names)}." for fact, names in unfair.items()
+            f"The runs differ in their {fact} ({', '.join(names)})." for fact, names in unfair.items()
         ] + notes
 
     def figures(self) -> dict[str, Any]:
@@ -131,16 +136,31 @@ def _read(source: Any) -> SavedRun:
         scores = runs.read_json(path / runs.SCORES, "scores", ["accuracy"])
         for kind in ("accuracy", "control"):
             run.numbers |= _numbers(scores.get(kind, {}), f"{kind}: ", path / runs.SCORES)
-    for file in sorted(path.rglob("*results*.json")):  # their names hold the time, so a later score wins
-        run.numbers |= _harness_scores(file)
-    if (path / runs.RUN).exists():
-        cost = runs.read_json(path / runs.RUN, "training run").get("cost", {})
-        run.numbers |= _numbers(cost, "cost: ", path / runs.RUN)
+    stages = _read_training(path / runs.RUN, run) if (path / runs.RUN).exists() else []
+    for file in sorted(path.rglob("*results*.json"), key=lambda file: file.name):  # names hold the time
+        if file.relative_to(path).parts[0] not in stages:  # those would be an earlier stage's scores
+            scores = _harness_scores(file)
+            if scores.keys() & run.numbers.keys():
+                run.notes.append(f"Scores in {file.relative_to(path)} replace earlier ones.")
+            run.numbers |= scores
     if not run.results and not run.numbers:
         raise InputError(
             f"{path} holds no results. Write some with `vlm-lens probe MODEL DATA --out {path}`."
         )
     return run
+
+
+def _read_training(path: Path, run: SavedRun) -> list[str]:
+    """Fills in cost and settings, and returns the stages' names."""
+    saved = runs.read_json(path, "training run", ("settings", "stages"))
+    run.numbers |= _numbers(saved.get("cost", {}), "cost: ", path)
+    stages = saved["settings"]["stages"]
+    run.training = {name: value for name, value in saved["settings"].items() if name != "variant"}
+    # The records are compared by their digests, so their paths may differ.
+    run.training["stages"] = [{k: v for k, v in x.items() if k not in ("data", "images")} for x in stages]
+    if len(saved["stages"]) < len(stages):
+        run.notes.append(f"Only {len(saved['stages'])} of its {len(stages)} training stages have ended.")
+    return [stage["name"] for stage in stages]
 
 
 def _numbers(fields: Any, prefix: str, path: Path) -> dict[str, float]:
@@ -156,8 +176,10 @@ def _harness_scores(path: Path) -> dict[str, float]:
     except (ValueError, RecursionError) as error:
         raise FileFormatError(f"{path} is damaged ({error}). Restore or remove it.") from None
     tasks = fields.get("results") if isinstance(fields, dict) else None
+    limit = fields["config"].get("limit") if tasks and isinstance(fields.get("config"), dict) else None
+    partial = f" (limit {limit})" if limit and limit != -1 else ""
     return {
-        f"accuracy: {task} {metric.removesuffix(',none')}": value
+        f"accuracy: {task} {metric.removesuffix(',none')}{partial}": value
         for task, metrics in (tasks.items() if isinstance(tasks, dict) else ())
         for metric, value in (metrics.items() if isinstance(metrics, dict) else ())
         if "," in metric and "stderr" not in metric and type(value) in (int, float)

@@ -53,6 +53,7 @@ class ReferenceConfig(Installed, PreTrainedConfig):  # type: ignore[misc]
         self.tie_word_embeddings = self.text_config.tie_word_embeddings
         self.auto_map = {
             "AutoConfig": f"{LOADER}.ReferenceConfig",
+            "AutoModel": f"{LOADER}.ReferenceForConditionalGeneration",
             "AutoModelForImageTextToText": f"{LOADER}.ReferenceForConditionalGeneration",
             "AutoProcessor": f"{LOADER}.ReferenceProcessor",
         }

@@ -54,11 +54,17 @@ def read_records(path: Path, images: Path | None = None, exclude: Sequence[str] 
     return records
 
 
-def refuse(path: Path, problems: list[str]) -> None:
-    if problems:
+class UnusableRecords(InputError):
+    def __init__(self, path: Path, problems: list[str]) -> None:
         more = [f"and {len(problems) - MOST_NAMED} more"] if len(problems) > MOST_NAMED else []
         lines = "".join(f"\n  {problem}" for problem in [*problems[:MOST_NAMED], *more])
-        raise InputError(f"{path} has {len(problems)} unusable record(s). Mend or remove them:{lines}")
+        super().__init__(f"{path} has {len(problems)} unusable record(s). Mend or remove them:{lines}")
+        self.problems = problems
+
+
+def refuse(path: Path, problems: list[str]) -> None:
+    if problems:
+        raise UnusableRecords(path, problems)
 
 
 def _matches(source: str, pattern: str) -> bool:
@@ -176,6 +182,10 @@ class Examples:
             for index, problem in zip(indices, unread, strict=True)
         )
         return [f"{self.records[index].name}: {problem}" for index, problem in found if problem]
+
+    def missing(self, share: slice = slice(None)) -> list[str]:
+        files = ((record.name, path) for record in self.records[share] for _, path in record.pictures)
+        return [f"{name}: {path} is gone." for name, path in files if not path.is_file()]
 
     def _untrainable(self, index: int) -> str | None:
         try:

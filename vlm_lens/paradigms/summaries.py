@@ -37,13 +37,20 @@ def layers(data: xr.Dataset) -> list[int]:
 
 def _cka(data: xr.Dataset) -> dict[str, float]:
     cka = data["cka"].transpose("site", ...).values
-    return {"neighbours": np.diagonal(cka, 1).mean(), "first and last": cka[0, -1]} if len(cka) > 1 else {}
+    ends = {"first and last": cka[0, -1]} if len(cka) > 1 else {}
+    return _between_neighbours("neighbours", np.diagonal(cka, 1), data) | ends
+
+
+def _between_neighbours(name: str, steps: np.ndarray, data: xr.Dataset) -> dict[str, float]:
+    """Only of adjacent layers: sites further apart would differ more for that reason alone."""
+    adjacent = np.diff(layers(data)) == 1
+    return {name: steps[adjacent].mean()} if adjacent.any() else {}
 
 
 def _fourier(data: xr.Dataset) -> dict[str, float]:
     score = data["score"].values
     ends = {"first": score[0], "mean": score.mean(), "last": score[-1]}
-    return ends | ({"mean step": np.abs(np.diff(score)).mean()} if len(score) > 1 else {})
+    return ends | _between_neighbours("mean step", np.abs(np.diff(score)), data)
 
 
 def _pca(data: xr.Dataset) -> dict[str, float]:

@@ -21,14 +21,21 @@ from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.paradigms import runs
 from vlm_lens.paradigms.auto import ReferenceForConditionalGeneration
 from vlm_lens.paradigms.building import build, load_processor, parse_variant
-from vlm_lens.paradigms.cost import cost
+from vlm_lens.paradigms.cost import cost, standard_input
 from vlm_lens.paradigms.recipe import SHIPPED, Recipe, Stage, read_recipe
-from vlm_lens.paradigms.records import Examples, read_records, refuse
-from vlm_lens.results.files import PathLike, versions
+from vlm_lens.paradigms.records import MOST_NAMED, Examples, UnusableRecords, read_records, refuse
+from vlm_lens.results.files import PathLike, versions, write_text
 
 SAVED = "saved"  # marks a checkpoint that was written to its end
 # Trainer settings that may differ when a run is taken up again, since they don't touch the weights.
-INCIDENTAL = ("save_", "logging_", "dataloader_", "disable_tqdm", "report_to")
+INCIDENTAL = (
+    "save_",
+    "logging_",
+    "dataloader_num_workers",
+    "dataloader_pin_memory",
+    "disable_tqdm",
+    "report_to",
+)
 
 
 def train(
@@ -42,22 +49,17 @@ def train(
     recipe, callbacks = read_recipe(config, changes), list(callbacks)
     parse_variant(recipe.variant)
     arguments = [_arguments(recipe, stage) for stage in recipe.stages]
-    records = [read_records(stage.data, stage.images, stage.exclude_sources) for stage in recipe.stages]
-    run = _start(recipe, arguments[0].world_size)
+    try:
+        records = [read_records(stage.data, stage.images, stage.exclude_sources) for stage in recipe.stages]
+        run, resumed = _start(recipe, arguments[0].world_size)
+        left = range(len(run["stages"]), len(recipe.stages))
+        data = _examples(recipe, {i: records[i] for i in left}, arguments[0], resumed)
+    except UnusableRecords as error:
+        if len(error.problems) <= MOST_NAMED:
+            raise
+        write_text(recipe.out / "unusable.txt", "\n".join(error.problems))
+        raise InputError(f"{error}. All are in {recipe.out / 'unusable.txt'}.") from None
     folders = [recipe.out / stage.name / "model" for stage in recipe.stages[:-1]] + [recipe.out / "model"]
-    left = range(len(run["stages"]), len(recipe.stages))
-    data: dict[int, Examples] = {}
-    for i in left:
-        alike = (
-            j
-            for j in data
-            if (records[j], recipe.stages[j].max_tiles) == (records[i], recipe.stages[i].max_tiles)
-        )
-        data[i] = (
-            data[j]
-            if (j := next(alike, None)) is not None
-            else _examples(recipe, i, records[i], arguments[i])
-        )
     for i in left:
         stage = recipe.stages[i]
         args = _arguments(recipe, stage)  # made anew, which clears accelerate's state from the last stage
@@ -75,7 +77,7 @@ def train(
             for entry in trainer.state.log_history
             if "loss" in entry
         ]
-        run["cost"] = cost(model, data[i].collate([data[i][0]]))
+        run["cost"] = cost(model, standard_input(model.config))
         run["stages"].append({"name": stage.name, "records": len(data[i]), "log": log})
         _record(recipe, run, args)
         if args.should_save:
@@ -136,6 +138,12 @@ class Watch(TrainerCallback):  # type: ignore[misc]
                 f"The loss is {logs['loss']} at step {state.global_step}. Lower the learning rates."
             )
 
+    def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        if not all(
+            weight.isfinite().all() for weight in model.parameters()
+        ):  # the last steps may go unlogged
+            raise NonFiniteError("Training left NaN or infinity in the weights. Lower the learning rates.")
+
 
 def _arguments(recipe: Recipe, stage: Stage) -> Any:
     fixed = {
@@ -152,6 +160,10 @@ def _arguments(recipe: Recipe, stage: Stage) -> Any:
     }
     if clash := fixed.keys() & recipe.trainer.keys():
         raise InputError(f"trainer.{min(clash)} follows from the stages and the seed. Set it there.")
+    if recipe.trainer.get("save_only_model") or recipe.trainer.get("ignore_data_skip"):
+        raise InputError(
+            "With save_only_model or ignore_data_skip a resumed run would differ. Leave them out."
+        )
     settings = {
         "lr_scheduler_type": "cosine",
         "report_to": "none",
@@ -185,17 +197,24 @@ def _arguments(recipe: Recipe, stage: Stage) -> Any:
     return args
 
 
-def _examples(recipe: Recipe, index: int, records: list[Any], args: Any) -> Examples:
-    """Checked in full, each process taking a share."""
-    stage = recipe.stages[index]
-    processor = load_processor(recipe.variant, recipe.encoder, recipe.language_model, stage.max_tiles)
-    examples = Examples(records, processor, recipe.max_length, recipe.in_memory)
-    refuse(stage.data, gather_object(examples.problems(slice(args.process_index, None, args.world_size))))
-    return examples
+def _examples(recipe: Recipe, records: dict[int, list[Any]], args: Any, resumed: bool) -> dict[int, Examples]:
+    """By stage, checked, with each process taking a share. Stages with the same records share their examples."""
+    made: dict[int, Examples] = {}
+    for i, own in records.items():
+        stage = recipe.stages[i]
+        alike = [x for x in made.values() if x.processor.max_tiles == stage.max_tiles and x.records == own]
+        if alike:
+            made[i] = alike[0]
+            continue
+        processor = load_processor(recipe.variant, recipe.encoder, recipe.language_model, stage.max_tiles)
+        made[i] = examples = Examples(own, processor, recipe.max_length, recipe.in_memory)
+        check = examples.missing if resumed else examples.problems  # a resumed run has passed the full one
+        refuse(stage.data, gather_object(check(slice(args.process_index, None, args.world_size))))
+    return made
 
 
-def _start(recipe: Recipe, processes: int) -> dict[str, Any]:
-    """What has been done so far. A folder is taken up again only for the very same run."""
+def _start(recipe: Recipe, processes: int) -> tuple[dict[str, Any], bool]:
+    """What has been done so far, and whether anything has. A folder is taken up again only for the very same run."""
     settings = json.loads(recipe.model_dump_json(exclude={"out", "in_memory"}))
     settings["trainer"] = {k: v for k, v in settings["trainer"].items() if not k.startswith(INCIDENTAL)}
     settings |= {"processes": processes, "data": [_digest(stage.data) for stage in recipe.stages]}
@@ -205,15 +224,15 @@ def _start(recipe: Recipe, processes: int) -> dict[str, Any]:
             raise InputError(
                 f"{recipe.out} holds a model that this config didn't train. Choose another `out`."
             )
-        return fresh
+        return fresh, False
     run = runs.read_json(recipe.out / runs.RUN, "training run", ("settings", "stages"))
     if not run["stages"] and not any(recipe.out.glob("*/checkpoint-*")):  # it failed before saving anything
-        return fresh
+        return fresh, False
     if changed := [key for key in settings if settings[key] != run["settings"].get(key)]:
         raise InputError(
             f"{recipe.out} holds a run that differs in {', '.join(changed)}. Restore that, or choose another `out`."
         )
-    return run
+    return run, True
 
 
 def _digest(path: Path) -> str:
