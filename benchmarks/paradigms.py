@@ -131,7 +131,7 @@ if __name__ == "__main__":
     commands.add_parser("scaling").set_defaults(run=scaling)
     real = commands.add_parser("learning")
     real.add_argument("coco", type=Path)
-    real.add_argument("--steps", type=int, default=5)
+    real.add_argument("--steps", type=int, default=4)
     real.add_argument("--photos", type=int, default=2)
     real.add_argument("--variants", nargs="+", default=VARIANTS)
     real.set_defaults(run=learning)
