@@ -53,8 +53,8 @@ class Detections:
         return fires[pixel_owners(self.boxes, self.photo.height, self.photo.width)]
 
     def plot(self, most: int = 8) -> Figure:
-        """The detectors that fire here, those with the best held-out IoU first."""
-        ranked = self.table.sort_values("heldout_iou", ascending=False, kind="stable")
+        """The detectors that fire here, those that cover the most first."""
+        ranked = self.table.sort_values("fired", ascending=False, kind="stable")
         shown = ranked if len(ranked) <= most or not ranked["fired"].any() else ranked[ranked["fired"] > 0]
         return detections_plot(
             self.photo, shown[:most], [self.mask(name) for name in shown["concept"][:most]]
