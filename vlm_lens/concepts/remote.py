@@ -25,7 +25,7 @@ from vlm_lens.hooks.remote.estimate import MEASURED, Photos
 from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens import remote as fitting
 from vlm_lens.lens.fitting import Fitting
-from vlm_lens.lens.records import neighbours
+from vlm_lens.lens.records import neighbours, tile_boxes
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.stats.search_pool import pool_detectors
 
@@ -62,7 +62,9 @@ class RemoteBackend:
                     "visual"
                 ]
                 cells = cells[cells.used]
-                layout = make_layout(photo, cells.boxes, neighbours(cells), len(data.concepts), job.settings)
+                layout = make_layout(
+                    photo, tile_boxes(cells), neighbours(cells), len(data.concepts), job.settings
+                )
                 self.layout[photo.fingerprint() + photo.id] = layout
                 bar.update()
         self._choose_search()
