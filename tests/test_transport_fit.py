@@ -203,14 +203,26 @@ def test_blends_follow_their_recipe(in_context, many, method):
     assert transport.scoring == "log_probs"
 
 
-def test_tuning_lowers_the_divergence(gemma, many):
+def test_tuning_goes_most_of_the_way_to_the_best_affine_map(gemma, many):
     x, final = (patches(gemma, many, site).flatten(0, 1).float() for site in (VISION, last(gemma)))
+    target = gemma.head.unembed(final).softmax(-1).detach()
 
-    def divergence(method):
-        lens = gemma.head.unembed(fit(gemma, many, method, VISION)[VISION](x)).log_softmax(-1)
-        return torch.nn.functional.kl_div(lens, gemma.head.unembed(final).softmax(-1), reduction="batchmean")
+    def divergence(moved):
+        lens = gemma.head.unembed(moved).log_softmax(-1)
+        return torch.nn.functional.kl_div(lens, target, reduction="batchmean")
 
-    assert 0 < divergence("tuned") < 0.9 * divergence("ridge")
+    ridge, tuned = (fit(gemma, many, method, VISION)[VISION](x) for method in ("ridge", "tuned"))
+    basis = torch.linalg.qr(torch.cat([x, torch.ones(len(x), 1)], 1)).Q * len(x) ** 0.5
+    change = torch.zeros(basis.shape[1], final.shape[1], requires_grad=True)
+
+    def loss():
+        value = divergence(ridge + basis @ change)
+        (change.grad,) = torch.autograd.grad(value, change)
+        return value
+
+    torch.optim.LBFGS([change], max_iter=300, line_search_fn="strong_wolfe").step(loss)
+    start, reached, best = (divergence(moved).item() for moved in (ridge, tuned, ridge + basis @ change))
+    assert best <= reached < start - 2 / 3 * (start - best)
     assert all(weight.grad is None for weight in gemma.hf_model.parameters())
 
 
