@@ -95,6 +95,17 @@ def test_the_wrapper_follows_its_model(photos):
         transport.check(model)
 
 
+def test_other_norms_or_another_feature_layer_make_another_model(photos):
+    transport = vl.fit_transport(vl.wrap(*vl.testing.tiny("llava")), photos, method="identity")
+    rewired, retuned = (vl.wrap(*vl.testing.tiny("llava")) for _ in range(2))
+    transport.check(retuned)
+    rewired.hf_model.config.vision_feature_layer = -1
+    retuned.hf_model.model.language_model.norm.weight.data *= 2
+    for other in (rewired, retuned):
+        with pytest.raises(TransportError):
+            transport.check(other)
+
+
 def test_the_demo_runs_every_probe_into_one_page(tmp_path):
     for part in vl.testing.tiny("gemma3"):
         part.save_pretrained(tmp_path / "model")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from typing import Any
 
@@ -14,7 +15,7 @@ SAMPLED_VALUES = 2
 
 
 def identify(model: nn.Module, adapter: Adapter) -> Identity:
-    """JSON that names the model. `weights` samples each matrix, and is empty where they aren't held."""
+    """JSON that names the model. `weights` samples each weight, and is empty where they aren't held."""
     config = adapter.config
     return {
         "name": config.name_or_path or f"unnamed {config.model_type}",
@@ -23,14 +24,15 @@ def identify(model: nn.Module, adapter: Adapter) -> Identity:
         "d_model": adapter.d_model,
         "n_layers": adapter.n_layers,
         "vocabulary": adapter.text_config.vocab_size,
+        "feature_layer": json.dumps(getattr(config, "vision_feature_layer", None)),
         "weights": _sample_weights(model),
     }
 
 
 def difference(a: Identity, b: Identity) -> str | None:
     """How two identities differ, or None. A copy under another name or in another dtype is the same model."""
-    for field in ("model_type", "d_model", "n_layers", "vocabulary"):
-        if a[field] != b[field]:
+    for field in ("model_type", "d_model", "n_layers", "vocabulary", "feature_layer"):
+        if field in a and field in b and a[field] != b[field]:
             return f"{field} {a[field]} against {b[field]}"
     shared = a["weights"].keys() & b["weights"].keys()
     for name in sorted(shared):
@@ -47,9 +49,8 @@ def difference(a: Identity, b: Identity) -> str | None:
 def _sample_weights(model: nn.Module) -> dict[str, list[float]]:
     sampled = {}
     for name, weight in model.named_parameters():
-        if (
-            weight.ndim == 2 and weight.is_floating_point() and not weight.is_meta
-        ):  # not quantised or offloaded
-            values = weight.detach()[len(weight) // 2, :SAMPLED_VALUES].float().tolist()
+        if weight.is_floating_point() and not weight.is_meta:  # not quantised or offloaded
+            row = weight.detach()[len(weight) // 2] if weight.ndim > 1 else weight.detach()
+            values = row.flatten()[:SAMPLED_VALUES].float().tolist()
             sampled[name] = [float(f"{value:.5g}") if math.isfinite(value) else 0.0 for value in values]
     return sampled
