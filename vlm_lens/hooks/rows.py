@@ -19,7 +19,6 @@ class Rows:
     def __init__(self, samples: list[Tokens], hosted: frozenset[str] = frozenset()) -> None:
         """The sites named in `hosted` get the whole sequence's activation, in which their tokens lie."""
         self.samples, self.hosted = samples, hosted
-        self.length = max(len(sample) for sample in samples)
         self._chosen: dict[tuple[Any, ...], Tensor] = {}
 
     def choose(self, site: Site, item: int, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:

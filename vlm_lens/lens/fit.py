@@ -11,7 +11,7 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.photos import pixel_hash
 from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, TransportError
-from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.hooks.run import OWN_PROMPTS, Options, reduce
 from vlm_lens.lens import methods
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.transport import Transport
@@ -126,7 +126,7 @@ def _prompt(samples: list[Sample]) -> Prompt | None:
     prompts = [sample.prompt for sample in samples]
     if all(isinstance(prompt, str) and prompt == prompts[0] for prompt in prompts):
         return prompts[0] if prompts else None
-    return "(each sample's own)"
+    return OWN_PROMPTS
 
 
 def _record_bytes(fit: Fitting, samples: list[Sample]) -> int:
