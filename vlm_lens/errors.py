@@ -9,6 +9,18 @@ class InputError(VLMLensError, ValueError):
     """A prompt, photo, data set or setting can't be used as given."""
 
 
+class PhotoError(InputError):
+    """One photo or video is missing or can't be read. `skip_unreadable=True` passes over such samples."""
+
+
+class LimitError(InputError):
+    """An input or a file is larger than `vl.limits` allows."""
+
+
+class OutOfMemoryError(VLMLensError, MemoryError, RuntimeError):
+    """The device's memory ran out. The message names the setting to lower."""
+
+
 class UnsupportedModelError(VLMLensError, ValueError):
     """No adapter knows this model, or the model lacks what was asked of it."""
 
