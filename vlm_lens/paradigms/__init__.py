@@ -3,18 +3,6 @@
 Using any of the model's or processor's names registers them with transformers' Auto classes.
 """
 
-from vlm_lens._lazy import exports
+import lazy_loader
 
-__getattr__, __dir__, __all__ = exports(
-    __name__,
-    {
-        "ReferenceConfig": "auto",
-        "ReferenceForConditionalGeneration": "auto",
-        "ReferenceProcessor": "auto",
-        "build": "building",
-        "save_language_model": "building",
-        "train": "training",
-        "small_study": "study",
-        "compare": "comparison",
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,15 +1,5 @@
 """The built-in probes. Each has a reducer in `reducers/`, which runs beside the model."""
 
-from vlm_lens._lazy import exports
+import lazy_loader
 
-__getattr__, __dir__, __all__ = exports(
-    __name__,
-    {
-        "CKA": "cka",
-        "Fourier": "fourier",
-        "Gates": "gates",
-        "PCA": "pca",
-        "Lens": "lens",
-        "AttentionMass": "attention_mass",
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

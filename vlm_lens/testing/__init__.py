@@ -1,15 +1,5 @@
 """Tiny offline models of each family, for our tests and yours."""
 
-from vlm_lens._lazy import exports
+import lazy_loader
 
-__getattr__, __dir__, __all__ = exports(
-    __name__,
-    {
-        "tiny": "models",
-        "FAMILIES": "models",
-        "check": "report",
-        "CheckError": "report",
-        "photo": "parts",
-        "write_coco": "coco",
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

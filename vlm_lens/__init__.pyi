@@ -1,0 +1,39 @@
+# The public names, one a line. Editors, the API reference and the lazy imports all read this list.
+from . import data as data
+from . import dry_run as dry_run
+from . import errors as errors
+from . import paradigms as paradigms
+from . import probes as probes
+from . import stats as stats
+from . import testing as testing
+from .adapters.base import Adapter as Adapter
+from .adapters.batch import Batch as Batch
+from .adapters.registry import register_adapter as register_adapter
+from .adapters.tokens import ROLES as ROLES
+from .concepts.presets import preset as preset
+from .concepts.run import dissect as dissect
+from .concepts.study import Study as Study
+from .concepts.study import load_study as load_study
+from .data.samples import Sample as Sample
+from .data.video import Video as Video
+from .errors import VLMLensError as VLMLensError
+from .hooks.context import Context as Context
+from .hooks.decorators import Edit as Edit
+from .hooks.decorators import Probe as Probe
+from .hooks.decorators import edit as edit
+from .hooks.decorators import probe as probe
+from .hooks.loading import load as load
+from .hooks.loading import wrap as wrap
+from .hooks.model import HookedVLM as HookedVLM
+from .hooks.remote.settings import Remote as Remote
+from .lens.fit import fit_transport as fit_transport
+from .lens.published import load_jacobian_lens as load_jacobian_lens
+from .lens.transport import Transport as Transport
+from .lens.transport import load_transport as load_transport
+from .probes.look import look as look
+from .results.collection import Results as Results
+from .results.collection import load_results as load_results
+from .results.result import Result as Result
+from .viz.overlay import overlay as overlay
+
+__version__: str

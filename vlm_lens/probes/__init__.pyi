@@ -1,0 +1,7 @@
+# The public names, one a line. Editors, the API reference and the lazy imports all read this list.
+from .attention_mass import AttentionMass as AttentionMass
+from .cka import CKA as CKA
+from .fourier import Fourier as Fourier
+from .gates import Gates as Gates
+from .lens import Lens as Lens
+from .pca import PCA as PCA
