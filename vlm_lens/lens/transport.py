@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import shutil
+import warnings
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +19,8 @@ from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError
 from vlm_lens.hooks.identity import difference
 from vlm_lens.lens.affine import PARTS, Affine
-from vlm_lens.results.files import PathLike, read_tensors, to_json, versions, write_tensors
+from vlm_lens.results.files import PathLike, atomic, read_tensors, to_json, versions, write_tensors
+from vlm_lens.results.outputs import check_output
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
@@ -88,8 +92,14 @@ class Transport:
         maps = {site: affine.low_rank(rank) for site, affine in self.maps.items()}
         return replace(self, maps=maps, meta={**self.meta, "rank": min(rank, self.meta.get("rank", rank))})
 
-    def save(self, path: PathLike, rank: int | None = None, half: bool = False) -> None:
-        """One safetensors file. `rank` and `half` (matrices in float16) make it smaller, at some loss."""
+    def save(
+        self, path: PathLike, rank: int | None = None, half: bool = False, overwrite: bool = False
+    ) -> None:
+        """One safetensors file. `rank` and `half` (matrices in float16) make it smaller, at some loss.
+
+        Unless `overwrite`, a different transport at `path` is first copied beside it, and any other file is refused.
+        """
+        path = Path(path).expanduser()
         kept = self if rank is None else self.low_rank(rank)
         tensors = {
             f"{site}/{name}": _halved(part, site) if half and part.ndim == 2 else part
@@ -97,9 +107,10 @@ class Transport:
             for name, part in affine.parts.items()
         }
         header = {"sites": kept.sites, "method": kept.method, "scoring": kept.scoring, "meta": kept.meta}
-        write_tensors(
-            Path(path).expanduser(), "transport", FORMAT, tensors, {**header, "count": len(tensors)}
-        )
+        check_output(path, overwrite=True)
+        if not overwrite and path.exists() and path.stat().st_size:
+            _keep_earlier(path, kept, tensors)
+        write_tensors(path, "transport", FORMAT, tensors, {**header, "count": len(tensors)})
 
     def __repr__(self) -> str:
         fitted = f", fitted on {len(self.photos)} photo(s)" if self.photos else ""
@@ -144,6 +155,23 @@ def load_transport(path: PathLike) -> Transport:
     if not sound or not maps or transport.scoring not in SCORINGS:
         raise FileFormatError(f"{path} is a damaged transport. Fit it again.")
     return transport
+
+
+def _keep_earlier(path: Path, new: Transport, tensors: dict[str, Tensor]) -> None:
+    """Both fits may have taken hours, so neither a refusal nor a plain replacement will do."""
+    try:
+        old, header = read_tensors(path, "transport", FORMAT)
+    except FileFormatError as error:
+        raise InputError(f"{error} Choose another path, or pass overwrite=True to replace it.") from None
+    same = old.keys() == tensors.keys() and all(old[name].equal(x.cpu()) for name, x in tensors.items())
+    if not same or not isinstance(header, dict) or header.get("sites") != new.sites:
+        names = (path.with_name(f"{path.stem}.earlier-{n}{path.suffix}") for n in count(1))
+        with atomic(aside := next(name for name in names if not name.exists())) as scratch:
+            shutil.copyfile(path, scratch)
+        warnings.warn(
+            f"{path} held another transport, which is now {aside.name}. With overwrite=True it isn't kept.",
+            stacklevel=3,
+        )
 
 
 def _widths(affine: Affine) -> tuple[int | None, int | None]:

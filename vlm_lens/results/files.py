@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -13,27 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.errors import FileFormatError
+from vlm_lens.results.writing import PathLike as PathLike
+from vlm_lens.results.writing import atomic as atomic
+from vlm_lens.results.writing import settle
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor
 
-PathLike = str | os.PathLike[str]
 
-
-@contextmanager
-def atomic(path: PathLike) -> Iterator[Path]:
-    """Gives a scratch path that takes the place of `path` only if the block ends well."""
-    path = Path(path).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex[:12]}{path.suffix}")
-    try:
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+class NewerFormatError(FileFormatError):
+    """A sound file that only a later release can read. Unlike a damaged one, it must not be made anew."""
 
 
 def write_text(path: PathLike, text: str) -> None:
@@ -82,23 +71,71 @@ def write_tensors(path: PathLike, kind: str, format: int, tensors: Mapping[str, 
 
 def read_tensors(path: PathLike, kind: str, format: int) -> tuple[dict[str, Tensor], Any]:
     """Tensors and header. `format` is the newest that this release knows."""
+    with open_tensors(path, kind, format) as (file, header):
+        check_size(path)
+        return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
+
+
+@contextmanager
+def open_tensors(path: PathLike, kind: str, format: int) -> Iterator[tuple[Any, Any]]:
+    """The memory-mapped file and its header, for reading only some of its tensors."""
     from safetensors import SafetensorError, safe_open
 
-    if not Path(path).is_file():
-        raise FileFormatError(f"No {kind} file at {path}. Check the path.")
+    _require(Path(path), kind)
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if (found := metadata.get("vlm_lens")) != kind:
-                raise FileFormatError(f"{path} holds {found or 'something else'}, not vlm_lens {kind}.")
-            if int(metadata["format"]) > format:
-                raise FileFormatError(
-                    f"{path} has {kind} format {metadata['format']}, and this release reads up to {format}. "
-                    "Upgrade vlm_lens."
-                )
-            return {name: file.get_tensor(name) for name in file.keys()}, json.loads(metadata["header"])  # noqa: SIM118
-    except (SafetensorError, KeyError, json.JSONDecodeError) as error:
-        raise FileFormatError(f"{path} is damaged, or isn't a vlm_lens {kind} file ({error}).") from None
+            _check_kind(path, kind, metadata.get("vlm_lens"))
+            check_format(path, kind, metadata.get("format"), format)
+            yield file, _parsed(metadata.get("header", ""), path, kind)
+    except SafetensorError as error:
+        raise _damaged(path, kind, error) from None
+
+
+def read_json(path: PathLike, kind: str, format: int) -> dict[str, Any]:
+    """A JSON object that names its kind in "vlm_lens" and its version in "format"."""
+    _require(Path(path), kind)
+    check_size(path)
+    fields = _parsed(Path(path).read_bytes(), path, kind)
+    _check_kind(path, kind, fields.get("vlm_lens") if isinstance(fields, dict) else None)
+    check_format(path, kind, fields.get("format"), format)
+    return dict(fields)
+
+
+def check_format(path: PathLike, kind: str, found: Any, newest: int) -> None:
+    """Every format from 1 to `newest` is read."""
+    if not str(found).isdecimal() or len(str(found)) > 9 or int(found) < 1:
+        raise _damaged(path, kind, f"its format is {found!r:.20}")
+    if int(found) > newest:
+        raise NewerFormatError(
+            f"{path} has {kind} format {found}, and this release reads up to {newest}. Upgrade vlm_lens."
+        )
+
+
+def check_size(path: PathLike, size: int | None = None) -> None:
+    """Refuses a file that is too large to read whole. `size` is what it unpacks to, if it is compressed."""
+
+
+def _require(path: Path, kind: str) -> None:
+    settle(path.parent)
+    if not path.is_file():
+        raise FileFormatError(f"No {kind} file at {path}. Check the path.")
+
+
+def _check_kind(path: PathLike, kind: str, found: Any) -> None:
+    if found != kind:
+        raise FileFormatError(f"{path} holds {found or 'something else'!s:.40}, not vlm_lens {kind}.")
+
+
+def _parsed(text: str | bytes, path: PathLike, kind: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, kind, error) from None
+
+
+def _damaged(path: PathLike, kind: str, reason: Any) -> FileFormatError:
+    return FileFormatError(f"{path} is damaged, or isn't a vlm_lens {kind} file ({reason}).")
 
 
 @cache

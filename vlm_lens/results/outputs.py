@@ -1,0 +1,54 @@
+"""Whether an output may go where it was sent. Commands ask before their work, and savers as they write."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from vlm_lens.errors import InputError
+from vlm_lens.results.writing import PathLike, settle
+
+PAGE = "index.html"
+# The file that tells each kind of folder.
+MARKS = {
+    "study.json": "a concept study",
+    "comparison.csv": "a comparison",
+    "findings.csv": "a small study",
+    "results.safetensors": "another run's results",
+    "run.json": "another run",
+}
+
+
+def check_output(*paths: PathLike, overwrite: bool = False) -> None:
+    """Refuses files that can't be written, and unless `overwrite` those that exist. It creates nothing."""
+    for path in (Path(path).expanduser() for path in paths):
+        settle(path.parent)
+        nearest = next(parent for parent in path.absolute().parents if parent.exists())
+        if not nearest.is_dir():
+            raise InputError(f"{nearest} is a file, where a folder is needed. Choose another path.")
+        if path.is_dir():
+            raise InputError(f"{path} exists as a folder, where a file is to be written. Choose another path.")
+        if path.exists() and not overwrite:
+            held = f"{path.parent} holds {what}, and " if (what := holds(path.parent)) else ""
+            raise InputError(
+                f"{held}{path} exists. Choose another path, or pass --overwrite (overwrite=True) to replace it."
+            )
+        if not os.access(nearest, os.W_OK):
+            raise InputError(f"You may not write in {nearest}. Choose another path.")
+
+
+def check_page(path: PathLike, overwrite: bool = False, own: str | None = None) -> None:
+    """A page that is named may be replaced, unless it is the index of a run's folder other than one of `own`."""
+    path = Path(path).expanduser()
+    taken = path.name.lower() == PAGE and holds(path.parent) is not None
+    check_output(path, overwrite=overwrite or not taken or (own is not None and _mark(path.parent) == own))
+
+
+def holds(folder: Path) -> str | None:
+    """In words, the run that is in this folder."""
+    return MARKS.get(_mark(folder) or "")
+
+
+def _mark(folder: Path) -> str | None:
+    settle(folder)
+    return next((name for name in MARKS if (folder / name).exists()), None)
