@@ -1,0 +1,49 @@
+"""Fits the package to mkdocstrings: stubs list the public names, and docstrings are plain text."""
+
+import re
+import textwrap
+
+import griffe
+
+ROW = re.compile(r"(\S+(?:,? \S+){0,3}) {2,}(\S.*)")
+
+
+class Reference(griffe.Extension):
+    def on_package(self, *, pkg, **_):
+        for module in (pkg, *pkg.modules.values()):
+            if module.is_init_module and (stub := module.filepath.with_suffix(".pyi")).exists():
+                names = re.findall(r"import (\w+) as \1$", stub.read_text(encoding="utf-8"), re.MULTILINE)
+                module.exports = sorted(names, key=lambda name: (name[0].isupper(), name))
+
+    def on_class(self, *, cls, **_):
+        """An attribute that only keeps an argument is in the signature already."""
+        for parameter in cls.parameters:
+            member = cls.members.get(parameter.name)
+            if member is not None and member.is_attribute and not member.docstring:
+                member.public = False
+
+    def on_object(self, *, obj, **_):
+        if obj.docstring:
+            obj.docstring.value = "\n\n".join(map(as_markdown, obj.docstring.value.split("\n\n")))
+
+
+def as_markdown(paragraph):
+    """Lines of "name  meaning" become a table, and an indented paragraph stays as it is."""
+    lines = paragraph.splitlines()
+    if paragraph.startswith(" "):
+        return f"```text\n{textwrap.dedent(paragraph)}\n```"
+    if not lines or not ROW.match(lines[0]):
+        return escaped(paragraph)
+    rows = []
+    for line in lines:
+        if row := ROW.match(line):
+            rows.append(list(row.groups()))
+        else:
+            rows[-1][1] += " " + line.strip()
+    body = (f"| `{name}` | {escaped(meaning)} |" for name, meaning in rows)
+    return "\n".join(["| Name | Meaning |", "|---|---|", *body])
+
+
+def escaped(text):
+    """Outside backticks, <image>, globs and shapes are text, not HTML, emphasis or links."""
+    return re.sub(r"(`[^`]*`)|[<*\[|]", lambda found: found[1] or f"&#{ord(found[0])};", text)

@@ -1,0 +1,87 @@
+site_name: vlm_lens
+site_description: Look inside vision-language models.
+site_dir: out/site
+use_directory_urls: false  # so that the built pages open from disk
+strict: true
+exclude_docs: /tools/
+watch: [README.md, vlm_lens]
+hooks: [docs/tools/pages.py]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocs-jupyter:
+      include: ["*.ipynb"]
+      execute: false
+      include_source: true
+      cache: false
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/tools/reference.py]
+            docstring_style: null
+            filters: public
+            inherited_members: true
+            members_order: [__all__, source]
+            merge_init_into_class: true
+            show_attribute_values: false
+            separate_signature: true
+            line_length: 80
+            show_if_no_docstring: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Using it:
+      - Models and hooks: hooks.md
+      - Running and writing probes: probes.md
+      - Built-in probes: built-in-probes.md
+      - The lens: lens.md
+      - Inputs: inputs.md
+      - TransformerLens's tools: transformer-lens.md
+      - Remote runs: remote.md
+  - Notebooks: []  # docs/tools/pages.py lists docs/notebooks/
+  - The concept study:
+      - Running a study: concept-study.md
+      - Results on SmolVLM: concept-results.md
+      - Large runs: concept-scale.md
+      - Labelled data: data.md
+      - The search: search.md
+  - Models:
+      - Families: models.md
+      - Writing an adapter: adapters.md
+      - Reference models: paradigms.md
+      - Training: training.md
+      - A small study: paradigm-study.md
+  - Reference:
+      - Installing and developing: developing.md
+      - Commands: api/commands.md
+      - vl: api/vl.md
+      - vl.data: api/data.md
+      - vl.probes: api/probes.md
+      - vl.stats: api/stats.md
+      - vl.paradigms: api/paradigms.md
+      - vl.dry_run: api/dry_run.md
+      - vl.testing: api/testing.md
+      - vl.errors: api/errors.md
+      - Returned objects: api/returned.md
