@@ -1,16 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
+DOC_TESTS := $(wildcard tests/test_docs.py tests/test_notebooks.py)
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-remote lint
+.PHONY: install demo test test-docs test-wheel test-remote lint docs bench record-api
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,docs]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -18,7 +20,13 @@ demo: $(INSTALLED)
 
 # The models are tiny, so two processes of one thread beat one of two.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n 2 --dist loadfile -m 'not remote'
+	$(PYTEST) -n 2 --dist loadfile -m 'not remote and not wheel' $(DOC_TESTS:%=--ignore %)
+
+test-docs: $(INSTALLED)
+	$(PYTEST) -n 2 --dist worksteal $(DOC_TESTS)
+
+test-wheel: $(INSTALLED)
+	$(BIN)/python -m pytest -q tests/test_wheel.py
 
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)
@@ -30,3 +38,13 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	PATH="$(CURDIR)/$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build --strict
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/peers/run.py
+
+# After adding a public name, argument or flag.
+record-api: $(INSTALLED)
+	$(BIN)/python tests/public_api.py

@@ -18,6 +18,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer]
 
+extra_css: [wide.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -40,11 +42,12 @@ plugins:
             docstring_style: null
             filters: public
             inherited_members: true
+            group_by_category: false
             members_order: [__all__, source]
             merge_init_into_class: true
             show_attribute_values: false
             separate_signature: true
-            line_length: 80
+            line_length: 100
             show_if_no_docstring: true
             show_root_toc_entry: false
             show_signature_annotations: true

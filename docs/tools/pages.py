@@ -27,6 +27,6 @@ def on_page_markdown(markdown, page, **_):
         return markdown
     sections = []
     for name, command in typer.main.get_command(app).commands.items():
-        context = typer.Context(command, info_name=f"vlm-lens {name}", terminal_width=84)
+        context = typer.Context(command, info_name=f"vlm-lens {name}", terminal_width=100)
         sections.append(f"## {name}\n\n```text\n{command.get_help(context)}\n```\n")
     return markdown.replace("<!-- commands -->", "\n".join(sections))

@@ -16,11 +16,15 @@ class Reference(griffe.Extension):
                 module.exports = sorted(names, key=lambda name: (name[0].isupper(), name))
 
     def on_class(self, *, cls, **_):
-        """An attribute that only keeps an argument is in the signature already."""
-        for parameter in cls.parameters:
-            member = cls.members.get(parameter.name)
-            if member is not None and member.is_attribute and not member.docstring:
+        """Attributes with nothing to say share one line, where each would have a heading."""
+        bare = [each for each in cls.members.values() if each.is_attribute and not each.docstring]
+        names = [f"`{each.name}`" for each in bare if not each.name.startswith("_")]
+        for member in cls.members.values():
+            if member in bare or member.name == "__repr__":
                 member.public = False
+        if names:
+            cls.docstring = cls.docstring or griffe.Docstring("", parent=cls)
+            cls.docstring.value += f"\n\nAttributes: {', '.join(names)}."
 
     def on_object(self, *, obj, **_):
         if obj.docstring:
