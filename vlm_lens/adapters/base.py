@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import warnings
 from collections.abc import Hashable, Iterable
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from jaxtyping import Bool, Int
 from PIL import Image
 from torch import Tensor
 
+from vlm_lens import limits
 from vlm_lens.adapters import prompts
 from vlm_lens.adapters.batch import Batch, Prepared, pad_and_join
 from vlm_lens.adapters.blocks import SIGLIP, Block, language_block
@@ -22,7 +23,7 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import IMAGE, Patches, Tokens
 from vlm_lens.data.photos import load_photo, pixel_hash
-from vlm_lens.data.samples import Sample
+from vlm_lens.data.samples import Sample, file_names
 from vlm_lens.data.video import Clip, Video
 from vlm_lens.errors import InputError, UnsupportedModelError
 
@@ -205,6 +206,10 @@ class Adapter:
         video = getattr(self.config, "video_token_id", None)
         return torch.isin(ids, torch.tensor([self.config.image_token_id, -1 if video is None else video]))
 
+    def check_prompt(self, sample: Sample) -> None:
+        """Refuse a malformed or oversized conversation, without reading its photos."""
+        prompts.conversation(sample, self.marks)
+
     def prepare(self, sample: Sample) -> Prepared:
         messages, sources = prompts.conversation(sample, self.marks)
         clips = self._clips([source for source in sources if isinstance(source, Video)])
@@ -214,11 +219,12 @@ class Adapter:
             inputs = self.encode_videos(text, clips) if clips else self.encode(text, photos)
         except ValueError as error:
             raise InputError(
-                f"The model's processor refuses {_name(sources) or 'a sample'}: {error}"
+                f"The model's processor refuses {file_names(sources) or 'a sample'}: {error}"
             ) from error
         ids, sizes = inputs["input_ids"][0], [photo.size for photo in photos]
         if not len(ids):
             raise InputError("The sample has no photo and an empty prompt. Give it one or the other.")
+        self._check_length(len(ids), sample.id or file_names(sources) or "A sample")
         if clips:
             patches = self.video_geometry(sizes, [len(clip.frames) for clip in clips], inputs)
         else:
@@ -235,12 +241,24 @@ class Adapter:
         roles = prompts.token_roles(tokenizer, aligned, spans, ids, mark, pictures)
         roles[visual] = IMAGE
         shown = [frame for clip in clips for frame in clip.frames] or photos
-        digest = hashlib.sha256("".join([*map(pixel_hash, shown), text]).encode()).hexdigest()
-        name = sample.id if sample.id is not None else _name(sources) or f"sample-{digest[:8]}"
+        hashes = list(map(pixel_hash, shown))
+        digest = hashlib.sha256("".join([*hashes, text]).encode()).hexdigest()
+        name = sample.id if sample.id is not None else file_names(sources) or f"sample-{digest[:8]}"
         tokens = Tokens(
             name, int(digest[:15], 16), ids, roles, patches, sizes, dict(sample.metadata), sample.labels
         )
+        tokens.photo_hashes = tuple(hashes)
         return Prepared(inputs | self.role_inputs(roles), tokens, photos, text, clips)
+
+    def _check_length(self, length: int, name: str) -> None:
+        limits.check("prompt_tokens", length, name)
+        # Only a note: rotary positions run on, and in some models many visual tokens share one.
+        if length > (trained := getattr(self.text_config, "max_position_embeddings", None) or length):
+            warnings.warn(
+                f"A sample is longer than the {trained:,} positions that this model was made for, so its "
+                "results may mean little. Use a shorter prompt, or fewer photos, tiles or frames.",
+                stacklevel=2,
+            )
 
     def _clips(self, videos: list[Video]) -> list[Clip]:
         if videos and not self.takes_video:
@@ -300,9 +318,3 @@ def _pictures(sequence: Patches) -> list[tuple[int, int]]:
     """Where each image's or video's tokens start and end, with what the processor wrote between them."""
     found = [(sequence.image == image).nonzero() for image in sequence.image[sequence.image >= 0].unique()]
     return [(int(positions[0]), int(positions[-1]) + 1) for positions in found]
-
-
-def _name(sources: list[Any]) -> str:
-    """The files' paths, if all are files. Never the place in the data set, so that order changes nothing."""
-    files = [source.source if isinstance(source, Video) else source for source in sources]
-    return "+".join(map(os.fspath, files)) if all(isinstance(f, str | os.PathLike) for f in files) else ""

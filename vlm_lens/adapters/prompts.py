@@ -12,6 +12,7 @@ from jaxtyping import Int
 from jinja2 import TemplateError
 from torch import Tensor
 
+from vlm_lens import limits
 from vlm_lens.adapters.tokens import ANSWER, PROMPT, SYSTEM, TEMPLATE
 from vlm_lens.data.samples import DEFAULT_PROMPT, Sample
 from vlm_lens.data.video import Video, as_video, is_video
@@ -53,6 +54,9 @@ def conversation(sample: Sample, marks: Mapping[str, str]) -> tuple[Messages, li
         raise InputError("A prompt holds photos or videos, not both. Give the frames as photos instead.")
     if sample.answer not in (None, ""):
         messages.append(_message({"role": "assistant", "content": str(sample.answer)}, {}))
+    written = sum(len(part.get("text", "")) for message in messages for part in message["content"])
+    limits.check("prompt_characters", written, "The prompt")
+    limits.check("frames", len(slots), "The prompt, with a frame for each photo,")
     return messages, [given.pop(0) if source is None else source for source in sources]
 
 

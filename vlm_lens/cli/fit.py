@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Option
 
 from vlm_lens.cli import options
-from vlm_lens.errors import InputError
 
 
 def fit(
@@ -36,19 +35,21 @@ def fit(
     remote: options.Remote = False,
     remote_set: options.RemoteSettings = None,
     dry_run: options.DryRun = False,
+    skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """Fit a transport, with which the lens reads patches as words. It needs no labels."""
-    from vlm_lens.data.samples import as_samples
+    from vlm_lens.data.preflight import checked_samples
     from vlm_lens.errors import TransportError
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
+    from vlm_lens.results.outputs import check_output
 
     # Mistakes shouldn't wait for the model, let alone for the fit.
-    as_samples(data)
+    checked_samples(data, prompt, limit=limit, skip_unreadable=skip_unreadable)
     if method is not None:
         require_known(method)
-    if out.is_dir() or (out.exists() and not overwrite):
-        raise InputError(f"{out} exists. Name another file, or pass --overwrite to replace a file.")
+    out = out.expanduser()
+    check_output(out, overwrite=overwrite)
     where = options.remote_settings(remote or dry_run, remote_set)
     if not dry_run:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -72,10 +73,12 @@ def fit(
         seed=seed,
         batch_size=batch_size,
         limit=limit,
+        skip_unreadable=skip_unreadable,
     )
     try:
-        transport.save(out, rank, half)
+        transport.save(out, rank, half, overwrite=overwrite)
     except TransportError:  # the fit is too dear to lose
         print("Float16 can't hold these maps, so they are stored in float32.")
-        transport.save(out, rank)
+        transport.save(out, rank, overwrite=overwrite)
+    options.print_skipped(transport.meta)
     print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB): {transport}")

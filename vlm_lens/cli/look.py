@@ -34,26 +34,30 @@ def look(
     untiled: options.Untiled = True,
     remote: options.Remote = False,
     remote_set: options.RemoteSettings = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """The words that each patch of a photo reads as, site by site, on one offline page."""
     import vlm_lens as vl
+    from vlm_lens.data.paths import printable
     from vlm_lens.data.photos import load_photo
+    from vlm_lens.results.outputs import check_page
     from vlm_lens.viz.lens_views import transport_caption
 
     # Mistakes shouldn't wait for the model.
     if out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out names an HTML file, such as look.html, not {out}.")
+    check_page(out, overwrite)
     photo = photo[:limit]
     for path in photo:
         load_photo(path)
-    published = transport is not None and transport.suffix in (".pt", ".pth")
+    published = transport is not None and transport.suffix.lower() in (".pt", ".pth")
     chosen = vl.load_transport(transport) if transport and not published else None
     hooked = options.load_model(
         model, dtype, device, untiled, remote=options.remote_settings(remote, remote_set)
     )
     if published:
         chosen = vl.load_jacobian_lens(transport, hooked)
-    sample = vl.Sample(photo, id=" + ".join(path.name for path in photo))
+    sample = vl.Sample(photo, id=" + ".join(printable(path.name) for path in photo))
     page = vl.look(hooked, sample, chosen, options.site_list(sites), words=word or (), top=top, prompt=prompt)
-    page.save(out)
+    page.save(out, overwrite)
     print(f"Wrote {out}, using {transport_caption(page.result)}.")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
 Model = Annotated[str, Argument(help="A Hugging Face model's name, or its folder.")]
-Data = Annotated[str, Argument(help="A photo or video, a folder of them, or a .jsonl of prompts.")]
+Data = Annotated[str, Argument(help="A photo or video, a folder of them, or a .jsonl or .json of prompts.")]
 Sites = Annotated[
     list[str] | None, Option(help="Site names or globs, with commas between or the flag repeated.")
 ]
@@ -25,6 +25,10 @@ Untiled = Annotated[
     bool, Option("--untiled/--tiled", help="One view of each photo, or the processor's tiles.")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace another run's output.")]
+SkipUnreadable = Annotated[
+    bool,
+    Option("--skip-unreadable", help="Leave out missing or damaged photos, and list them in the output."),
+]
 Remote = Annotated[bool, Option("--remote", help="Run on NDIF, at NDIF_HOST if that is set.")]
 RemoteSettings = Annotated[
     list[str] | None,
@@ -52,6 +56,15 @@ def load_model(name: str, dtype: str | None, device: str | None, untiled: bool, 
     if untiled and model.adapter.untiled:
         print("Each photo is shown as one untiled view.")
     return model
+
+
+def print_skipped(meta: dict[str, Any]) -> None:
+    from vlm_lens.data.text import first_few
+
+    if skipped := meta.get("skipped"):
+        print(
+            f"Skipped {len(skipped):,} sample(s), all listed in the output:{first_few([*skipped.values()])}"
+        )
 
 
 def site_list(sites: list[str] | None) -> list[str] | None:

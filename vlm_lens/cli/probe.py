@@ -8,7 +8,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from vlm_lens.cli import options
-from vlm_lens.errors import InputError
 
 
 def probe(
@@ -30,18 +29,20 @@ def probe(
     remote: options.Remote = False,
     remote_set: options.RemoteSettings = None,
     dry_run: options.DryRun = False,
+    skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """CKA, Fourier, PCA and attention mass, in one pass over the photos."""
-    from vlm_lens.data.samples import as_samples
+    from vlm_lens.data.preflight import checked_samples
     from vlm_lens.probes.standard import standard_probes
+    from vlm_lens.results.outputs import check_output
     from vlm_lens.results.store import FILE
+    from vlm_lens.results.writing import together
 
-    as_samples(data)  # a wrong path shouldn't wait for the model
-    if ((out / FILE).exists() or (out / "index.html").exists()) and not overwrite:
-        raise InputError(f"{out} holds another run's results. Choose another folder, or pass --overwrite.")
+    out = out.expanduser()
+    # A wrong path or a damaged photo shouldn't wait for the model.
+    checked_samples(data, prompt, limit=limit, skip_unreadable=skip_unreadable)
+    check_output(out / FILE, out / "index.html", overwrite=overwrite)
     where = options.remote_settings(remote or dry_run, remote_set)
-    if not dry_run:
-        out.mkdir(parents=True, exist_ok=True)
     hooked = options.load_model(model, dtype, device, untiled, remote=where)
     probes = standard_probes(hooked, options.site_list(sites))
     settings: dict[str, Any] = {"groupby": groupby, "limit": limit, "batch_size": batch_size}
@@ -51,7 +52,9 @@ def probe(
 
         print(estimate(hooked, data, probes, prompt, **settings))
         return
-    results = hooked.probe(data, probes, prompt, **settings)
-    results.save(out, overwrite=overwrite)
-    results.write_html(out / "index.html")
+    results = hooked.probe(data, probes, prompt, skip_unreadable=skip_unreadable, **settings)
+    with together(out):
+        results.save(out, overwrite=overwrite)
+        results.write_html(out / "index.html", overwrite=overwrite)
+    options.print_skipped(next(iter(results.values())).meta)
     print(f"Wrote {out / 'index.html'}")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from vlm_lens.data.labelled import DrawnOn
 from vlm_lens.data.places import Place, find
 from vlm_lens.errors import InputError
 
@@ -83,6 +84,12 @@ def as_id(value: Any) -> int | str:
 
 def file_name(entry: dict[str, Any]) -> str:
     return str(entry["file_name"].replace("\\", "/"))
+
+
+def orientation(image: dict[str, Any], drawn_on: DrawnOn | None) -> DrawnOn | None:
+    """COCO's own labels lie on the stored pixels. Tools that export its format differ, so others must say."""
+    own = any(host in str(image.get("coco_url")) for host in ("cocodataset.org", "mscoco.org"))
+    return drawn_on or ("stored" if own else None)
 
 
 def read_json(place: Place) -> Any:

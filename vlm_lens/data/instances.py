@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
-from vlm_lens.data.coco import CocoFile, Concepts, file_name, photo_folder
+from vlm_lens.data.coco import CocoFile, Concepts, file_name, orientation, photo_folder
+from vlm_lens.data.images import check_size
 from vlm_lens.data.labelled import VOID, DrawnOn, LabelledData, LabelledPhoto, Mask
 from vlm_lens.data.places import find, folder_at
 from vlm_lens.errors import InputError
@@ -34,7 +34,7 @@ def coco_instances(
     *,
     kinds: Sequence[str] | str | None = None,
     splits: tuple[str, str] = ("train2017", "val2017"),
-    drawn_on: DrawnOn = "stored",
+    drawn_on: DrawnOn | None = None,
 ) -> LabelledData:
     """Read COCO's instance and stuff labels, unpacked or in their zips.
 
@@ -46,7 +46,8 @@ def coco_instances(
         annotations: Holds `instances_SPLIT.json` and `stuff_SPLIT.json`, if `root` doesn't.
         kinds: "instances", "stuff" or both. By default, those that are there.
         splits: The split to fit on, and the one to hold out.
-        drawn_on: Whether shapes on EXIF-rotated photos lie on their pixels as "stored" or "upright".
+        drawn_on: Whether shapes on EXIF-rotated photos lie on their pixels as "stored" or "upright". It is
+            asked for only where sizes don't tell, and never for COCO's own files.
     """
     folder, labels = folder_at(root), folder_at(root if annotations is None else annotations)
     places = {(kind, split): find(labels, f"{kind}_{split}.json") for kind in KINDS for split in splits}
@@ -71,7 +72,7 @@ def coco_instances(
 
 
 def _split(
-    root: Path, split: str, files: dict[str, CocoFile], concepts: Concepts, drawn_on: DrawnOn
+    root: Path, split: str, files: dict[str, CocoFile], concepts: Concepts, drawn_on: DrawnOn | None
 ) -> tuple[LabelledPhoto, ...]:
     shapes: dict[int | str, list[Shape]] = defaultdict(list)
     images: list[dict[int | str, tuple[str, int, int]]] = []
@@ -89,21 +90,24 @@ def _split(
                     shape = Shape(KINDS.index(kind), index[category], entry.get("segmentation"), source)
                     shapes[file.image_of(entry)].append(shape)
             images.append(
-                {id: (file_name(i), int(i["height"]), int(i["width"])) for id, i in file.images.items()}
+                {
+                    id: (file_name(i), int(float(i["height"])), int(float(i["width"])))
+                    for id, i in file.images.items()
+                }
             )
     if images[0] != images[-1]:
         raise InputError(
             f"instances_{split}.json and stuff_{split}.json list different photos, so some would be half "
             'labelled. Make them agree, or read one with kinds="instances" or kinds="stuff".'
         )
-    photos = photo_folder(root, split)
+    photos, listed = photo_folder(root, split), next(iter(files.values())).images
     return tuple(
         LabelledPhoto(
             f"{split}/{id}",
             photos / name,
             partial(_paint, name, height, width, shapes[id]),
             (shape.concept for shape in shapes[id]),
-            drawn_on,
+            orientation(listed[id], drawn_on),
         )
         for id, (name, height, width) in images[0].items()
     )
@@ -112,8 +116,9 @@ def _split(
 def _paint(name: str, height: int, width: int, shapes: list[Shape]) -> Mask:
     from pycocotools import mask as rle
 
-    if min(height, width) < 1 or height * width > 2 * (Image.MAX_IMAGE_PIXELS or 2**30):
+    if min(height, width) < 1:
         raise InputError(f"The JSON says that {name} is {width}x{height}. Give its true size.")
+    check_size(width, height, f"The JSON's entry for {name}")
     encoded = [(shape, runs) for shape in shapes if (runs := _encode(shape, name, height, width))]
     encoded.sort(key=lambda pair: (pair[0].layer, -int(rle.area(pair[1])), pair[0].concept))
     mask = np.full((height, width), VOID, dtype=np.int32, order="F")
@@ -144,7 +149,7 @@ def _encode(shape: Shape, name: str, height: int, width: int) -> dict[str, Any] 
         # Two corners enclose nothing, and pycocotools would take them for a box.
         corners = [part.ravel().tolist() for part in polygons if len(part) >= 3]
         return rle.merge(rle.frPyObjects(corners, height, width)) if corners else None
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{shape.source} has a faulty shape for {name}: {error}. Export it again.") from None
 
 

@@ -1,52 +1,42 @@
-"""Records from a JSON Lines file, with their photos and videos found relative to it."""
+"""Records from a JSON or JSON Lines file, with their photos and videos found relative to it."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from vlm_lens.data.text import json_items, known_keys
 from vlm_lens.errors import InputError
 
-SUFFIXES = {".jsonl", ".ndjson"}
+SUFFIXES = {".jsonl", ".ndjson", ".json"}
 MEDIA = ("image", "images", "video", "videos")
+FIELDS = (*MEDIA, "messages", "prompt", "question", "answer", "id", "labels", "metadata", "num_frames")
 
 
-def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each record and its line's number. Blank lines are passed over."""
-    raw = path.read_bytes()
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    # Not splitlines(), which also breaks at characters that JSON strings may hold.
-    for number, line_text in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        if not (line_text := line_text.lstrip("\ufeff").strip()):
-            continue
-        try:
-            record = json.loads(line_text)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too large")
-            raise InputError(
-                f"{path}, line {number}: not JSON ({reason}). Write one object a line."
-            ) from None
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Where each record is, such as "line 3", and the record. Blank lines are passed over."""
+    for place, record in json_items(path):
         if not isinstance(record, dict):
-            raise InputError(f'{path}, line {number}: expected an object such as {{"image": "cat.jpg"}}.')
-        yield number, _anchored(record, path.parent)
+            raise InputError(f'{path}, {place}: expected an object such as {{"image": "cat.jpg"}}.')
+        yield place, _anchored(known_keys(record, FIELDS), path.parent)
+
+
+def media_parts(prompt: Any) -> list[dict[str, Any]]:
+    """The parts of chat messages that stand for a photo or a video."""
+    parts = (part for turn in _objects(prompt) for part in _objects(turn.get("content")))
+    return [part for part in parts if part.get("type") in ("image", "video")]
 
 
 def _anchored(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(source: Any) -> Any:
         if isinstance(source, list):
             return [anchor(item) for item in source]
-        local = isinstance(source, str) and "://" not in source and not source.startswith("~")
+        local = isinstance(source, str) and "://" not in source and not source.startswith(("~/", "data:"))
         return str(folder / source) if local else source
 
     record.update({key: anchor(record[key]) for key in MEDIA if key in record})
-    turns = [turn for key in ("messages", "prompt") for turn in _objects(record.get(key))]
-    for part in (part for turn in turns for part in _objects(turn.get("content"))):
+    for part in (part for key in ("messages", "prompt", "question") for part in media_parts(record.get(key))):
         part.update({key: anchor(part[key]) for key in (*MEDIA, "path", "url") if key in part})
     return record
 

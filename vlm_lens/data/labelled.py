@@ -12,26 +12,30 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image
 
-from vlm_lens.data.photos import load_photo, pixel_hash
+from vlm_lens.data.images import Turn, opened, turn_of, upright, upright_size
+from vlm_lens.data.photos import pixel_hash, read_photo
 from vlm_lens.data.places import Place
 from vlm_lens.data.subsets import choose_subset
-from vlm_lens.errors import InputError
+from vlm_lens.data.text import first_few
+from vlm_lens.errors import InputError, PhotoError
 
 VOID = -1
 Mask: TypeAlias = NDArray[np.int32]
 DrawnOn: TypeAlias = Literal["stored", "upright"]
 
-# What each EXIF orientation asks for: whether to mirror, then quarter turns anticlockwise.
-_TURNS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
+
+class LabellingError(InputError):
+    """One photo shows that all the labels may be misread, so skipping that photo would hide the fault."""
 
 
 class LabelledPhoto:
     """A photo and its mask, read from their files only when asked for.
 
     `drawn_on` says whether the mask of a photo with an EXIF rotation lies on its pixels as stored or
-    as shown. It is consulted only where the mask's size doesn't tell.
+    as shown. It is consulted only where the mask's size doesn't tell. `mask_file` is the image that
+    `read_mask` reads, if it reads one: where that has a rotation tag too, `read_mask` gives it upright.
     """
 
     def __init__(
@@ -41,11 +45,12 @@ class LabelledPhoto:
         read_mask: Callable[[], Mask],
         concepts: Iterable[int] | None = None,
         drawn_on: DrawnOn | None = None,
+        mask_file: Place | None = None,
     ) -> None:
         if drawn_on not in (None, "stored", "upright"):
             raise InputError(f'drawn_on is "stored" or "upright", not {drawn_on!r}.')
         self.id, self.file = id, file
-        self._read_mask, self._drawn_on = read_mask, drawn_on
+        self._read_mask, self._drawn_on, self._mask_file = read_mask, drawn_on, mask_file
         self._concepts = None if concepts is None else frozenset(concepts)
         self._photo_hash: str | None = None
         self._mask_hash: str | None = None
@@ -62,31 +67,27 @@ class LabelledPhoto:
 
     def image(self) -> Image.Image:
         """The photo, upright and in RGB."""
-        content = self.file.read()
-        try:
-            return load_photo(content)
-        except InputError as error:
-            raise InputError(f"{self.file}: {error}") from None
+        return read_photo(io.BytesIO(self.file.read()), self.file)
 
     def mask(self) -> Mask:
         """Each pixel's concept index, -1 where void, as [height, width] of `image()`."""
         mask = self._read_mask()
-        with open_image(self.file, pixels=False) as photo:
-            # Pillow turns a TIFF as it opens it, and reports the turned size.
-            turn = _TURNS.get(photo.getexif().get(ExifTags.Base.Orientation, 1))
-            sideways = turn is not None and turn[1] % 2 == 1
-            shape = photo.size if sideways and photo.format != "TIFF" else photo.size[::-1]
+        with opened(io.BytesIO(self.file.read()), self.file) as photo:
+            turn, shape = turn_of(photo), upright_size(photo)[::-1]
+        if turn is not None and self._mask_file is not None:
+            with opened(io.BytesIO(self._mask_file.read()), self._mask_file) as image:
+                turn = None if turn_of(image) else turn
         turned = None if turn is None else turned_upright(mask, turn)
         if turned is not None and turned.shape == shape:
             if mask.shape == shape and self._drawn_on is None:
-                raise InputError(
+                raise LabellingError(
                     f"{self.file} has an EXIF rotation, and its mask fits it either way. Pass "
-                    'drawn_on="upright" if masks were drawn on photos as shown, or drawn_on="stored".'
+                    'drawn_on="upright" if masks were drawn on photos as shown, or drawn_on="stored" (--drawn-on).'
                 )
             if mask.shape != shape or self._drawn_on == "stored":
                 return turned
         if mask.shape != shape:
-            raise InputError(
+            raise PhotoError(
                 f"The mask of {self.id} is {mask.shape[1]}x{mask.shape[0]}, but {self.file} is "
                 f"{shape[1]}x{shape[0]}. Use the photo at the size that was labelled."
             )
@@ -104,9 +105,22 @@ class LabelledPhoto:
             self._mask_hash = hashlib.sha256(self.mask().astype("<i4").tobytes()).hexdigest()
         return photo_hash, self._mask_hash
 
+    def _missing(self) -> str | None:
+        files = (self.file, self._mask_file)
+        return next((f"{file} is missing." for file in files if file and not file.is_file()), None)
+
+    def _readable_concepts(self) -> frozenset[int]:
+        """Empty for a faulty mask, which `validate` names or skips if its photo is chosen."""
+        try:
+            return self.concepts
+        except InputError:
+            return frozenset()
+
     def _fault(self) -> str | None:
         try:
             self._hashes()
+        except LabellingError:
+            raise
         except InputError as error:
             return str(error)
         return None
@@ -144,7 +158,7 @@ class LabelledData:
         def choose(photos: Sequence[LabelledPhoto], size: int | None) -> Sequence[LabelledPhoto]:
             if size is None or size >= len(photos):
                 return photos
-            concepts = {photo.id: photo.concepts if cover else frozenset() for photo in photos}
+            concepts = {photo.id: photo._readable_concepts() if cover else frozenset() for photo in photos}
             chosen = choose_subset(concepts, size, seed, cover)
             return tuple(photo for photo in photos if photo.id in chosen)
 
@@ -156,8 +170,8 @@ class LabelledData:
         With `skip_unreadable`, the data that is returned leaves them out and lists them in `skipped`.
         """
         photos = [*self.fit, *self.heldout]
-        faults = {photo.id: f"{photo.file} is missing." for photo in photos if not photo.file.is_file()}
-        # Missing photos are reported at once, without waiting for all the others to be decoded.
+        faults = {photo.id: fault for photo in photos if (fault := photo._missing())}
+        # Missing files are reported at once, without waiting for all the others to be decoded.
         if skip_unreadable or not faults:
             photos = [photo for photo in photos if photo.id not in faults]
             with ThreadPoolExecutor(4) as pool:
@@ -165,13 +179,13 @@ class LabelledData:
                 faults |= {photo.id: fault for photo, fault in zip(photos, found, strict=True) if fault}
         fit, heldout = (tuple(p for p in split if p.id not in faults) for split in (self.fit, self.heldout))
         if faults and not (skip_unreadable and fit and heldout):
-            raise InputError(
+            raise PhotoError(
                 f"{len(faults):,} of {len(self.fit) + len(self.heldout):,} labelled photos can't be used:"
-                f"{_some(list(faults.values()))}\nMend or download them"
+                f"{first_few(list(faults.values()))}\nMend or download them"
                 + (
                     ": a split has no others."
                     if skip_unreadable
-                    else ", or skip them with skip_unreadable=True."
+                    else ", or skip them with skip_unreadable=True (--skip-unreadable)."
                 )
             )
         usable = replace(self, fit=fit, heldout=heldout, skipped={**self.skipped, **faults})
@@ -185,7 +199,7 @@ class LabelledData:
         leaks = [f"{p.id} is {seen[p.fingerprint()]}." for p in self.heldout if p.fingerprint() in seen]
         if leaks:
             raise InputError(
-                f"Held-out photos must be new, but by their pixels:{_some(leaks)}\n"
+                f"Held-out photos must be new, but by their pixels:{first_few(leaks)}\n"
                 "Remove each from one side, or the held-out scores would be too high."
             )
 
@@ -195,22 +209,26 @@ class LabelledData:
         return hashlib.sha256(json.dumps([self.concepts, splits]).encode()).hexdigest()
 
 
-def open_image(file: Place, *, pixels: bool = True) -> Image.Image:
-    """An image exactly as stored. Without `pixels`, only its header is decoded."""
+def open_image(file: Place) -> Image.Image:
+    """An image's own values, in its own mode, turned as its tag says."""
+    with opened(io.BytesIO(file.read()), file) as image:
+        return upright(image)
+
+
+def open_mask(file: Place) -> Image.Image:
+    """The same, refusing files whose values would be read inexactly."""
     content = file.read()
-    try:
-        image = Image.open(io.BytesIO(content))
-        if pixels:
-            image.load()
-        else:
-            image.getexif()
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        reason = "unknown format" if isinstance(error, UnidentifiedImageError) else error
-        raise InputError(f"{file} can't be read as an image ({reason}). Replace it.") from None
-    return image
+    with opened(io.BytesIO(content), file) as image:
+        lossy_webp = image.format == "WEBP" and b"VP8L" not in content[:4096]
+        if image.format in ("JPEG", "MPO", "AVIF") or lossy_webp or image.info.get("compression") == "jpeg":
+            raise PhotoError(f"{file} is compressed with loss, which changes labels. Export masks as PNG.")
+        # Pillow keeps only the high byte of these, which for most labels is 0.
+        if len(image.getbands()) > 1 and any(";16" in str(tile.args) for tile in getattr(image, "tile", ())):
+            raise PhotoError(f"{file} has several 16-bit channels. Export masks with one, or in 8 bits.")
+        return upright(image)
 
 
-def turned_upright(mask: Mask, turn: tuple[int, int]) -> Mask:
+def turned_upright(mask: Mask, turn: Turn) -> Mask:
     mirror, quarters = turn
     return np.ascontiguousarray(np.rot90(mask[:, ::-1] if mirror else mask, quarters))
 
@@ -223,8 +241,3 @@ def look_up(values: NDArray[np.integer], concepts: Mapping[int, int]) -> tuple[M
     seen, which = np.unique(flat[starts], return_inverse=True)
     table = np.array([concepts.get(value, VOID) for value in seen.tolist()], dtype=np.int32)
     return np.repeat(table[which], np.diff(starts, append=len(flat))).reshape(values.shape), seen.tolist()
-
-
-def _some(lines: list[str], most: int = 5) -> str:
-    more = [f"and {len(lines) - most:,} more."] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in [*lines[:most], *more])

@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import ImageOps
+from numpy.typing import NDArray
 
 from vlm_lens.data.coco import Concepts
-from vlm_lens.data.labelled import VOID, DrawnOn, LabelledData, LabelledPhoto, Mask, look_up, open_image
-from vlm_lens.data.names import Names, read_names
+from vlm_lens.data.labelled import (
+    VOID,
+    DrawnOn,
+    LabelledData,
+    LabelledPhoto,
+    LabellingError,
+    Mask,
+    look_up,
+    open_mask,
+)
+from vlm_lens.data.names import NUMBER_THEM, FirstLine, Names, first_line, read_names
+from vlm_lens.data.paths import printable
 from vlm_lens.data.photos import find_photos
 from vlm_lens.data.places import Place, folder_at
-from vlm_lens.errors import InputError
+from vlm_lens.errors import InputError, PhotoError
 
 SPLITS = (("train", "training", "fit"), ("val", "validation", "valid", "heldout", "test"))
 PHOTO_FOLDERS = ("images", "photos")
@@ -49,12 +62,18 @@ def mask_folders(
     if names is None and (names := _child(folder, NAME_FILES)) is None:
         raise InputError(f"Found no names.txt in {folder}. Write one name a line there, or pass names=.")
     named, concepts = read_names(names), Concepts()
+    assumed = void is None
     if void is None:
         void = {-1, 255, 65535} - set(named)
-    index = dict.fromkeys([void] if isinstance(void, int) else void, VOID)
+    index = dict.fromkeys(void if isinstance(void, Iterable) else [void], VOID)
     index |= {value: concepts.add(name) for value, name in named.items() if value not in index}
     choices = SPLITS if splits is None else [(split,) for split in splits]
     fit, heldout = (_split(folder, choice, index, drawn_on) for choice in choices)
+    files = [photo._mask_file for photo in (*fit, *heldout) if photo._mask_file]
+    if assumed and named.keys() == {0, 1}:
+        _check_not_black_and_white(files, named, index)
+    if first := first_line(names):
+        _check_no_title(files, named, index, first, names)
     return LabelledData(folder.name, tuple(concepts.names), fit, heldout)
 
 
@@ -81,41 +100,94 @@ def _split(
         )
     photos, masks = _by_stem(photo_folder), _by_stem(mask_folder)
     # A file without its partner is listed too, so that `validate` names it.
+    files = {stem: Place(masks.get(stem, mask_folder / f"{stem}.png")) for stem in sorted({*photos, *masks})}
     return tuple(
         LabelledPhoto(
             f"{split}/{stem}",
             Place(photos.get(stem, photo_folder / f"{stem}.jpg")),
-            partial(_read_mask, Place(masks.get(stem, mask_folder / f"{stem}.png")), index),
+            partial(_read_mask, file, index),
             None if stem in masks else (),
             drawn_on,
+            file,
         )
-        for stem in sorted({*photos, *masks})
+        for stem, file in files.items()
     )
 
 
 def _by_stem(folder: Path) -> dict[str, Path]:
     found: dict[str, Path] = {}
     for path in find_photos(folder):
-        if (other := found.setdefault(path.relative_to(folder).with_suffix("").as_posix(), path)) != path:
+        stem = printable(path.relative_to(folder).with_suffix("").as_posix())
+        if (other := found.setdefault(stem, path)) != path:
             raise InputError(f"{other} and {path.name} share a name, so they can't be paired. Rename one.")
     return found
 
 
+def _occurs(value: int, files: list[Place], index: dict[int, int]) -> bool:
+    for file in files:
+        with suppress(InputError):  # `validate` names it
+            if (_values(file, index) == value).any():
+                return True
+    return False
+
+
+def _check_no_title(
+    files: list[Place], named: dict[int, str], index: dict[int, int], first: FirstLine, source: object
+) -> None:
+    """A title that is counted as a name pushes the last name on to a value that no mask has."""
+    if index[last := max(named)] == VOID or _occurs(last, files, index):
+        return
+    doubt = (
+        f"No mask holds {last}, which is {named[last]!r} in {source}. If its first line, {first.text!r}, is a "
+        f"title, every name is shifted by one. {NUMBER_THEM}"
+    )
+    if first.stands_apart:
+        raise LabellingError(doubt)
+    warnings.warn(doubt, stacklevel=3)
+
+
+def _check_not_black_and_white(files: list[Place], named: dict[int, str], index: dict[int, int]) -> None:
+    if not _occurs(1, files, index) and _occurs(255, files, index):
+        raise LabellingError(
+            f"The masks hold 255, which is void by default, and none holds 1. If 255 is {named[1]!r}, number "
+            "the names 0 and 255. If it is void, pass void=255."
+        )
+
+
 def _read_mask(file: Place, index: dict[int, int]) -> Mask:
-    image = open_image(file)
-    if image.format in ("JPEG", "MPO"):
-        raise InputError(f"{file} is a JPEG, whose compression changes class indices. Export masks as PNG.")
-    values = np.asarray(ImageOps.exif_transpose(image))  # a palette image gives its indices
-    if values.ndim == 3:
-        if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
-            raise InputError(f"{file} holds colours, not class indices. Export it as greyscale or palette.")
-        values = values[..., 0]
-    if values.dtype.kind == "f" and (values % 1 != 0).any():
-        raise InputError(f"{file} holds fractions, not class indices. Resize masks by nearest neighbour.")
-    mask, seen = look_up((values != 0 if values.dtype == bool else values).astype(np.int32), index)
+    mask, seen = look_up(_values(file, index), index)
     if unknown := [value for value in seen if value not in index]:
-        raise InputError(
+        raise LabellingError(
             f"{file} holds the value {unknown[0]}, which has no name. Names count from 0 unless they are "
             "numbered: add it to them, or to void=."
         )
     return mask
+
+
+def _values(file: Place, index: dict[int, int]) -> NDArray[np.int32]:
+    image = open_mask(file)
+    values = np.asarray(image)  # a palette image gives its indices
+    if values.ndim == 3:
+        if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+            raise PhotoError(f"{file} holds colours, not class indices. Export it as greyscale or palette.")
+        values = values[..., 0]
+    if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
+        raise PhotoError(f"{file} holds fractions, not class indices. Resize masks by nearest neighbour.")
+    if image.mode == "P":
+        _check_palette(file, values, image.getpalette() or [], index)
+    return (values != 0 if values.dtype == bool else values).astype(np.int32)
+
+
+def _check_palette(file: Place, values: NDArray[Any], palette: list[int], index: dict[int, int]) -> None:
+    """PNG optimisers turn a greyscale mask into a palette of its greys, whose indices mean nothing."""
+    colours = np.array(palette, int).reshape(-1, 3)
+    if (colours != colours[:, :1]).any() or values.max() >= len(colours):
+        return
+    used = np.flatnonzero(np.bincount(values.ravel()))
+    greys = colours[used, 0].tolist()
+    # Black and white are how two classes are usually shown.
+    if greys != used.tolist() and set(greys) <= set(index) and not set(greys) <= {0, 255}:
+        raise LabellingError(
+            f"{file} has a palette of greys, and either they ({greys[:5]}) or its indices ({used[:5].tolist()}) "
+            "could be the classes. Save the masks as greyscale."
+        )

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from vlm_lens.data.coco import read_json
 from vlm_lens.data.places import Place
+from vlm_lens.data.text import known_keys, read_lines
 from vlm_lens.errors import InputError
 
 Names: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
@@ -19,6 +19,20 @@ Names: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
 _VALUE_COLUMNS = ("id", "idx", "index", "value", "pixel value", "class id", "label id")
 _NAME_COLUMNS = ("name", "class name", "label name", "class", "label", "concept", "category")
 _NUMBER = r"[-+]?\d+(?:\.0+)?"
+_TITLE = re.compile(
+    r".*:|(.*[\W_])?(classes|names|labels|categories|concepts|legend|list|label ?map)([\W_].*)?"
+    r"|((class|label|category|concept|object)[ _]?(name)?)",
+    re.IGNORECASE,
+)
+_UNDERLINE = re.compile(r"\s*[-=_~*]{3,}\s*")
+NUMBER_THEM = 'Start a title with "#", or number the lines, as in "0,sky".'
+
+
+class FirstLine(NamedTuple):
+    """Of an unnumbered file. It `stands_apart` if it is set off as a title would be."""
+
+    text: str
+    stands_apart: bool
 
 
 def read_names(names: Names) -> dict[int, str]:
@@ -36,7 +50,11 @@ def read_names(names: Names) -> dict[int, str]:
             raise ValueError("it is empty")
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, csv.Error) as error:
+    except _TitleError as title:
+        raise InputError(
+            f"{source} starts with {str(title)!r}, which looks like a title and would shift every name. {NUMBER_THEM}"
+        ) from None
+    except (KeyError, TypeError, ValueError, OverflowError, csv.Error) as error:
         fault = f"an entry has no {error}" if isinstance(error, KeyError) else error
         raise InputError(
             f'{source} can\'t be read: {fault}. Give one name a line, or a value and a name, as in "7,road".'
@@ -44,36 +62,48 @@ def read_names(names: Names) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
+def first_line(names: Names) -> FirstLine | None:
+    """For names that `read_names` reads by counting a file's lines, where a title would shift them all."""
+    if not isinstance(names, str | os.PathLike) or Path(names).suffix.lower() == ".json":
+        return None
+    path = Path(names).expanduser()
+    if len(lines := _lines(path)) < 2 or _from_table(lines) is not None or _numbered(lines[0]):
+        return None
+    first, *rest = lines
+    raw = [line.rstrip() for line in read_lines(path)]
+    gaps = [not raw[raw.index(line) + 1].strip() for line in lines[:-1][:2]]
+    capitals = not first.islower() and all(line == line.lower() for line in rest)
+    longest = len(first.split()) > max(len(line.split()) for line in rest)
+    return FirstLine(first.strip(), capitals or longest or (gaps[0] and gaps[1:] != [True]))
+
+
 def _from_file(path: Path) -> Iterable[tuple[Any, Any]]:
     suffix = path.suffix.lower()
-    return _pairs(read_json(Place(path))) if suffix == ".json" else _from_text(_lines(Place(path)), suffix)
+    return _pairs(read_json(Place(path))) if suffix == ".json" else _from_text(_lines(path), suffix)
 
 
 def _pairs(listed: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(listed, str | set | frozenset):
+        raise ValueError("it is not a list in order, or a mapping")
     if isinstance(listed, Mapping):
         for wrapper in ("id2label", "categories", "names", "classes", "labels"):
             if isinstance(listed.get(wrapper), Mapping | list):
                 return _pairs(listed[wrapper])
         by_value = all(map(_is_number, listed))
         return listed.items() if by_value else [(value, name) for name, value in listed.items()]
-    return [(e["id"], e["name"]) if isinstance(e, Mapping) else (at, e) for at, e in enumerate(listed)]
+    entries = [known_keys(e, ("id", "name")) if isinstance(e, Mapping) else e for e in listed]
+    return [(e["id"], e["name"]) if isinstance(e, Mapping) else (at, e) for at, e in enumerate(entries)]
 
 
-def _lines(file: Place) -> list[str]:
-    content = file.read()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it again as UTF-8.") from None
-    lines = (line.rstrip() for line in text.splitlines())
+def _lines(path: Path) -> list[str]:
+    lines = (line.rstrip() for line in read_lines(path))
     return [line for line in lines if line.strip(",;\t ") and not line.lstrip().startswith(("#", "sep="))]
 
 
 def _from_text(lines: list[str], suffix: str) -> Iterable[tuple[Any, Any]]:
     if (table := _from_table(lines)) is not None:
         return table
-    numbered = [re.fullmatch(rf'"?({_NUMBER})"?\s*[\s,;:=|]\s*(.+)', line.strip()) for line in lines]
+    numbered = [_numbered(line) for line in lines]
     if all(numbered):
         return [(match[1], match[2].strip('",; \t')) for match in numbered if match]
     # Counting lines would shift every name if one of them were a title or a header.
@@ -83,7 +113,18 @@ def _from_text(lines: list[str], suffix: str) -> Iterable[tuple[Any, Any]]:
         raise ValueError('a table needs columns headed "id" and "name"')
     if all(re.search(rf"[,;:=\t]\s*{_NUMBER}\b", line) for line in lines):
         raise ValueError("each line has a number after the name")
+    titles = [bool(_TITLE.fullmatch(line.strip())) for line in lines]
+    if (titles[0] and not all(titles)) or any(map(_UNDERLINE.fullmatch, lines)):
+        raise _TitleError(lines[0].strip())
     return enumerate(lines)
+
+
+class _TitleError(Exception):
+    pass
+
+
+def _numbered(line: str) -> re.Match[str] | None:
+    return re.fullmatch(rf'"?({_NUMBER})"?(?:\s*[\s,;:=|]|[.)]\s)\s*(.+)', line.strip())
 
 
 def _from_table(lines: list[str]) -> list[tuple[str, str]] | None:

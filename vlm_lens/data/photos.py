@@ -5,39 +5,106 @@ from __future__ import annotations
 import hashlib
 import io
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageCms, ImageMode
 
-from vlm_lens.errors import InputError
+from vlm_lens.data.arrays import from_array, to_bytes
+from vlm_lens.data.images import check_size, naming_damage, opened, upright
+from vlm_lens.data.paths import files_under, locate, printable
+from vlm_lens.errors import InputError, PhotoError
 
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm"}
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".jp2",
+    ".png",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".bmp",
+    ".gif",
+    ".avif",
+}
+SUFFIXES |= {".ppm", ".pgm"}
+# Photos that Pillow reads only through a plugin.
+FOREIGN = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
+_CONVERT = "Convert to JPEG or PNG, or first register a Pillow plugin such as pillow-heif"
+_ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}
+_BITS_PER_SAMPLE, _SUBFILE_TYPE = 258, 254  # TIFF tags
 
 
 def load_photo(source: Any) -> Image.Image:
-    """A path, file bytes, PIL image, array or tensor as RGB, turned as its EXIF tag says."""
-    if isinstance(source, dict) and (source.get("bytes") or source.get("path")):  # datasets, undecoded
-        source = source.get("bytes") or source["path"]
-    if isinstance(source, str | os.PathLike | bytes):
-        return _read(source)
+    """A path, open file, file's bytes, PIL image, array or tensor as RGB, turned as its EXIF tag says."""
+    source = _unwrapped(source)
+    if is_file(source):
+        with _file(source) as (file, name):
+            return read_photo(file, name)
     if isinstance(source, Image.Image):
-        return _to_rgb(source)
+        name = printable(os.fsdecode(getattr(source, "filename", "") or "A PIL image"))
+        check_size(*source.size, name)
+        with naming_damage(name):
+            return _to_rgb(source, name)
     if hasattr(source, "shape"):
-        return _to_rgb(_from_array(source))
+        return _to_rgb(from_array(source), "An array")
     raise InputError(f"A photo is a path, PIL image or array, but got {type(source).__name__}.")
+
+
+def read_photo(file: IO[bytes], name: object) -> Image.Image:
+    with opened(file, name) as image:
+        _require_one_page(image, name)
+        if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+            warnings.warn(
+                f"{name} is animated, and only its first frame is shown. vl.Video shows more.", stacklevel=2
+            )
+        return _to_rgb(image, name)
+
+
+def check_photo(source: Any) -> None:
+    """Refuse a file that is missing, no image, too large or cut short. A sound one isn't decoded."""
+    if not is_file(source := _unwrapped(source)) or hasattr(source, "read"):
+        return
+    with _file(source) as (file, name), opened(file, name) as image:
+        _require_one_page(image, name)
+        if _may_be_cut(image, file):
+            image.load()
+
+
+def _may_be_cut(image: Any, file: IO[bytes]) -> bool:
+    """Only decoding can be sure: phones append data to whole photos too."""
+    size = file.seek(0, os.SEEK_END)
+    if ending := _ENDINGS.get(image.format):
+        file.seek(size - len(ending))
+        return file.read() != ending
+    depth = len(image.getbands()) * np.dtype(ImageMode.getmode(image.mode).typestr).itemsize
+    raw = [(tile.offset, *tile.extents) for tile in image.tile if tile.codec_name == "raw"]
+    return any(start + (x1 - x0) * (y1 - y0) * depth > size for start, x0, y0, x1, y1 in raw)
+
+
+def is_file(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | io.IOBase)
 
 
 def find_photos(folder: Path) -> list[Path]:
     """Every photo under a folder, sorted. Hidden files and other kinds of file are passed over."""
-    found = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    files = files_under(folder)
+    readable = SUFFIXES | (FOREIGN & Image.registered_extensions().keys())
+    found = [path for path in files if path.suffix.lower() in readable]
+    stems = {path.with_suffix("") for path in found}  # cameras save a raw file beside each JPEG
+    if left := [p for p in files if p.suffix.lower() in FOREIGN and p.with_suffix("") not in stems]:
+        note = (
+            f"{len(left):,} photo(s) such as {printable(left[0])} can't be read in that format. {_CONVERT}."
+        )
+        if not found:
+            raise InputError(note)
+        warnings.warn(f"{note} They are left out.", stacklevel=2)
     if not found:
         raise InputError(f"No photos under {folder}. Looked for {' '.join(sorted(SUFFIXES))}.")
     return found
@@ -48,55 +115,76 @@ def pixel_hash(photo: Image.Image) -> str:
     return hashlib.sha256(repr(photo.size).encode() + photo.tobytes()).hexdigest()
 
 
-def _read(source: str | os.PathLike[str] | bytes) -> Image.Image:
-    name = "The photo's bytes" if isinstance(source, bytes) else str(source)
-    try:
-        with Image.open(
-            io.BytesIO(source) if isinstance(source, bytes) else Path(source).expanduser()
-        ) as file:
-            return _to_rgb(file)
-    except FileNotFoundError:
-        hint = "Download it first: URLs aren't fetched." if "://" in name else "Check the path."
-        raise InputError(f"No such photo: {name}. {hint}") from None
-    except (OSError, Image.DecompressionBombError) as error:
-        raise InputError(f"{name} can't be read as a photo ({error}). Replace or remove it.") from None
+def _unwrapped(source: Any) -> Any:
+    """The datasets library's undecoded images are {"bytes": ..., "path": ...}."""
+    return (source.get("bytes") or source.get("path") or source) if isinstance(source, dict) else source
 
 
-def _to_rgb(photo: Image.Image) -> Image.Image:
-    photo = ImageOps.exif_transpose(photo)
-    if photo.mode.startswith("I;16") or photo.mode in ("I", "F"):  # convert() would clip these at 255
-        pixels = np.asarray(photo)
-        photo = _from_array(pixels.astype(np.uint16) if photo.mode.startswith("I;16") else pixels)
+@contextmanager
+def _file(source: Any) -> Iterator[tuple[IO[bytes], str]]:
+    if not isinstance(source, str | os.PathLike):
+        yield source if hasattr(source, "read") else io.BytesIO(source), "A photo given as bytes"
+        return
+    path, name = locate(source), printable(source)[:300]
+    if path.suffix.lower() in FOREIGN - Image.registered_extensions().keys() and path.is_file():
+        raise PhotoError(f"{name} can't be read in that format. {_CONVERT}.")
+    if not os.path.exists(path):  # noqa: PTH110  (unlike Path's, it never raises)
+        link = "://" in name or name.startswith("data:")
+        hint = "Save it as a file first: URLs aren't fetched." if link else "Check the path."
+        raise PhotoError(f"No such photo: {name}. {hint}")
+    if path.is_dir():
+        raise PhotoError(f"{name} is a folder, not a photo. Give it alone, to `probe` or `prepare_batch`.")
+    with naming_damage(name):
+        file = path.open("rb")
+    with file:
+        yield file, name
+
+
+def _require_one_page(image: Any, name: object) -> None:
+    """A TIFF's other pages may be smaller copies of the first, which say so."""
+    if image.format != "TIFF" or not image.is_animated:
+        return
+    for page in range(1, image.n_frames):
+        image.seek(page)
+        if not image.tag_v2.get(_SUBFILE_TYPE, 0) & 1:
+            raise PhotoError(
+                f"{name} has {image.n_frames} pages. Save each as a file, or open it with Pillow, seek() to "
+                "one and give that."
+            )
+    image.seek(0)
+
+
+def _to_rgb(source: Image.Image, name: object) -> Image.Image:
+    if 0 in source.size:
+        raise PhotoError(f"{name} has no pixels. Replace or remove it.")
+    photo = upright(source)
+    if photo.mode.startswith("I") or photo.mode == "F":  # convert() would clip these at 255
+        photo = _from_deep(np.asarray(photo), source, name)
+    elif photo.mode == "CMYK" and (profile := source.info.get("icc_profile")):
+        photo = _from_inks(photo, profile, name)
     if photo.has_transparency_data:
+        photo = photo.convert("LA") if photo.mode == "La" else photo
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    return photo.convert("RGB")
+    photo = photo.convert("RGB")
+    photo.info = {}  # or it would be turned again, here or by transformers
+    return photo
 
 
-def _from_array(source: Any) -> Image.Image:
-    if hasattr(source, "detach"):
-        source = source.detach().cpu()
-        source = source.float() if source.is_floating_point() else source
-    pixels = _channels_last(np.asarray(source))
-    if pixels.dtype == np.uint16:
-        pixels = pixels / 65535
-    if pixels.dtype.kind in "fb" and pixels.min() >= 0 and pixels.max() <= 1:
-        pixels = np.rint(pixels.astype(np.float32) * 255)
-    if not (pixels.min() >= 0 and pixels.max() <= 255):
-        raise InputError(
-            f"Pixel values run from {pixels.min():.3g} to {pixels.max():.3g}. Give 0 to 255, or floats from "
-            "0 to 1, before any normalisation."
-        )
-    return Image.fromarray(np.rint(pixels).astype(np.uint8))
+def _from_deep(values: np.ndarray, source: Image.Image, name: object) -> Image.Image:
+    if source.format == "PPM" and source.mode == "I":  # Pillow's mode for 16-bit PGM
+        values = values.astype(np.uint16)
+    elif getattr(source, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,):
+        values = values / 4095
+    grey = to_bytes(values, name)
+    clear = source.info.get("transparency")
+    return Image.fromarray(grey if clear is None else np.where(values == clear, np.uint8(255), grey))
 
 
-def _channels_last(pixels: np.ndarray) -> np.ndarray:
-    if pixels.ndim == 2 and pixels.size:
-        return pixels
-    first, last = (pixels.ndim == 3 and pixels.shape[axis] in (1, 3, 4) for axis in (0, -1))
-    if first == last or not pixels.size:
-        raise InputError(
-            f"Can't tell the colour axis of an array of shape {pixels.shape}. Give one photo as "
-            "[height, width, 3] or a PIL image, and several as a list."
-        )
-    pixels = np.moveaxis(pixels, 0, -1) if first else pixels
-    return pixels[..., 0] if pixels.shape[-1] == 1 else pixels
+def _from_inks(photo: Image.Image, profile: bytes, name: object) -> Image.Image:
+    """Ink amounts mean little without their profile. RGB profiles are ignored, as in the models' training."""
+    try:
+        screen = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(photo, io.BytesIO(profile), screen, outputMode="RGB") or photo
+    except ImageCms.PyCMSError:
+        warnings.warn(f"{name} has an unusable CMYK profile, so its colours are approximate.", stacklevel=2)
+        return photo

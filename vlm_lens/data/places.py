@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
+from vlm_lens import limits
+from vlm_lens.data.paths import by_folded, folded, is_stray, locate, printable
 from vlm_lens.errors import InputError
 
 DEEPEST = 3
@@ -31,26 +33,44 @@ class Place:
         return Place(self.path, (*self.inside[:-1], str(PurePosixPath(self.inside[-1], name))))
 
     def __str__(self) -> str:
-        return "/".join([str(self.path), *filter(None, self.inside)])
+        return printable("/".join([str(self.path), *filter(None, self.inside)]))
 
     def is_file(self) -> bool:
-        return self.inside[-1] in self._zip().NameToInfo if self.inside else self.path.is_file()
+        return self._member() is not None if self.inside else os.path.isfile(locate(self.path))  # noqa: PTH113
 
     def read(self) -> bytes:
         if not self.is_file():
             raise InputError(f"{self} is missing.")
         try:
-            return self._zip().read(self.inside[-1]) if self.inside else self.path.read_bytes()
+            member = self._member() if self.inside else None
+            limits.check(
+                "input_bytes", member.file_size if member else locate(self.path).stat().st_size, self
+            )
+            return self._zip().read(member) if member else locate(self.path).read_bytes()
         except _DAMAGE as error:
             raise InputError(f"{self} can't be read ({error}). Replace it.") from None
+
+    def _member(self) -> zipfile.ZipInfo | None:
+        archive, name = self._zip(), self.inside[-1]
+        return archive.NameToInfo.get(name) or archive.NameToInfo.get(_members(archive).get(folded(name), ""))
 
     def _zip(self) -> zipfile.ZipFile:
         # A forked process must not share a file position with its parent.
         return _open(self.path, self.inside[:-1], os.getpid(), self.path.stat().st_mtime_ns)
 
 
+@lru_cache(maxsize=16)
+def _members(archive: zipfile.ZipFile) -> dict[str, str]:
+    """macOS writes names in UTF-8 without the flag that says so, and zipfile then decodes them as DOS would."""
+    names = [(name, name) for name in archive.namelist()]
+    unflagged = [info.filename for info in archive.infolist() if not info.flag_bits & 0x800]
+    return by_folded(
+        [*names, *((n.encode("cp437", "replace").decode(errors="replace"), n) for n in unflagged)]
+    )
+
+
 def folder_at(root: str | os.PathLike[str]) -> Path:
-    path = Path(root).expanduser().absolute()
+    path = locate(root).absolute()
     if not path.exists():
         raise InputError(f"No such folder: {path}. Check the path.")
     return path
@@ -85,7 +105,7 @@ def _children(folder: Path) -> list[Path]:
             names = [entry.name for entry in entries if entry.is_dir() or entry.name.lower().endswith(".zip")]
     except PermissionError:
         return []
-    return [folder / name for name in sorted(names) if not name.startswith((".", "__MACOSX"))]
+    return [folder / name for name in sorted(names) if not is_stray(name)]
 
 
 def _find_zipped(top: Place, name: str) -> Place | None:
@@ -105,8 +125,10 @@ def _open(path: Path, nested: tuple[str, ...], process: int, modified: int) -> z
         if not nested:
             return zipfile.ZipFile(path)
         # Seeking in a compressed member starts again from its first byte, so unpack it once.
+        outer = _open(path, nested[:-1], process, modified)
+        limits.check("input_bytes", outer.getinfo(nested[-1]).file_size, Place(path, nested))
         copy = tempfile.TemporaryFile()  # noqa: SIM115  (it lives as long as the zip that reads it)
-        with _open(path, nested[:-1], process, modified).open(nested[-1]) as member:
+        with outer.open(nested[-1]) as member:
             shutil.copyfileobj(member, copy)
         copy.flush()
         return zipfile.ZipFile(copy)

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from vlm_lens.data import jsonl
-from vlm_lens.data.photos import find_photos
+from vlm_lens.data.paths import files_under, locate, printable
+from vlm_lens.data.photos import find_photos, is_file
+from vlm_lens.data.text import known_keys
 from vlm_lens.data.video import Video, is_video
 from vlm_lens.errors import InputError
 
 DEFAULT_PROMPT = "Describe the image."
+# Fields that hold the prompt in some data sets, and a caption or the like in others.
+_MAYBE_PROMPTS = ("text", "instruction", "query", "conversations", "prompts", "questions")
+_TABLES = {".csv", ".tsv", ".txt", ".xlsx", ".parquet"}
 Prompt = str | list[dict[str, Any]]
 
 
@@ -42,19 +50,58 @@ class Sample:
 
 def as_samples(data: Any, prompt: Prompt | None = None) -> tuple[Iterator[Sample], int | None]:
     """Samples, read lazily, and their number if it is known. `prompt` serves those without their own."""
+    return read_samples(data, prompt)[:2]
+
+
+def read_samples(data: Any, prompt: Prompt | None) -> tuple[Iterator[Sample], int | None, bool]:
+    """The same, and whether they are all listed in memory, so that going through them costs nothing."""
     items = _items(data)
-    samples = (_with_prompt(_as_sample(item), prompt) for item in items)
-    return samples, len(items) if isinstance(items, Sized) else None
+    total = len(items) if isinstance(items, Sized) else None
+    return _samples(_rows(items), prompt), total, isinstance(items, list | tuple)
+
+
+def sample_name(sample: Sample) -> str:
+    """Its id, or else its files' paths, or else "". Never its place, so that order changes nothing."""
+    return sample.id if sample.id is not None else file_names(sample.image_list)
+
+
+def file_names(sources: list[Any]) -> str:
+    """Their paths, if all are files."""
+    files = [source.source if isinstance(source, Video) else source for source in sources]
+    return "+".join(map(printable, files)) if all(isinstance(f, str | os.PathLike) for f in files) else ""
+
+
+def _samples(items: Iterable[Any], prompt: Prompt | None) -> Iterator[Sample]:
+    watch = prompt in (None, DEFAULT_PROMPT)
+    for sample in map(_as_sample, items):
+        unused = [key for key in sample.metadata if str(key).casefold() in _MAYBE_PROMPTS]
+        if watch and unused and sample.prompt is None:
+            watch = False
+            warnings.warn(
+                f"Samples with no 'prompt' field are asked {DEFAULT_PROMPT!r}. If their {unused[0]!r} is the "
+                "prompt, rename it.",
+                stacklevel=2,
+            )
+        yield _with_prompt(sample, prompt)
+
+
+def _rows(items: Any) -> Iterator[Any]:
+    """The datasets library decodes photos as it gives a row, so one damaged photo would end the stream."""
+    if not (hasattr(items, "cast_column") and isinstance(items, Sized) and "image" in items.column_names):  # type: ignore[attr-defined]
+        yield from items
+        return
+    table: Any = items
+    for index in range(len(table)):
+        try:
+            row = table[index]
+        except (OSError, SyntaxError, Image.DecompressionBombError):
+            row = table.with_format("arrow")[index].to_pylist()[0]  # undecoded, for `prepare` to name
+        yield row
 
 
 def _items(data: Any) -> Iterable[Any]:
     if isinstance(data, str | os.PathLike):
-        path = Path(data).expanduser()
-        if path.is_dir():
-            return [_in_folder(photo, path) for photo in _find_media(path)]
-        if not path.exists():
-            raise InputError(f"No such photo or folder: {data}. Check the path.")
-        return _from_jsonl(path) if path.suffix.lower() in jsonl.SUFFIXES else [data]
+        return _from_path(data)
     if isinstance(data, Mapping):
         if data and all(hasattr(split, "column_names") for split in data.values()):
             raise InputError(f"This data set has several splits. Choose one of {list(data)}.")
@@ -65,7 +112,7 @@ def _items(data: Any) -> Iterable[Any]:
             )
         return [data]
     is_one_array = getattr(data, "ndim", 4) < 4 and not hasattr(data, "columns")
-    if is_one_array or isinstance(data, bytes) or not isinstance(data, Iterable):
+    if is_one_array or is_file(data) or not isinstance(data, Iterable):
         return [data]
     table: Any = data
     if hasattr(data, "columns") and hasattr(data, "iloc"):  # pandas, whose empty cells are NaN
@@ -73,12 +120,26 @@ def _items(data: Any) -> Iterable[Any]:
     return data
 
 
+def _from_path(data: str | os.PathLike[str]) -> list[Any]:
+    path = locate(data)
+    if not os.fspath(data) or not os.path.exists(path):  # noqa: PTH110  (unlike Path's, it never raises)
+        raise InputError(f"No such photo or folder: {data}. Check the path.")
+    if path.is_dir():
+        return [_in_folder(photo, path) for photo in _find_media(path)]
+    if path.suffix.lower() in _TABLES:
+        raise InputError(
+            f"{path} isn't a photo, a folder or a .jsonl file. Save it as JSON Lines, or in Python give a "
+            "pandas table with the columns 'image' and 'prompt'."
+        )
+    return _from_jsonl(path) if path.suffix.lower() in jsonl.SUFFIXES else [data]
+
+
 def _find_media(folder: Path) -> list[Path]:
     """A folder's photos, or if it has none, its videos."""
     try:
         return find_photos(folder)
     except InputError:
-        if videos := sorted(path for path in folder.rglob("[!.]*") if is_video(path)):
+        if videos := [path for path in files_under(folder) if is_video(path)]:
             return videos
         raise
 
@@ -86,18 +147,18 @@ def _find_media(folder: Path) -> list[Path]:
 def _from_jsonl(path: Path) -> list[Sample]:
     """All at once, so that a bad last line doesn't end a long run."""
     samples = []
-    for number, record in jsonl.read_records(path):
+    for place, record in jsonl.read_records(path):
         try:
             samples.append(_as_sample(record))
         except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from None
+            raise InputError(f"{path}, {place}: {error}") from None
     if not samples:
         raise InputError(f"{path} holds no records. Write one JSON object a line.")
     return samples
 
 
 def _in_folder(photo: Path, folder: Path) -> Sample:
-    name = photo.relative_to(folder)
+    name = Path(printable(photo.relative_to(folder)))
     return Sample(photo, id=name.as_posix(), metadata={"folder": name.parent.as_posix()})
 
 
@@ -106,12 +167,15 @@ def _as_sample(item: Any) -> Sample:
         return item
     if not isinstance(item, Mapping):
         return Sample(item)
-    fields = dict(item)
+    fields = known_keys(item, jsonl.FIELDS)
+    if fields.get("image") is not None and fields.get("images") is not None:
+        raise InputError("A record has both 'image' and 'images'. Keep one.")
+    named = {"image", "images"} & set(fields)
     images, prompt = _pop(fields, "image", "images"), _pop(fields, "messages", "prompt", "question")
     if videos := _videos(fields):
         images = [*Sample(images).image_list, *videos]
     # A photo under another key would otherwise be dropped in silence, and the prompt run alone.
-    if not ({"image", "images"} & set(item) or videos or isinstance(prompt, list)):
+    if not (named or videos or isinstance(prompt, list)):
         raise InputError(
             f"A record has the fields {list(item)} but no 'image', 'images', 'video' or 'messages'. Rename the "
             "photo's field, or set 'image' to None for a prompt with no photo."
@@ -123,13 +187,13 @@ def _as_sample(item: Any) -> Sample:
         raise InputError(f"A record's 'metadata' maps names to values, but got {extra!r:.80}.")
     metadata = {**extra, **fields}
     plain = {key: value for key, value in metadata.items() if _is_plain(value)}
-    return Sample(images, prompt, _text(answer), _text(name), plain, labels)
+    return Sample(images, prompt, _text(answer), _text(_whole(name)), plain, labels)
 
 
 def _videos(fields: dict[str, Any]) -> list[Video]:
     one, several = _pop(fields, "video"), _pop(fields, "videos")
     sources = [*([] if one is None else [one]), *Sample(several).image_list]
-    return [v if isinstance(v, Video) else Video(v, fields.get("num_frames")) for v in sources]
+    return [v if isinstance(v, Video) else Video(v, _count(fields.get("num_frames"))) for v in sources]
 
 
 def _pop(fields: dict[str, Any], *names: str) -> Any:
@@ -143,6 +207,15 @@ def _text(value: Any) -> str | None:
     if isinstance(value, list | dict):
         raise InputError(f"A record's 'answer' and 'id' are each one text, but got {value!r:.80}.")
     return None if value is None else str(value)
+
+
+def _whole(value: Any) -> Any:
+    """A table's column of whole numbers turns to floats if one cell is empty."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _count(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.strip().isdecimal() else _whole(value)
 
 
 def _is_plain(value: Any) -> bool:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from vlm_lens.data.photos import load_photo
-from vlm_lens.errors import InputError
+from vlm_lens import limits
+from vlm_lens.data.arrays import check_layout, to_bytes
+from vlm_lens.data.images import check_size
+from vlm_lens.data.paths import locate, printable
+from vlm_lens.data.photos import check_photo, load_photo
+from vlm_lens.errors import InputError, PhotoError
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ogv", ".wmv"}
 DEFAULT_FRAMES = 8
@@ -59,21 +65,34 @@ class Video:
             raise InputError(f"A video's `fps` must be a positive number, but got {self.fps!r:.60}.")
 
     def read(self) -> Clip:
+        """Decode the frames that are shown."""
         if isinstance(self.source, str | os.PathLike):
-            clip = _read_file(Path(self.source).expanduser(), self.frames or DEFAULT_FRAMES, self.fps)
-        elif (isinstance(self.source, list | tuple) or getattr(self.source, "ndim", 0) == 4) and len(
-            self.source
-        ):
-            total = len(self.source)
-            indices = _spread(total, self.frames or total)
-            clip = Clip([load_photo(self.source[i]) for i in indices], indices, self.fps or 1.0, total)
+            clip = _read_file(locate(self.source), self.frames or DEFAULT_FRAMES, self.fps)
         else:
+            indices = self._indices()
+            clip = Clip(_listed_frames(self.source, indices), indices, self.fps or 1.0, len(self.source))
+        if len(sizes := {frame.size for frame in clip.frames}) > 1:
+            raise PhotoError(f"A video's frames must be of one size, but got {sorted(sizes)}. Resize them.")
+        return clip
+
+    def check(self) -> None:
+        """Refuse a video whose files are missing, or whose headers are faulty or over the limits."""
+        if isinstance(self.source, str | os.PathLike):
+            with _open(path := locate(self.source)) as file:
+                stream = file.streams.video[0]
+                _check_amount(path, min(self.frames or DEFAULT_FRAMES, stream.frames), stream)
+        else:
+            for index in self._indices():
+                check_photo(self.source[index])
+
+    def _indices(self) -> list[int]:
+        listed = isinstance(self.source, list | tuple) or getattr(self.source, "ndim", 0) == 4
+        if not listed or not (total := len(self.source)):
             raise InputError(
                 f"A video is a file or a list of at least one frame, but got {self.source!r:.60}."
             )
-        if len(sizes := {frame.size for frame in clip.frames}) > 1:
-            raise InputError(f"A video's frames must be of one size, but got {sorted(sizes)}. Resize them.")
-        return clip
+        limits.check("frames", min(self.frames or total, total), "A video")
+        return _spread(total, self.frames or total)
 
 
 def is_video(source: Any) -> bool:
@@ -91,29 +110,37 @@ def _spread(total: int, count: int) -> list[int]:
     return [(2 * i + 1) * total // (2 * count) for i in range(count)]
 
 
-def _read_file(path: Path, count: int, fps: float | None) -> Clip:
-    import av
+def _check_amount(name: object, count: int, frame: Any) -> None:
+    check_size(frame.width, frame.height, name)
+    limits.check("frames", count, f"{name}, as shown,")
+    limits.check("video_pixels", count * frame.width * frame.height, f"{name}, in {count:,} frames,")
 
-    if not path.is_file():
-        raise InputError(f"No such video: {path}. Check the path. URLs aren't fetched.")
-    try:
-        with _open(path) as file:
-            if not file.streams.video:
-                raise InputError(f"{path} has no video stream. Replace or remove it.")
-            stream = file.streams.video[0]
-            rate = float(stream.average_rate or stream.guessed_rate or 1)
-            # Headers often omit or misstate the count, and packets are cheap to count.
-            total = sum(1 for packet in file.demux(stream) if packet.size)
-        frames, seconds, decoded = _decode(path, _spread(total, count))
-        if decoded != total:  # an edit list hides some packets
-            total = decoded
-            frames, seconds, _ = _decode(path, _spread(total, count))
-    except av.FFmpegError as error:
-        raise InputError(
-            f"{path} can't be read as a video ({error.strerror}). Replace or remove it."
-        ) from None
+
+def _listed_frames(source: Any, indices: list[int]) -> list[Image.Image]:
+    if isinstance(source, list | tuple):
+        first = load_photo(source[indices[0]])
+        _check_amount("A video", len(indices), first)
+        return [first, *(load_photo(source[index]) for index in indices[1:])]
+    name, shape = f"A video of shape {tuple(source.shape)}", tuple(source.shape[1:])
+    colours = shape[check_layout(shape, f"A frame of shape {shape}") or 0]
+    limits.check("video_pixels", len(indices) * math.prod(shape) // colours, name)
+    # Scaled as a whole: by itself, a dark frame from 0 to 255 would pass for one from 0 to 1.
+    return [load_photo(frame) for frame in to_bytes(source[indices], name)]
+
+
+def _read_file(path: Path, count: int, fps: float | None) -> Clip:
+    with _open(path) as file:
+        stream = file.streams.video[0]
+        rate = float(stream.average_rate or stream.guessed_rate or 1)
+        # Headers often omit or misstate the count, and packets are cheap to count.
+        total = sum(1 for packet in file.demux(stream) if packet.size)
+        _check_amount(path, min(count, total), stream)
+    frames, seconds, decoded = _decode(path, _spread(total, count))
+    if decoded != total:  # an edit list hides some packets
+        total = decoded
+        frames, seconds, _ = _decode(path, _spread(total, count))
     if not frames:
-        raise InputError(f"{path} holds no frames. Replace or remove it.")
+        raise PhotoError(f"{printable(path)} holds no frames. Replace or remove it.")
     if fps or None in seconds:
         return Clip(frames, _spread(total, count), fps or rate, total)
     # By the clock, since phones record at a varying rate.
@@ -132,8 +159,21 @@ def _decode(path: Path, wanted: list[int]) -> tuple[list[Image.Image], list[Any]
     return frames, seconds, index + 1
 
 
-def _open(path: Path) -> Any:
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
     import av
 
+    name = printable(path)
+    if not os.path.isfile(path):  # noqa: PTH113  (unlike Path's, it never raises)
+        raise PhotoError(f"No such video: {name}. Check the path. URLs aren't fetched.")
     # A playlist under a video's name could otherwise make FFmpeg fetch what it lists.
-    return av.open(str(path.resolve()), options={"protocol_whitelist": "file"}, metadata_errors="ignore")
+    options = {"protocol_whitelist": "file"}
+    try:
+        with av.open(str(path.resolve()), options=options, metadata_errors="ignore") as file:
+            if not file.streams.video or file.streams.video[0].codec_context is None:
+                raise PhotoError(f"{name} has no video stream that can be decoded. Replace or remove it.")
+            yield file
+    except av.FFmpegError as error:
+        raise PhotoError(
+            f"{name} can't be read as a video ({error.strerror}). Replace or remove it."
+        ) from None

@@ -8,18 +8,31 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from vlm_lens.data.paths import locate
+from vlm_lens.data.text import read_lines
 from vlm_lens.errors import InputError
 from vlm_lens.results.files import PathLike
 
 SHIPPED = Path(__file__).parent / "configs"
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Found = Annotated[Path, AfterValidator(locate)]
+REMARK = re.compile(r"notes?|comments?|description|(x-|_).*", re.IGNORECASE)
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    """Any unknown key but a remark is refused: a misspelt setting would otherwise do nothing."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_remarks(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {key: value for key, value in fields.items() if not REMARK.fullmatch(str(key))}
 
 
 class Rates(Section):
@@ -32,8 +45,8 @@ class Rates(Section):
 
 class Stage(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w-]*$")]
-    data: Path
-    images: Path | None = None
+    data: Found
+    images: Found | None = None
     exclude_sources: list[str] = []
     learning_rates: Rates
     batch_size: Count = 256  # over all processes and accumulated steps
@@ -45,7 +58,7 @@ class Stage(Section):
 
 
 class Recipe(Section):
-    variant: str = "in-ct"
+    variant: Annotated[str, AfterValidator(str.lower)] = "in-ct"
     encoder: str
     language_model: str
     feature_layer: int = -2
@@ -69,7 +82,9 @@ def read_recipe(config: PathLike | Mapping[str, Any], changes: Iterable[str] = (
         lines = "".join(
             f"\n  {'.'.join(map(str, e['loc'])) or 'all'}: {e['msg']}" for e in error.errors()[:10]
         )
-        raise InputError(f"{name} can't be used:{lines}") from None
+        extra = any(e["type"] == "extra_forbidden" for e in error.errors())
+        hint = "\nCheck the spelling. Keys of your own may start with x-." if extra else ""
+        raise InputError(f"{name} can't be used:{lines}{hint}") from None
     names = [stage.name.lower() for stage in recipe.stages]
     if len({*names, "model"}) <= len(names):
         raise InputError(f"{name} can't be used: each stage needs a name of its own, other than 'model'.")
@@ -89,10 +104,10 @@ def _plain(value: Any) -> Any:
 
 def _read(config: PathLike) -> Any:
     shipped = {path.stem: path for path in sorted(SHIPPED.glob("*.yaml"))}
-    path = Path(config) if Path(config).is_file() else shipped.get(str(config))
+    path = locate(config) if locate(config).is_file() else shipped.get(str(config))
     if path is None:
         raise InputError(f"No config at {config}. Give a YAML file, or one of {', '.join(shipped)}.")
-    return _yaml(path.read_bytes(), str(path))
+    return _yaml("\n".join(read_lines(path)), str(path))
 
 
 class _Loader(yaml.SafeLoader):  # type: ignore[misc]
@@ -108,7 +123,7 @@ class _Loader(yaml.SafeLoader):  # type: ignore[misc]
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[\d.]*\d[eE][-+]?\d+$"), "0123456789.")
 
 
-def _yaml(text: str | bytes, where: str) -> Any:
+def _yaml(text: str, where: str) -> Any:
     try:
         return _plain(yaml.load(text, _Loader))
     except (yaml.YAMLError, ValueError, RecursionError) as error:

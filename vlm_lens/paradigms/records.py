@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from vlm_lens import limits
+from vlm_lens.data.paths import locate
 from vlm_lens.data.photos import load_photo
+from vlm_lens.data.text import json_items, known_keys
 from vlm_lens.data.video import Video
 from vlm_lens.errors import InputError
 from vlm_lens.paradigms.model import IGNORED
@@ -19,6 +21,7 @@ from vlm_lens.paradigms.processor import IMAGE, VIDEO
 
 SPEAKERS = {"system": "system", "human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant"}
 MARK = re.compile(f"({IMAGE}|{VIDEO})\n?")  # the chat template writes the newline
+FIELDS = ("id", "conversations", "image", "images", "video", "videos", "source", "data_source")
 MOST_NAMED = 10
 
 
@@ -35,7 +38,8 @@ class Record:
 def read_records(path: Path, images: Path | None = None, exclude: Sequence[str] = ()) -> list[Record]:
     """A JSON list or JSON Lines. Paths start at `images`, or beside the file. `exclude` holds globs of sources."""
     records, problems, sources = [], [], set()
-    for place, item in _items(path):
+    for place, item in json_items(path):
+        item = known_keys(item, FIELDS) if isinstance(item, dict) else item
         name = f"{place} (id {item['id']!r:.60})" if isinstance(item, dict) and "id" in item else place
         try:
             record = _record(name, item, images or path.parent)
@@ -71,29 +75,6 @@ def _matches(source: str, pattern: str) -> bool:
     return fnmatchcase(source.lower(), pattern.lower())
 
 
-def _items(path: Path) -> Iterator[tuple[str, Any]]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Can't read {path} as UTF-8 text: {getattr(error, 'strerror', error)}.") from None
-    if text.lstrip().startswith("[") or (path.suffix.lower() == ".json" and text.lstrip().startswith("{\n")):
-        items = _parse(text, str(path))
-        if not isinstance(items, list):
-            raise InputError(f"{path} must hold a list of records, or one record a line.")
-        yield from ((f"record {number}", item) for number, item in enumerate(items, 1))
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", _parse(line, f"Line {number} of {path}")
-
-
-def _parse(text: str, where: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where} isn't valid JSON: {error}.") from None
-
-
 def _record(name: str, item: Any, root: Path) -> Record:
     if not isinstance(item, dict) or not isinstance(item.get("conversations"), list):
         raise InputError("it needs 'conversations', a list of turns.")
@@ -104,7 +85,9 @@ def _record(name: str, item: Any, root: Path) -> Record:
         raise InputError("its turns must go human, gpt, human, gpt and end with gpt.")
     if any(role == "assistant" and (not text.strip() or MARK.search(text)) for role, text in turns):
         raise InputError("an answer is empty, or holds <image> or <video>.")
-    files = {IMAGE: _paths(item.get("image", item.get("images"))), VIDEO: _paths(item.get("video"))}
+    limits.check("prompt_characters", sum(len(text) for _, text in turns), "it")
+    files = {mark: _paths(item, key) for mark, key in ((IMAGE, "image"), (VIDEO, "video"))}
+    limits.check("frames", len(files[IMAGE]), "it, with a frame for each photo,")
     if files[VIDEO] and not files[IMAGE]:  # LLaVA marks videos as images
         turns = [(role, text.replace(IMAGE, VIDEO)) for role, text in turns]
     if not any(MARK.search(text) for _, text in turns):
@@ -120,8 +103,9 @@ def _record(name: str, item: Any, root: Path) -> Record:
 
 
 def _turn(turn: Any) -> tuple[str, str]:
-    speaker = turn.get("from") if isinstance(turn, dict) else None
-    if not isinstance(speaker, str) or speaker not in SPEAKERS or not isinstance(turn.get("value"), str):
+    turn = known_keys(turn, ("from", "value")) if isinstance(turn, dict) else turn
+    speaker = str(turn.get("from")).strip().casefold() if isinstance(turn, dict) else ""
+    if speaker not in SPEAKERS or not isinstance(turn.get("value"), str):
         raise InputError(
             f"a turn needs 'from' (human, gpt or system) and text as 'value', but is {turn!r:.60}."
         )
@@ -130,11 +114,12 @@ def _turn(turn: Any) -> tuple[str, str]:
     return SPEAKERS[speaker], turn["value"].strip()
 
 
-def _paths(value: Any) -> list[str]:
+def _paths(item: dict[str, Any], key: str) -> list[str]:
+    value = item.get(f"{key}s") if item.get(key) is None else item[key]
     paths = [] if value is None else list(value) if isinstance(value, list) else [value]
     if not all(isinstance(path, str) and PurePosixPath(path).parts and "\0" not in path for path in paths):
         raise InputError(f"'image' and 'video' are each a path or a list of paths, not {value!r:.60}.")
-    return paths
+    return [path.replace("\\", "/") for path in paths]  # the first folder may name the source
 
 
 def _parts(text: str) -> list[dict[str, str]]:
@@ -185,7 +170,7 @@ class Examples:
 
     def missing(self, share: slice = slice(None)) -> list[str]:
         files = ((record.name, path) for record in self.records[share] for _, path in record.pictures)
-        return [f"{name}: {path} is gone." for name, path in files if not path.is_file()]
+        return [f"{name}: {path} is gone." for name, path in files if not locate(path).is_file()]
 
     def _untrainable(self, index: int) -> str | None:
         try:

@@ -1,0 +1,71 @@
+"""Checks that spare a long run from ending at its last sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from vlm_lens.data.jsonl import media_parts
+from vlm_lens.data.photos import check_photo
+from vlm_lens.data.samples import Prompt, Sample, read_samples, sample_name
+from vlm_lens.data.text import first_few
+from vlm_lens.data.video import Video, as_video, is_video
+from vlm_lens.errors import InputError, PhotoError
+
+
+def checked_samples(
+    data: Any,
+    prompt: Prompt | None = None,
+    limit: int | None = None,
+    skip_unreadable: bool = False,
+    check: Callable[[Sample], object] | None = None,
+) -> tuple[Iterator[Sample], int | None]:
+    """The first `limit` samples and their number. Streams aside, their files' headers are read first.
+
+    With `skip_unreadable`, faulty files are let through, for `prepare` to raise `PhotoError` on each.
+    `check` is called on each sample, and raises if the model can't take its prompt.
+    """
+    if limit is not None and limit < 1:
+        raise InputError(f"limit must be at least 1, not {limit}.")
+    samples, total, listed = read_samples(data, prompt)
+    if limit is not None:
+        samples, total = islice(samples, limit), limit if total is None else min(total, limit)
+    if not listed:
+        return samples, total
+    chosen = list(samples)
+    if check is not None:
+        for number, sample in enumerate(chosen, 1):
+            try:
+                check(sample)
+            except InputError as error:
+                raise type(error)(f"{sample_name(sample) or f'Sample {number}'}: {error}") from None
+    if not skip_unreadable:
+        _refuse([fault for sample in chosen if (fault := _fault(sample))], len(chosen))
+    return iter(chosen), total
+
+
+def _fault(sample: Sample) -> PhotoError | None:
+    sources = list(sample.image_list)
+    for part in media_parts(sample.prompt):
+        source = next((part[key] for key in (part["type"], "path", "url") if part.get(key) is not None), None)
+        if source is not None:
+            wrap = part["type"] == "video" and not isinstance(source, Video)
+            sources.append(Video(source, part.get("num_frames")) if wrap else source)
+    try:
+        for source in sources:
+            as_video(source).check() if is_video(source) else check_photo(source)
+    except PhotoError as error:
+        return error
+    return None
+
+
+def _refuse(faults: list[PhotoError], total: int) -> None:
+    if faults and total == 1:
+        raise faults[0]
+    if faults:
+        kind = type(faults[0]) if len({*map(type, faults)}) == 1 else PhotoError
+        raise kind(
+            f"{len(faults):,} of {total:,} samples can't be read:{first_few([*dict.fromkeys(map(str, faults))])}"
+            "\nMend them, or skip them with skip_unreadable=True (--skip-unreadable)."
+        )

@@ -1,0 +1,63 @@
+"""Text and JSON files, whichever Unicode encoding and line endings they were saved with."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from vlm_lens.data.places import Place
+from vlm_lens.errors import InputError
+
+
+def read_lines(path: Path) -> list[str]:
+    raw = Place(path).read()
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    # Not splitlines(), which also breaks at characters that JSON strings may hold.
+    lines = text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [line.lstrip("\ufeff") for line in lines]  # files joined by `cat` each bring a byte-order mark
+
+
+def json_items(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each item of a JSON list or of JSON Lines, and where it is: "record 3" or "line 3"."""
+    lines = read_lines(path)
+    first = next((line.strip() for line in lines if line.strip()), "")
+    if first.startswith("[") or (first == "{" and path.suffix.lower() == ".json"):
+        items = _parse("\n".join(lines), path, 0)
+        if not isinstance(items, list):
+            raise InputError(f"{path} must hold a list of records, or one record a line.")
+        yield from ((f"record {number}", item) for number, item in enumerate(items, 1))
+        return
+    for before, line in enumerate(lines):
+        if line.strip():
+            yield f"line {before + 1}", _parse(line.strip(), path, before)
+
+
+def _parse(text: str, path: Path, before: int) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, reason = before + getattr(error, "lineno", 1), getattr(error, "msg", "too large")
+        raise InputError(
+            f"{path}, line {line} isn't valid JSON ({reason}). Write one object a line, or one list of them."
+        ) from None
+
+
+def known_keys(record: Any, names: tuple[str, ...]) -> dict[Any, Any]:
+    """The record with keys such as " Prompt" spelt as in `names`, unless it has that spelling too."""
+    spelt: dict[Any, Any] = {}
+    for key, value in record.items():
+        plain = key.strip().casefold() if isinstance(key, str) else key
+        spelt[plain if plain in names and plain not in record and plain not in spelt else key] = value
+    return spelt
+
+
+def first_few(lines: list[str], most: int = 5) -> str:
+    """A list of faults for an error's message."""
+    more = [f"and {len(lines) - most:,} more."] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in [*lines[:most], *more])
