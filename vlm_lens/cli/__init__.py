@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+from vlm_lens import __version__
 from vlm_lens.cli import check, compare, demo, dissect, fit, look, probe, train
 from vlm_lens.errors import VLMLensError
 
@@ -29,6 +31,22 @@ app.command()(train.export_language_model)
 app.command()(compare.compare)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"vlm-lens {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    pass
+
+
 def main(arguments: list[str] | None = None) -> None:
     """What a user can mend ends in one short message, not a traceback."""
     try:
@@ -37,4 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
             app(arguments, prog_name="vlm-lens")
     except (VLMLensError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except MemoryError:  # outside the steps that know which setting is to blame
+        print("Error: Out of memory. Use fewer photos or sites, or close other programs.", file=sys.stderr)
         raise SystemExit(1) from None

@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from vlm_lens.cli import options
-from vlm_lens.errors import InputError
 
 
 def compare(
@@ -21,8 +20,6 @@ def compare(
     """Set saved runs side by side: CKA, Fourier, PCA, attention mass, gates, accuracy and cost."""
     from vlm_lens.paradigms import comparison
 
-    if (out / "index.html").exists() and not (out / comparison.TABLE).exists() and not overwrite:
-        raise InputError(f"{out} holds another command's page. Choose another folder, or pass --overwrite.")
     compared = comparison.compare(runs)
-    compared.save(out)
+    compared.save(out, overwrite)
     print(compared, *(f"Note: {note}" for note in compared.notes), f"Wrote {out / 'index.html'}", sep="\n")

@@ -8,7 +8,6 @@ from typing import Annotated
 from typer import Option
 
 from vlm_lens.cli import options
-from vlm_lens.errors import InputError
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "Describe the image."
@@ -36,11 +35,11 @@ def demo(
     from vlm_lens.probes.lens import Lens
     from vlm_lens.probes.standard import standard_probes
     from vlm_lens.results.files import write_text
+    from vlm_lens.results.outputs import PAGE, check_output
     from vlm_lens.viz.html import report
 
-    page = out / "index.html"
-    if page.exists() and TITLE.encode() not in page.read_bytes() and not overwrite:
-        raise InputError(f"{page} isn't a demo page. Choose another folder, or pass --overwrite.")
+    page = out / PAGE
+    check_output(page, overwrite=overwrite or _is_demo_of(page, model))
     where, chosen = options.remote_settings(remote, remote_set), options.site_list(sites)
     hooked = options.load_model(model, dtype, device, untiled=True, remote=where)
     results = hooked.probe(
@@ -53,3 +52,11 @@ def demo(
     )
     write_text(page, report(results, TITLE, [REMARKS, CREDIT]))
     print(f"Open {page.resolve()}")
+
+
+def _is_demo_of(page: Path, model: str) -> bool:
+    """Such a page may be made again."""
+    from markupsafe import escape
+
+    text = page.read_text(encoding="utf-8", errors="replace") if page.is_file() else ""
+    return TITLE in text and f">{escape(model)} in " in text

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from vlm_lens.cli import options
 from vlm_lens.errors import InputError
 
 
@@ -37,13 +38,14 @@ def small_study(
     out: Annotated[Path, Option(help="The folder for pictures, models, findings.csv and a page a seed.")],
     seeds: Annotated[str, Option(help="Whole numbers, with commas between.")] = "0",
     steps: Annotated[int | None, Option(min=1, help="Steps in the second stage, for a quicker look.")] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Train five small variants alike on generated questions, score them and probe them."""
     if not all(seed.strip().isdecimal() for seed in seeds.split(",")):
         raise InputError(f"--seeds takes whole numbers such as 0,1,2, not {seeds!r}.")
     from vlm_lens.paradigms import study
 
-    table = study.small_study(out, [int(seed) for seed in seeds.split(",")], steps=steps)
+    table = study.small_study(out, [int(seed) for seed in seeds.split(",")], steps=steps, overwrite=overwrite)
     scores = table.filter(regex="^(variant|accuracy|control)").groupby("variant", sort=False).mean()
     print(
         scores.T.round(3).to_string(),

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import errno
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ContextDecorator
 
 import torch
 
@@ -22,21 +21,25 @@ class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
     """Also torch's own error, so that code which retries with a smaller batch still catches it."""
 
 
-@contextmanager
-def out_of_memory(doing: str, advice: str) -> Iterator[None]:
+# A class, since a generator's frame would hold the error in a cycle, and with it the tensors that a retry needs freed.
+class out_of_memory(ContextDecorator):
     """A block or decorator, as in `out_of_memory("probing", "Lower batch_size.")`.
 
     Where these are nested the outermost speaks, since it knows the call that the user made.
     """
-    try:
-        yield
-    except Exception as error:
+
+    def __init__(self, doing: str, advice: str) -> None:
+        self.message = f"Out of memory while {doing}. {advice}"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         cause = error.__cause__ if isinstance(error, TorchOutOfMemoryError) else error
-        if cause is None or not is_out_of_memory(cause):
-            raise
-        # With the allocator's own words, which give the sizes and which accelerate looks for.
-        said = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        raise TorchOutOfMemoryError(f"Out of memory while {doing}. {advice}\n({said})") from cause
+        if cause is not None and is_out_of_memory(cause):
+            # With the allocator's own words, which give the sizes and which accelerate looks for.
+            said = str(cause).strip().partition("\n")[0] or type(cause).__name__
+            raise TorchOutOfMemoryError(f"{self.message}\n({said})") from cause
 
 
 def is_out_of_memory(error: BaseException) -> bool:

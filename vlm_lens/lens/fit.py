@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
+import warnings
 from dataclasses import replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.photos import pixel_hash
-from vlm_lens.data.samples import Prompt, Sample, as_samples
-from vlm_lens.errors import InputError, TransportError
+from vlm_lens.data.preflight import checked_samples
+from vlm_lens.data.samples import Prompt, Sample, sample_name
+from vlm_lens.errors import InputError, PhotoError, TransportError
+from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.run import OWN_PROMPTS, Options, reduce
 from vlm_lens.lens import methods
 from vlm_lens.lens.fitting import Fitting
@@ -20,8 +21,13 @@ if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
 RECORD_BYTES = 2**31  # of activations held from the gradients' pass, to spare the model a second one
+LESS_MEMORY = (
+    "Lower batch_size, fit fewer sites at a time (Transport.join puts them together), load the model with "
+    "untiled=True, or use a method that needs no gradients: 'blend_forward' or 'ridge'."
+)
 
 
+@out_of_memory("fitting a transport", LESS_MEMORY)
 def fit_transport(
     model: HookedVLM,
     photos: Any = None,
@@ -34,6 +40,7 @@ def fit_transport(
     batch_size: int = 1,
     limit: int | None = None,
     progress: bool = True,
+    skip_unreadable: bool = False,
 ) -> Transport:
     """One affine map for each site, from a patch's activation to the last block's output. It uses no labels.
 
@@ -42,28 +49,32 @@ def fit_transport(
             model jacobian. Only jacobian, tuned and blend need gradients
     sites   names or globs; by default about eight, from the vision tower to the last block
     sweeps  each takes d_model backward passes in all; more give a Jacobian with less noise
+
+    With `skip_unreadable`, photos that can't be read are left out, and listed in `meta["skipped"]`.
     """
     method = methods.default_method(model) if method is None else method
-    remote = getattr(model, "remote", None) is not None
-    if method == "tuned" and remote:
+    if method == "tuned" and getattr(model, "remote", None) is not None:
         raise TransportError(
             "'tuned' trains through the model's head, so it needs the weights here. Use 'ridge'."
         )
     for site in methods.patch_sites(model, sites) if sites is not None else ():
         if reason := methods.obstacle(model, method, site):
             raise TransportError(reason)
-    samples = [] if method == "identity" else _named(photos, prompt, limit)
-    hashes = {str(sample.id): _hashes(model, sample) for sample in samples}
+    samples = [] if method == "identity" else _named(model, photos, prompt, limit, skip_unreadable)
+    hashes, skipped = _read(model, samples, skip_unreadable)
+    samples = [sample for sample in samples if sample.id in hashes]
     fit = Fitting(model, [method], sites, hashes, _prompt(samples), seed, sweeps)
+    run = _fit_here if getattr(model, "remote", None) is None else _fit_remotely
+    transport = run(fit, samples, Options(batch_size=batch_size, progress=progress))[method]
+    if skip_unreadable:
+        transport.meta["skipped"] = skipped
+    return transport
 
-    if remote:
-        return _fit_remotely(fit, samples, Options(batch_size=batch_size, progress=progress))[method]
 
+def _fit_here(fit: Fitting, samples: list[Sample], options: Options) -> dict[str, Transport]:
     def run(label: str, **reducers: Any) -> dict[str, Any]:
-        options = Options(batch_size=batch_size, progress=progress, label=label)
-        return {
-            name: groups[None] for name, groups in reduce(model, samples, reducers, options).states.items()
-        }
+        states = reduce(fit.model, samples, reducers, replace(options, label=label)).states
+        return {name: groups[None] for name, groups in states.items()}
 
     gradients = None
     if jacobian := fit.jacobian():
@@ -71,10 +82,10 @@ def fit_transport(
         states = run("Taking gradients", jacobian=jacobian, **({"records": fit.records()} if keep else {}))
         gradients = states["jacobian"]
         if keep:
-            return fit.solve(gradients, (record for _, record in states["records"]))[method]
+            return fit.solve(gradients, (record for _, record in states["records"]))
     sums = fit.sums(gradients)
     solved = sums.export(run("Fitting", sums=sums)["sums"]) if sums else None
-    return fit.transports(gradients, solved)[method]
+    return fit.transports(gradients, solved)
 
 
 def _fit_remotely(fit: Fitting, samples: list[Sample], options: Options) -> dict[str, Transport]:
@@ -95,14 +106,20 @@ def _fit_remotely(fit: Fitting, samples: list[Sample], options: Options) -> dict
     return found
 
 
-def _named(photos: Any, prompt: Prompt | None, limit: int | None) -> list[Sample]:
+def _named(
+    model: HookedVLM, photos: Any, prompt: Prompt | None, limit: int | None, skip_unreadable: bool
+) -> list[Sample]:
     """The samples, each with an id of its own. They are listed because the sweeps are shared out beforehand."""
-    if limit is not None and limit < 1:
-        raise InputError(f"limit must be at least 1, not {limit}.")
+    given, _ = checked_samples(
+        [] if photos is None else photos,
+        prompt,
+        limit=limit,
+        skip_unreadable=skip_unreadable,
+        check=model.adapter.check_prompt,
+    )
     samples = {}
-    for number, sample in enumerate(islice(as_samples([] if photos is None else photos, prompt)[0], limit)):
-        path = os.fspath(sample.images) if isinstance(sample.images, str | os.PathLike) else None
-        name = sample.id or path or f"sample {number}"
+    for number, sample in enumerate(given):
+        name = sample_name(sample) or f"sample {number}"
         while name in samples:
             name = f"{name} ({number})"
         samples[name] = replace(sample, id=name)
@@ -111,6 +128,29 @@ def _named(photos: Any, prompt: Prompt | None, limit: int | None) -> list[Sample
             "There are no photos to fit on. Give a folder or a list; an iterator works only once."
         )
     return list(samples.values())
+
+
+def _read(
+    model: HookedVLM, samples: list[Sample], skip_unreadable: bool
+) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """By id: the pixel hashes of each sample that can be read, and what is wrong with each of the others."""
+    hashes, skipped = {}, {}
+    for sample in samples:
+        try:
+            hashes[str(sample.id)] = _hashes(model, sample)
+        except PhotoError as error:
+            if not skip_unreadable:
+                raise
+            skipped[str(sample.id)] = str(error)
+    if skipped and not hashes:
+        raise PhotoError(f"None of the {len(samples)} photo(s) can be read. {next(iter(skipped.values()))}")
+    if skipped:
+        warnings.warn(
+            f"Skipped {len(skipped)} of {len(samples)} sample(s) whose photos can't be read, such as "
+            f"{next(iter(skipped))}. The transport's meta['skipped'] lists them.",
+            stacklevel=4,
+        )
+    return hashes, skipped
 
 
 def _hashes(model: HookedVLM, sample: Sample) -> list[str]:

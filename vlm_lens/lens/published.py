@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from vlm_lens import limits
 from vlm_lens.errors import FileFormatError, TransportError
+from vlm_lens.hooks.memory import is_out_of_memory
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.methods import is_last
 from vlm_lens.lens.transport import Transport, describe
@@ -46,9 +49,12 @@ def load_jacobian_lens(path: PathLike, model: HookedVLM) -> Transport:
 def _read(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise FileFormatError(f"No Jacobian lens at {path}. Check the path.")
+    limits.check("artifact_bytes", _unpacked_bytes(path), path)
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # torch raises many kinds for a damaged file
+        if is_out_of_memory(error):
+            raise
         raise FileFormatError(
             f"{path} is damaged, or holds more than tensors and numbers ({type(error).__name__}). "
             "For a file from vl.fit_transport, use vl.load_transport."
@@ -57,11 +63,25 @@ def _read(path: Path) -> dict[str, Any]:
     if not (
         isinstance(matrices, dict)
         and matrices
-        and all(isinstance(layer, int) and isinstance(j, torch.Tensor) for layer, j in matrices.items())
+        and all(isinstance(layer, int) and _is_dense(j) for layer, j in matrices.items())
     ):
         raise FileFormatError(
             f"{path} isn't a Jacobian lens: it needs 'J', a matrix for each block's number."
         )
+    # A view can stand for far more numbers than its file holds.
+    limits.check("artifact_bytes", sum(4 * matrix.numel() for matrix in matrices.values()), path)
     if not all(matrix.isfinite().all() for matrix in matrices.values()):
         raise FileFormatError(f"{path} holds NaN or infinity. Download it again.")
     return dict(saved)
+
+
+def _is_dense(matrix: Any) -> bool:
+    return isinstance(matrix, torch.Tensor) and matrix.layout == torch.strided and not matrix.is_meta
+
+
+def _unpacked_bytes(path: Path) -> int:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return sum(member.file_size for member in archive.infolist())
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):  # torch's older format, or damage
+        return path.stat().st_size

@@ -80,7 +80,9 @@ class Transport:
 
     def join(self, other: Transport) -> Transport:
         """The sites of both, which must differ only in their sites."""
-        ours, theirs = ({**t.meta, "method": t.method, "versions": None} for t in (self, other))
+        ours, theirs = (
+            {**t.meta, "method": t.method, "versions": None, "skipped": None} for t in (self, other)
+        )
         if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
             raise TransportError(f"These transports differ in {differing[0]}, so they can't be joined.")
         return replace(self, maps={**self.maps, **other.maps})
@@ -150,7 +152,7 @@ def load_transport(path: PathLike) -> Transport:
         sound = all(_is_sound(affine, d_model) for affine in maps.values()) and bool(repr(transport))
         # A lost part would read as one that does nothing.
         sound &= sum(len(affine.parts) for affine in maps.values()) == header.get("count", len(tensors))
-    except (KeyError, TypeError, AttributeError, IndexError, RuntimeError):
+    except (KeyError, TypeError, AttributeError, IndexError, ValueError, RuntimeError):
         sound = False
     if not sound or not maps or transport.scoring not in SCORINGS:
         raise FileFormatError(f"{path} is a damaged transport. Fit it again.")
@@ -182,7 +184,9 @@ def _widths(affine: Affine) -> tuple[int | None, int | None]:
 
 
 def _is_sound(affine: Affine, d_model: int) -> bool:
-    moved = affine(torch.ones(_widths(affine)[0] or d_model))
+    if not affine.parts:
+        return True
+    moved = affine(torch.ones(_widths(affine)[0] or 0))
     return moved.shape == (d_model,) and bool(moved.isfinite().all())
 
 

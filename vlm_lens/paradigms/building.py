@@ -11,10 +11,12 @@ from typing import Any
 import torch
 import transformers as hf
 
-from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.errors import FileFormatError, InputError, UnsupportedModelError
 from vlm_lens.paradigms.auto import ReferenceConfig, ReferenceForConditionalGeneration, ReferenceProcessor
 from vlm_lens.paradigms.config import PARADIGMS
 from vlm_lens.paradigms.processor import IMAGE
+from vlm_lens.results.outputs import check_output
+from vlm_lens.results.writing import PARTIAL, whole_folder
 
 # Goes before the language model's own template, which expects each message to be plain text.
 FLATTEN = (
@@ -120,15 +122,19 @@ def save_language_model(model: str | os.PathLike[str], out: str | os.PathLike[st
         raise UnsupportedModelError(
             f"{model} isn't a reference model. Give a folder that `vlm-lens train` wrote."
         )
-    if Path(out).exists() and any(Path(out).iterdir()):
+    out = Path(out).expanduser()
+    check_output(out / "config.json", overwrite=True)
+    if out.exists() and any(not path.name.startswith(PARTIAL) for path in out.iterdir()):
         raise InputError(f"{out} isn't empty. Choose a new folder.")
     whole = ReferenceForConditionalGeneration.from_pretrained(model)
     with torch.device("meta"):
         language = hf.AutoModelForCausalLM.from_config(copy.deepcopy(whole.config.text_config))
     language.model, language.lm_head = whole.model.language_model, whole.lm_head
     language.generation_config = whole.generation_config
-    language.save_pretrained(out)
-    ReferenceProcessor.from_pretrained(model).tokenizer.save_pretrained(out)
+    tokenizer = _load(ReferenceProcessor, model).tokenizer
+    with whole_folder(out) as scratch:
+        language.save_pretrained(scratch)
+        tokenizer.save_pretrained(scratch)
 
 
 def _end_of_reply(tokenizer: Any, template: str) -> Any:
@@ -147,7 +153,9 @@ def _vision_config(encoder: str | os.PathLike[str]) -> Any:
 
 def _load(auto: Any, name: str | os.PathLike[str], **options: Any) -> Any:
     try:
-        return auto.from_pretrained(os.fspath(name), **options)
+        return auto.from_pretrained(os.fspath(name), trust_remote_code=False, **options)
+    except FileFormatError:
+        raise
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UnsupportedModelError(f"Can't load {os.fspath(name)!r}: {reason} Check the name.") from None

@@ -12,12 +12,15 @@ from typing import Any
 
 import pandas as pd
 
+from vlm_lens import limits
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.paradigms import figures, runs
 from vlm_lens.paradigms.summaries import by_group, summarise
 from vlm_lens.results import store
-from vlm_lens.results.files import PathLike, atomic, to_json, write_csv, write_text
+from vlm_lens.results.files import PathLike, atomic, read_labels, to_json, write_csv, write_text
+from vlm_lens.results.outputs import PAGE, STUDY, check_output
 from vlm_lens.results.result import Result
+from vlm_lens.results.writing import settle, together
 from vlm_lens.viz.html import templates
 
 TABLE = "comparison.csv"
@@ -80,16 +83,25 @@ class Comparison:
             drawn[kind] = draw(found) if found else None
         return {name: figure for name, figure in drawn.items() if figure is not None}
 
-    def save(self, folder: PathLike) -> None:
-        """index.html, which stands alone, with comparison.csv and a PNG of each figure."""
-        folder, sections = Path(folder), []
-        write_csv(folder / TABLE, self.table.reset_index())
-        for name, figure in self.figures().items():
-            with atomic(folder / f"{name}.png") as scratch:
-                scratch.write_bytes(png := figure._repr_png_())
-            sections.append((*figures.CAPTIONS[name], base64.b64encode(png).decode()))
-        parts = {"table": self._shown().to_html(border=0), "notes": self.notes, "sections": sections}
-        write_text(folder / "index.html", templates().get_template("comparison.html").render(parts))
+    def save(self, folder: PathLike, overwrite: bool = False) -> None:
+        """index.html, which stands alone, with comparison.csv and a PNG of each figure.
+
+        An earlier comparison is brought up to date if all its runs are in this one. Anything else that would be
+        replaced is kept unless `overwrite`.
+        """
+        folder, sections, drawn = Path(folder).expanduser(), [], self.figures()
+        earlier = _compared_in(folder)
+        renewed = earlier is not None and earlier <= self.runs.keys()
+        names = [TABLE, PAGE, *(f"{name}.png" for name in drawn)]
+        check_output(*(folder / name for name in names), overwrite=overwrite or renewed)
+        with together(folder, stale=[folder / f"{name}.png" for name in figures.CAPTIONS if earlier]):
+            write_csv(folder / TABLE, self.table.reset_index())
+            for name, figure in drawn.items():
+                with atomic(folder / f"{name}.png") as scratch:
+                    scratch.write_bytes(png := figure._repr_png_())
+                sections.append((*figures.CAPTIONS[name], base64.b64encode(png).decode()))
+            parts = {"table": self._shown().to_html(border=0), "notes": self.notes, "sections": sections}
+            write_text(folder / PAGE, templates().get_template("comparison.html").render(parts))
 
     def _shown(self) -> pd.DataFrame:
         return self.table.T.map(lambda value: "" if pd.isna(value) else f"{value:.3g}")
@@ -116,6 +128,12 @@ def compare(saved: Iterable[PathLike] | Mapping[str, Any]) -> Comparison:
     return Comparison({str(name): _read(run) for name, run in saved.items()})
 
 
+def _compared_in(folder: Path) -> set[str] | None:
+    """The runs of the comparison that is saved here."""
+    rows = read_labels(folder / TABLE, ["run"])
+    return None if rows is None else {run for (run,) in rows}
+
+
 def _names(paths: list[Path]) -> list[str]:
     """The shortest endings that tell the paths apart."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100  (a link keeps its own name)
@@ -130,13 +148,19 @@ def _names(paths: list[Path]) -> list[str]:
 def _read(source: Any) -> SavedRun:
     if isinstance(source, Result | Mapping):
         return SavedRun({source.name or source.kind: source} if isinstance(source, Result) else source)
-    path = Path(source).expanduser()
+    settle(path := Path(source).expanduser())
     run = SavedRun(store.load(path)[0] if path.is_file() or (path / store.FILE).exists() else {})
     if (path / runs.SCORES).exists():
-        scores = runs.read_json(path / runs.SCORES, "scores", ["accuracy"])
+        scores = runs.read_json(path / runs.SCORES, "scores", {"accuracy": dict})
         for kind in ("accuracy", "control"):
             run.numbers |= _numbers(scores.get(kind, {}), f"{kind}: ", path / runs.SCORES)
-    stages = _read_training(path / runs.RUN, run) if (path / runs.RUN).exists() else []
+    is_study = (path / STUDY).exists()  # which has a run.json of its own
+    if is_study and not run.results:
+        raise InputError(
+            f"{path} holds a concept study, and `compare` takes probe results and training runs. "
+            "Read it with vl.load_study."
+        )
+    stages = _read_training(path / runs.RUN, run) if (path / runs.RUN).exists() and not is_study else []
     for file in sorted(path.rglob("*results*.json"), key=lambda file: file.name):  # names hold the time
         if file.relative_to(path).parts[0] not in stages:  # those would be an earlier stage's scores
             scores = _harness_scores(file)
@@ -152,7 +176,7 @@ def _read(source: Any) -> SavedRun:
 
 def _read_training(path: Path, run: SavedRun) -> list[str]:
     """Fills in cost and settings, and returns the stages' names."""
-    saved = runs.read_json(path, "training run", ("settings", "stages"))
+    saved = runs.read_run(path)
     run.numbers |= _numbers(saved.get("cost", {}), "cost: ", path)
     stages = saved["settings"]["stages"]
     run.training = {name: value for name, value in saved["settings"].items() if name != "variant"}
@@ -171,6 +195,7 @@ def _numbers(fields: Any, prefix: str, path: Path) -> dict[str, float]:
 
 def _harness_scores(path: Path) -> dict[str, float]:
     """Both harnesses write {"results": {task: {"metric,filter": number}}}."""
+    limits.check_file(path)
     try:
         fields = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

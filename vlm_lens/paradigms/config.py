@@ -9,7 +9,9 @@ from typing import Any, ClassVar
 from transformers import AutoConfig, PreTrainedConfig
 
 from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.results.files import check_format
 
+FORMAT = 1
 PARADIGMS = ("in-ct", "lw-gc", "lw-at", "hybrid")
 ENCODERS = ("siglip_vision_model", "clip_vision_model")
 LANGUAGE_MODELS = ("llama", "mistral", "qwen2", "qwen3")
@@ -48,6 +50,7 @@ class ReferenceConfig(Installed, PreTrainedConfig):  # type: ignore[misc]
         every: int = 1,
         **kwargs: Any,
     ) -> None:
+        check_format("The model's config.json", "reference model", kwargs.pop("vlm_lens_format", 1), FORMAT)
         self.vision_config, self.text_config = _config(vision_config), _config(text_config)
         self.image_token_id, self.paradigm, self.every = image_token_id, paradigm, every
         self.tie_word_embeddings = self.text_config.tie_word_embeddings
@@ -75,6 +78,10 @@ class ReferenceConfig(Installed, PreTrainedConfig):  # type: ignore[misc]
     @property
     def tokens_per_tile(self) -> int:
         return int(self.vision_config.image_size // self.vision_config.patch_size) ** 2
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved. The version stays out of `to_dict`, by which a study's store knows its model."""
+        return {**super().to_diff_dict(), "vlm_lens_format": FORMAT}
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         Path(save_directory).mkdir(parents=True, exist_ok=True)

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from vlm_lens.errors import FileFormatError
-from vlm_lens.results.files import write_text
+from vlm_lens.results import files
 
 RUN, SCORES = "run.json", "scores.json"
 FORMAT = 1
 
 
 def write_json(path: Path, kind: str, fields: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps({"vlm_lens": kind, "format": FORMAT, **fields}, indent=1))
+    files.write_text(path, json.dumps({"vlm_lens": kind, "format": FORMAT, **fields}, indent=1))
 
 
-def read_json(path: Path, kind: str, needed: Iterable[str] = ()) -> dict[str, Any]:
-    try:
-        fields = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"{path} is damaged ({error}). Restore or remove it.") from None
-    if not isinstance(fields, dict) or fields.get("vlm_lens") != kind or not set(needed) <= fields.keys():
-        raise FileFormatError(f"{path} isn't a vlm_lens {kind} file. Move it away.")
-    if fields.get("format") != FORMAT:
-        raise FileFormatError(f"{path} has format {fields.get('format')}, not {FORMAT}. Upgrade vlm_lens.")
+def read_json(path: Path, kind: str, needed: Mapping[str, type]) -> dict[str, Any]:
+    """`needed` gives the type of each field that must be there."""
+    fields = files.read_json(path, kind, FORMAT)
+    if wrong := [name for name, wanted in needed.items() if not isinstance(fields.get(name), wanted)]:
+        raise FileFormatError(f"{path} is damaged: {wrong[0]!r} is missing or wrong. Restore or remove it.")
     return fields
+
+
+def read_run(path: Path) -> dict[str, Any]:
+    run = read_json(path, "training run", {"settings": dict, "stages": list})
+    planned = run["settings"].get("stages")
+    if not isinstance(planned, list) or not all(isinstance(x, dict) and "name" in x for x in planned):
+        raise FileFormatError(f"{path} is damaged: it doesn't list its stages. Restore or remove it.")
+    return run

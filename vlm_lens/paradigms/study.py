@@ -22,9 +22,12 @@ from vlm_lens.paradigms.recipe import SHIPPED, read_recipe
 from vlm_lens.paradigms.records import read_records
 from vlm_lens.paradigms.training import train
 from vlm_lens.probes import CKA, PCA, AttentionMass, Fourier, Gates
-from vlm_lens.results.files import PathLike, write_csv
+from vlm_lens.results.files import PathLike, read_labels, write_csv
+from vlm_lens.results.outputs import check_output
+from vlm_lens.results.writing import full_disk
 
 VARIANTS = ("in-ct", "lw-at", "lw-gc", "lw-gc-4", "hybrid")
+FINDINGS = "findings.csv"
 PROBED = 32  # held-out pictures
 BATCH = 100
 
@@ -37,14 +40,17 @@ def small_study(
     variants: Iterable[str] = VARIANTS,
     training_pictures: int = 1200,
     heldout_pictures: int = 300,
+    overwrite: bool = False,
 ) -> pd.DataFrame:
     """A row of findings for each seed and variant, also saved as findings.csv. What is finished is kept.
 
     A seed sets the pictures, the starting weights and the order of the batches. `steps` are the second stage's.
+    `overwrite` lets the findings and pages of other seeds or variants be replaced. No model ever is.
     """
     out, seeds, variants = Path(out).expanduser().resolve(), list(dict.fromkeys(seeds)), list(variants)
     if not seeds or not variants or training_pictures < 1 or heldout_pictures < 2:
         raise InputError("The study needs a seed, a variant, a picture to train on and two to hold out.")
+    _check_findings(out / FINDINGS, {(str(seed), name) for seed in seeds for name in variants}, overwrite)
     hf.logging.disable_progress_bar()
     tables = []
     for seed in seeds:
@@ -58,10 +64,10 @@ def small_study(
                 probe(model, folder / "data").save(folder / variant, overwrite=True)
                 runs.write_json(folder / variant / runs.SCORES, "scores", score(model, folder / "data"))
         comparison = compare([folder / variant for variant in variants])
-        comparison.save(folder)
+        comparison.save(folder, overwrite)
         tables.append(comparison.table.rename_axis("variant").reset_index().assign(seed=seed))
     table = pd.concat(tables).set_index(["seed", "variant"]).reset_index()
-    write_csv(out / "findings.csv", table)
+    write_csv(out / FINDINGS, table)
     return table
 
 
@@ -113,16 +119,28 @@ def _ask(model: HookedVLM, photos: list[Path], question: str) -> Any:
     return np.array(replies)
 
 
+def _check_findings(path: Path, planned: set[tuple[str, str]], overwrite: bool) -> None:
+    earlier = read_labels(path, ["seed", "variant"])
+    if earlier and not overwrite and (dropped := earlier - planned):
+        seed, variant = min(dropped)
+        raise InputError(
+            f"{path} holds findings that this run would drop, such as {variant} with seed {seed}. Include "
+            "those, which are not trained again, choose another folder, or pass --overwrite (overwrite=True)."
+        )
+    check_output(path, overwrite=overwrite or earlier is not None)
+
+
 def _write_inputs(folder: Path, seed: int, sizes: dict[str, int]) -> None:
     mark = folder / "data" / "inputs.json"
     if mark.exists():
-        if runs.read_json(mark, "study inputs", ["sizes"])["sizes"] != sizes:
+        if runs.read_json(mark, "study inputs", {"sizes": dict})["sizes"] != sizes:
             raise InputError(f"{folder} holds a study with other numbers of pictures. Choose another folder.")
         return
-    for stream, (name, count) in enumerate(sizes.items()):
-        pictures.write_split(folder / "data", name, count, np.random.default_rng([seed, stream]))
-    pictures.write_parts(folder / "parts", seed)
-    runs.write_json(mark, "study inputs", {"sizes": sizes})
+    with full_disk(folder):
+        for stream, (name, count) in enumerate(sizes.items()):
+            pictures.write_split(folder / "data", name, count, np.random.default_rng([seed, stream]))
+        pictures.write_parts(folder / "parts", seed)
+        runs.write_json(mark, "study inputs", {"sizes": sizes})
 
 
 def _config(folder: Path, variant: str, seed: int, steps: int | None) -> dict[str, Any]:

@@ -5,11 +5,11 @@ A run's folder holds run.json, a folder of checkpoints for each stage, and the f
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
+import pickle
 import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +17,24 @@ import torch
 from accelerate.utils import gather_object
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
-from vlm_lens.errors import InputError, NonFiniteError
-from vlm_lens.paradigms import runs
+from vlm_lens.errors import FileFormatError, InputError, NonFiniteError
+from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.paradigms import progress, runs
 from vlm_lens.paradigms.auto import ReferenceForConditionalGeneration
 from vlm_lens.paradigms.building import build, load_processor, parse_variant
 from vlm_lens.paradigms.cost import cost, standard_input
 from vlm_lens.paradigms.recipe import SHIPPED, Recipe, Stage, read_recipe
 from vlm_lens.paradigms.records import MOST_NAMED, Examples, UnusableRecords, read_records, refuse
-from vlm_lens.results.files import PathLike, versions, write_text
+from vlm_lens.results.files import PathLike, write_text
+from vlm_lens.results.writing import PARTIAL, flush_folder, full_disk
 
-SAVED = "saved"  # marks a checkpoint that was written to its end
-# Trainer settings that may differ when a run is taken up again, since they don't touch the weights.
-INCIDENTAL = (
-    "save_",
-    "logging_",
-    "dataloader_num_workers",
-    "dataloader_pin_memory",
-    "disable_tqdm",
-    "report_to",
+LESS_MEMORY = (
+    "Lower the stage's device_batch_size, which leaves the result as it is, or set "
+    "trainer.gradient_checkpointing=true or in_memory=false. A lower max_tiles or max_length also helps."
 )
 
 
+@out_of_memory("training", LESS_MEMORY)
 def train(
     config: PathLike | Mapping[str, Any], changes: Iterable[str] = (), *, callbacks: Iterable[Any] = ()
 ) -> Path:
@@ -51,7 +48,7 @@ def train(
     arguments = [_arguments(recipe, stage) for stage in recipe.stages]
     try:
         records = [read_records(stage.data, stage.images, stage.exclude_sources) for stage in recipe.stages]
-        run, resumed = _start(recipe, arguments[0].world_size)
+        run, resumed = progress.start(recipe, arguments[0].world_size)
         left = range(len(run["stages"]), len(recipe.stages))
         data = _examples(recipe, {i: records[i] for i in left}, arguments[0], resumed)
     except UnusableRecords as error:
@@ -60,32 +57,37 @@ def train(
         write_text(recipe.out / "unusable.txt", "\n".join(error.problems))
         raise InputError(f"{error}. All are in {recipe.out / 'unusable.txt'}.") from None
     folders = [recipe.out / stage.name / "model" for stage in recipe.stages[:-1]] + [recipe.out / "model"]
-    for i in left:
-        stage = recipe.stages[i]
-        args = _arguments(recipe, stage)  # made anew, which clears accelerate's state from the last stage
-        if i:
-            model = ReferenceForConditionalGeneration.from_pretrained(folders[i - 1], dtype=torch.float32)
-        else:
-            parts = (recipe.variant, recipe.encoder, recipe.language_model)
-            model, _ = build(*parts, feature_layer=recipe.feature_layer, seed=recipe.seed)
-        _record(recipe, run, args)
-        trainer = StageTrainer(model, args, stage, data[i], callbacks)
-        trainer.train(resume_from_checkpoint=_last_checkpoint(Path(args.output_dir)))
-        trainer.save_model(str(folders[i]))
-        log = [
-            {key: entry[key] for key in ("step", "loss")}
-            for entry in trainer.state.log_history
-            if "loss" in entry
-        ]
-        run["cost"] = cost(model, standard_input(model.config))
-        run["stages"].append({"name": stage.name, "records": len(data[i]), "log": log})
-        _record(recipe, run, args)
-        if args.should_save:
-            (folders[i] / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing reads
-            for checkpoint in Path(args.output_dir).glob("checkpoint-*"):
-                shutil.rmtree(checkpoint)
-        del model, trainer
+    if not left and not folders[-1].is_dir():
+        raise FileFormatError(f"{recipe.out} is a finished run without its model. Choose another `out`.")
+    is_main = arguments[0].process_index == 0
+    with full_disk(recipe.out), progress.held(recipe.out) if left and is_main else nullcontext():
+        if left and is_main and progress.start(recipe, arguments[0].world_size) != (run, resumed):
+            raise InputError(f"Another run wrote to {recipe.out} while this one was starting. Run it again.")
+        for i in left:
+            _train_stage(recipe, i, folders, data[i], run, callbacks)
     return folders[-1]
+
+
+def _train_stage(
+    recipe: Recipe, i: int, folders: list[Path], data: Examples, run: dict[str, Any], callbacks: list[Any]
+) -> None:
+    stage = recipe.stages[i]
+    args = _arguments(recipe, stage)  # made anew, which clears accelerate's state from the last stage
+    if i:
+        model = ReferenceForConditionalGeneration.from_pretrained(folders[i - 1], dtype=torch.float32)
+    else:
+        parts = (recipe.variant, recipe.encoder, recipe.language_model)
+        model, _ = build(*parts, feature_layer=recipe.feature_layer, seed=recipe.seed)
+    _record(recipe, run, args)
+    trainer = StageTrainer(model, args, stage, data, callbacks)
+    trainer.resume()
+    trainer.save_whole(folders[i])
+    log = [{key: x[key] for key in ("step", "loss")} for x in trainer.state.log_history if "loss" in x]
+    run["cost"] = cost(model, standard_input(model.config))
+    run["stages"].append({"name": stage.name, "records": len(data), "log": log})
+    _record(recipe, run, args)
+    if args.should_save:
+        progress.remove_checkpoints(Path(args.output_dir), keep=0)
 
 
 def part_of(name: str) -> str:
@@ -124,11 +126,57 @@ class StageTrainer(Trainer):  # type: ignore[misc]
     def floating_point_ops(self, inputs: Any) -> int:
         return 0  # the Trainer's estimate walks every weight at every step, and ignores injected tokens
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(*args, **kwargs)
-        self.accelerator.wait_for_everyone()
+    def resume(self) -> None:
+        """Trains from the last whole checkpoint, or else from the start."""
+        sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        checkpoint = progress.last_checkpoint(Path(self.args.output_dir), sharded)
         if self.args.should_save:
-            (Path(self.args.output_dir) / f"checkpoint-{self.state.global_step}" / SAVED).touch()
+            progress.remove_checkpoints(Path(self.args.output_dir), keep=None)
+        try:
+            self.train(resume_from_checkpoint=checkpoint)
+        except pickle.UnpicklingError:
+            if checkpoint is None:
+                raise
+            raise FileFormatError(
+                f"{checkpoint} holds more than tensors and numbers. Delete that checkpoint and run again."
+            ) from None
+
+    def save_whole(self, folder: Path) -> None:
+        """The folder appears only once all of the model is in it."""
+        scratch = folder.with_name(PARTIAL + folder.name)  # the same for every process
+        try:
+            self.save_model(str(scratch))
+            self.accelerator.wait_for_everyone()
+            if self.args.should_save:
+                _finish(scratch)
+                shutil.rmtree(folder, ignore_errors=True)  # of an attempt that ended before it was recorded
+                scratch.rename(folder)
+        finally:
+            if self.args.should_save:
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The Trainer would remove older checkpoints before this one is known to be whole."""
+        folder, limit = Path(self.args.output_dir), self.args.save_total_limit
+        checkpoint = folder / f"checkpoint-{self.state.global_step}"
+        if (checkpoint / progress.SAVED).exists():  # the one that a run was resumed from, at its last step
+            return
+        self.args.save_total_limit = None
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+            self.accelerator.wait_for_everyone()
+            if self.args.should_save:
+                _finish(checkpoint)
+                (checkpoint / progress.SAVED).touch()
+        finally:
+            self.args.save_total_limit = limit
+            if self.args.should_save:
+                progress.remove_checkpoints(folder, keep=limit if limit and limit > 0 else None)
+
+
+def _finish(folder: Path) -> None:
+    (folder / "training_args.bin").unlink(missing_ok=True)  # a pickle, which nothing reads
+    flush_folder(folder)
 
 
 class Watch(TrainerCallback):  # type: ignore[misc]
@@ -213,40 +261,8 @@ def _examples(recipe: Recipe, records: dict[int, list[Any]], args: Any, resumed:
     return made
 
 
-def _start(recipe: Recipe, processes: int) -> tuple[dict[str, Any], bool]:
-    """What has been done so far, and whether anything has. A folder is taken up again only for the very same run."""
-    settings = json.loads(recipe.model_dump_json(exclude={"out", "in_memory"}))
-    settings["trainer"] = {k: v for k, v in settings["trainer"].items() if not k.startswith(INCIDENTAL)}
-    settings |= {"processes": processes, "data": [_digest(stage.data) for stage in recipe.stages]}
-    fresh = {"settings": settings, "versions": versions(), "stages": []}
-    if not (recipe.out / runs.RUN).exists():
-        if any((recipe.out / name).exists() for name in ("model", *(stage.name for stage in recipe.stages))):
-            raise InputError(
-                f"{recipe.out} holds a model that this config didn't train. Choose another `out`."
-            )
-        return fresh, False
-    run = runs.read_json(recipe.out / runs.RUN, "training run", ("settings", "stages"))
-    if not run["stages"] and not any(recipe.out.glob("*/checkpoint-*")):  # it failed before saving anything
-        return fresh, False
-    if changed := [key for key in settings if settings[key] != run["settings"].get(key)]:
-        raise InputError(
-            f"{recipe.out} holds a run that differs in {', '.join(changed)}. Restore that, or choose another `out`."
-        )
-    return run, True
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _record(recipe: Recipe, run: dict[str, Any], args: Any) -> None:
     gather_object([None])  # waits for every process, before and after
     if args.should_save:
         runs.write_json(recipe.out / runs.RUN, "training run", run)
     gather_object([None])
-
-
-def _last_checkpoint(folder: Path) -> str | None:
-    whole = [mark.parent for mark in folder.glob(f"checkpoint-*/{SAVED}")]
-    return str(max(whole, key=lambda path: int(path.name.rpartition("-")[2]))) if whole else None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
@@ -11,7 +13,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlm_lens import limits
 from vlm_lens.errors import FileFormatError
+from vlm_lens.results.outputs import holds
 from vlm_lens.results.writing import PathLike as PathLike
 from vlm_lens.results.writing import atomic as atomic
 from vlm_lens.results.writing import settle
@@ -36,6 +40,18 @@ def write_csv(path: PathLike, table: pd.DataFrame) -> None:
     with atomic(path) as scratch:
         # With this line ending, the writer also quotes text that holds a bare carriage return.
         safe.to_csv(scratch, index=False, encoding="utf-8", errors="backslashreplace", lineterminator="\r\n")
+
+
+def read_labels(path: Path, columns: list[str]) -> set[tuple[str, ...]] | None:
+    """What these columns hold in a table from `write_csv`. None if there is no such table at `path`."""
+    settle(path.parent)
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return {
+                tuple(row[name].removeprefix("'") for name in columns) for row in csv.DictReader(file)
+            } or None
+    except (OSError, ValueError, KeyError, AttributeError, csv.Error):
+        return None
 
 
 def _as_text(value: Any) -> Any:
@@ -71,8 +87,8 @@ def write_tensors(path: PathLike, kind: str, format: int, tensors: Mapping[str, 
 
 def read_tensors(path: PathLike, kind: str, format: int) -> tuple[dict[str, Tensor], Any]:
     """Tensors and header. `format` is the newest that this release knows."""
+    limits.check_file(path)
     with open_tensors(path, kind, format) as (file, header):
-        check_size(path)
         return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
 
 
@@ -95,7 +111,7 @@ def open_tensors(path: PathLike, kind: str, format: int) -> Iterator[tuple[Any, 
 def read_json(path: PathLike, kind: str, format: int) -> dict[str, Any]:
     """A JSON object that names its kind in "vlm_lens" and its version in "format"."""
     _require(Path(path), kind)
-    check_size(path)
+    limits.check_file(path)
     fields = _parsed(Path(path).read_bytes(), path, kind)
     _check_kind(path, kind, fields.get("vlm_lens") if isinstance(fields, dict) else None)
     check_format(path, kind, fields.get("format"), format)
@@ -104,22 +120,20 @@ def read_json(path: PathLike, kind: str, format: int) -> dict[str, Any]:
 
 def check_format(path: PathLike, kind: str, found: Any, newest: int) -> None:
     """Every format from 1 to `newest` is read."""
-    if not str(found).isdecimal() or len(str(found)) > 9 or int(found) < 1:
+    if not (number := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(found))):  # some JSON tools write 1 as 1.0
         raise _damaged(path, kind, f"its format is {found!r:.20}")
-    if int(found) > newest:
+    if int(number[1]) > newest:
         raise NewerFormatError(
             f"{path} has {kind} format {found}, and this release reads up to {newest}. Upgrade vlm_lens."
         )
 
 
-def check_size(path: PathLike, size: int | None = None) -> None:
-    """Refuses a file that is too large to read whole. `size` is what it unpacks to, if it is compressed."""
-
-
 def _require(path: Path, kind: str) -> None:
     settle(path.parent)
     if not path.is_file():
-        raise FileFormatError(f"No {kind} file at {path}. Check the path.")
+        what = holds(path if path.is_dir() else path.parent)
+        found = f" The folder holds {what}." if what else " That is a folder." if path.is_dir() else ""
+        raise FileFormatError(f"No {kind} file at {path}.{found} Check the path.")
 
 
 def _check_kind(path: PathLike, kind: str, found: Any) -> None:

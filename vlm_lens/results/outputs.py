@@ -8,15 +8,16 @@ from pathlib import Path
 from vlm_lens.errors import InputError
 from vlm_lens.results.writing import PathLike, settle
 
-PAGE = "index.html"
+PAGE, STUDY = "index.html", "study.json"
 # The file that tells each kind of folder.
 MARKS = {
-    "study.json": "a concept study",
+    STUDY: "a concept study",
     "comparison.csv": "a comparison",
     "findings.csv": "a small study",
     "results.safetensors": "another run's results",
-    "run.json": "another run",
+    "run.json": "a training run or an unfinished study",
 }
+WITH_PAGE = (STUDY, "comparison.csv", "results.safetensors")
 
 
 def check_output(*paths: PathLike, overwrite: bool = False) -> None:
@@ -27,21 +28,28 @@ def check_output(*paths: PathLike, overwrite: bool = False) -> None:
         if not nearest.is_dir():
             raise InputError(f"{nearest} is a file, where a folder is needed. Choose another path.")
         if path.is_dir():
-            raise InputError(f"{path} exists as a folder, where a file is to be written. Choose another path.")
-        if path.exists() and not overwrite:
-            held = f"{path.parent} holds {what}, and " if (what := holds(path.parent)) else ""
             raise InputError(
-                f"{held}{path} exists. Choose another path, or pass --overwrite (overwrite=True) to replace it."
+                f"{path} exists as a folder, where a file is to be written. Choose another path."
+            )
+        if path.exists() and not overwrite:
+            what = holds(path.parent)
+            found = f"{path.parent} holds {what}, and {path.name}" if what else path
+            raise InputError(
+                f"{found} exists. Choose another path, or pass --overwrite (overwrite=True) to replace it."
             )
         if not os.access(nearest, os.W_OK):
             raise InputError(f"You may not write in {nearest}. Choose another path.")
 
 
-def check_page(path: PathLike, overwrite: bool = False, own: str | None = None) -> None:
-    """A page that is named may be replaced, unless it is the index of a run's folder other than one of `own`."""
+def check_page(path: PathLike, overwrite: bool = False) -> None:
+    """A page that is asked for by name may replace an earlier one, but not the index of a run's folder."""
+    check_output(path, overwrite=overwrite or not is_index(path))
+
+
+def is_index(path: PathLike) -> bool:
+    """Whether this page shows the tables that lie beside it."""
     path = Path(path).expanduser()
-    taken = path.name.lower() == PAGE and holds(path.parent) is not None
-    check_output(path, overwrite=overwrite or not taken or (own is not None and _mark(path.parent) == own))
+    return path.name.lower() == PAGE and path.exists() and _mark(path.parent) in WITH_PAGE
 
 
 def holds(folder: Path) -> str | None:

@@ -8,6 +8,9 @@ from typing import TypedDict
 
 from PIL import Image
 
+from vlm_lens import limits
+from vlm_lens.errors import FileFormatError
+
 PREFIX = "data:image/jpeg;base64,"
 
 
@@ -29,4 +32,12 @@ def preview(photo: Image.Image, longest: int = 640) -> Preview:
 
 
 def open_preview(photo: Preview) -> Image.Image:
-    return Image.open(io.BytesIO(base64.b64decode(photo["uri"].removeprefix(PREFIX))))
+    try:
+        # Only as what we wrote: for some other formats Pillow starts another program.
+        picture = Image.open(
+            io.BytesIO(base64.b64decode(photo["uri"].removeprefix(PREFIX))), formats=["JPEG"]
+        )
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise FileFormatError("A photo that this result holds is damaged. Run the probes again.") from None
+    limits.check("pixels", picture.width * picture.height, "A photo that this result holds")
+    return picture

@@ -12,39 +12,84 @@ import numpy as np
 import torch
 import xarray as xr
 
-from vlm_lens.errors import InputError
-from vlm_lens.results.files import PathLike, read_tensors, to_json, write_csv, write_tensors
+from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.results.files import PathLike, open_tensors, read_tensors, to_json, write_csv, write_tensors
+from vlm_lens.results.outputs import check_output
 from vlm_lens.results.result import Result
+from vlm_lens.results.writing import together
 
-FORMAT = 1
+KIND, FORMAT = "results", 1
 FILE = "results.safetensors"
+VIEWS = {
+    **dict.fromkeys((".png", ".jpg", ".pdf", ".svg"), "result.plot().savefig(path)"),
+    ".html": "results.write_html(path)",
+    ".csv": "result.to_pandas().to_csv(path)",
+}
 FIELDS = ("kind", "main", "notes", "meta", "photos")
 
 
 def save(results: Mapping[str, Result], path: PathLike, overwrite: bool, single: bool) -> None:
     file = _file(path)
+    if file.parent.suffix.lower() in VIEWS and not file.parent.is_dir():
+        raise InputError(
+            f"`save` writes a folder or a .safetensors file, not {file.parent.name}. For that, use "
+            f"{VIEWS[file.parent.suffix.lower()]}."
+        )
+    check_output(file, overwrite=True)
     before = load(file)[0] if file.exists() and not overwrite else {}
     if not all(name in results and _same_run(old, results[name]) for name, old in before.items()):
         raise InputError(f"{path} holds another run's results. Choose another path, or pass overwrite=True.")
     tensors: dict[str, torch.Tensor] = {}
-    entries = {name: _entry(result, tensors) for name, result in results.items()}
-    write_tensors(file, "results", FORMAT, tensors, {"single": single, "results": entries})
-    if file != Path(path).expanduser():
-        for stem, result in zip(_stems(list(results)), results.values(), strict=True):
-            write_csv(file.with_name(f"{stem}.csv"), result.to_pandas())
+    header = {"single": single, "results": {name: _entry(one, tensors) for name, one in results.items()}}
+    if file == Path(path).expanduser():
+        write_tensors(file, KIND, FORMAT, tensors, header)
+        return
+    tables, earlier = _tables(file, list(results)), _tables(file, _saved_names(file))
+    check_output(*(table for table in tables if table not in earlier), overwrite=overwrite)
+    with together(file.parent, stale=earlier):
+        write_tensors(file, KIND, FORMAT, tensors, header)
+        for table, result in zip(tables, results.values(), strict=True):
+            write_csv(table, result.to_pandas())
 
 
 def load(path: PathLike) -> tuple[dict[str, Result], bool]:
-    tensors, header = read_tensors(_file(path), "results", FORMAT)
-    results = {}
-    for name, entry in header["results"].items():
-        arrays, coords = (
-            {k: _decode(v, tensors) for k, v in entry[part].items()} for part in ("arrays", "coords")
-        )
-        results[name] = Result(
-            dataset=xr.Dataset(arrays, coords), name=name, **{key: entry[key] for key in FIELDS}
-        )
-    return results, header["single"]
+    tensors, header = read_tensors(_file(path), KIND, FORMAT)
+    try:
+        results = {name: _result(name, entry, tensors) for name, entry in header["results"].items()}
+        return results, header["single"] and len(results) == 1
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise FileFormatError(f"{_file(path)} is damaged ({error!r:.80}). Run the probes again.") from None
+
+
+def is_saved_in(folder: Path, results: Mapping[str, Result]) -> bool:
+    """Whether the results in `folder` are from the same run as these."""
+    try:
+        saved = load(folder / FILE)[0]
+    except FileFormatError:
+        return False
+    shared = saved.keys() & results.keys()
+    return bool(shared) and all(_same_run(saved[name], results[name]) for name in shared)
+
+
+def _result(name: str, entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Result:
+    arrays, coords = (
+        {k: _decode(v, tensors) for k, v in entry[part].items()} for part in ("arrays", "coords")
+    )
+    result = Result(dataset=xr.Dataset(arrays, coords), name=name, **{key: entry[key] for key in FIELDS})
+    repr(result)  # reads the main array and the provenance, so that damage shows now
+    return result
+
+
+def _saved_names(file: Path) -> list[str]:
+    try:
+        with open_tensors(file, KIND, FORMAT) as (_, header):
+            return [str(name) for name in header["results"]]
+    except (FileFormatError, LookupError, TypeError):
+        return []
+
+
+def _tables(file: Path, names: list[str]) -> list[Path]:
+    return [file.with_name(f"{stem}.csv") for stem in _stems(names)]
 
 
 def _file(path: PathLike) -> Path:

@@ -16,6 +16,7 @@ from vlm_lens.errors import VLMLensError
 
 PathLike = str | os.PathLike[str]
 PENDING = ".replacing"  # a finished save whose files haven't all been moved into place
+PARTIAL = ".partial-"  # starts the name of anything unfinished, which only a kill leaves behind
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 # Inside `together`: the folder, and where its new files wait.
@@ -58,7 +59,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
         target = _staged(Path(path).expanduser(), "new")
         target.parent.mkdir(parents=True, exist_ok=True)
         settle(target.parent)
-        scratch = target.with_name(f".{_unique()}{target.suffix}")
+        scratch = target.with_name(f"{_unique()}{target.suffix}")
         try:
             yield scratch
             _flush(scratch)
@@ -78,7 +79,7 @@ def together(folder: PathLike, stale: Iterable[Path] = ()) -> Iterator[None]:
         _mark(stale)
         yield
         return
-    stage = folder / f".{_unique()}"
+    stage = folder / _unique()
     token = _staging.set((folder, stage))
     try:
         with full_disk(folder):
@@ -113,6 +114,17 @@ def settle(folder: Path) -> None:
     shutil.rmtree(pending, ignore_errors=True)
 
 
+@contextmanager
+def whole_folder(folder: PathLike) -> Iterator[Path]:
+    """As `together`, for a library that writes a folder itself: gives the place where it should do so."""
+    folder = Path(folder).expanduser().resolve()
+    with together(folder):
+        scratch = _staged(folder / "any", "new").parent
+        scratch.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        flush_folder(scratch)
+
+
 def flush_folder(folder: Path) -> None:
     """For files that a library wrote: some file systems report a lack of room only now."""
     for name in _files(folder):
@@ -145,4 +157,4 @@ def _flush(path: Path) -> None:
 
 
 def _unique() -> str:
-    return f"partial-{uuid.uuid4().hex[:12]}"
+    return f"{PARTIAL}{uuid.uuid4().hex[:12]}"

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import base64
 import html
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vlm_lens.errors import InputError
 from vlm_lens.results.files import PathLike, write_text
+from vlm_lens.results.outputs import check_page
 from vlm_lens.viz.html import templates
 from vlm_lens.viz.lens_views import View, transport_caption, views
 from vlm_lens.viz.overlay import unseen
@@ -30,8 +30,10 @@ class LookPage:
         self.result = result
         self.html = _render(result)
 
-    def save(self, path: PathLike) -> None:
-        write_text(Path(path).expanduser(), self.html)
+    def save(self, path: PathLike, overwrite: bool = False) -> None:
+        """One offline page. The index.html of a run's folder is kept unless `overwrite`."""
+        check_page(path, overwrite)
+        write_text(path, self.html)
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="look" style="width: 100%; height: 860px; border: 0"'
