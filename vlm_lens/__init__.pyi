@@ -1,6 +1,7 @@
 # The public names, one a line. Editors, the API reference and the lazy imports all read this list.
 from . import data as data
 from . import dry_run as dry_run
+from . import edits as edits
 from . import errors as errors
 from . import limits as limits
 from . import paradigms as paradigms

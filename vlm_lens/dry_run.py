@@ -21,7 +21,8 @@ from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.hooks import run
-from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.hooks.decorators import as_edits
+from vlm_lens.hooks.model import HookedVLM, require_model
 from vlm_lens.hooks.planning import make_plan
 from vlm_lens.hooks.remote import rehearsal, shipping
 from vlm_lens.hooks.remote.estimate import MEASURED, Estimate, Photos, Stage, readable
@@ -46,10 +47,11 @@ def probe(
     limit: int | None = None,
     early_stop: bool = True,
     progress: bool = True,
+    skip_unreadable: bool = False,
 ) -> Estimate:
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
     remote, (samples, photos) = _remote(model), _photos(model, data, prompt, limit)
-    plan = make_plan(model.sites, run.reducers_of(model, probes), edits, generate)
+    plan = make_plan(model.sites, run.reducers_of(model, probes), [*model.edits, *as_edits(edits)], generate)
     carried = len(shipping.compressed(model.runner.task(plan)))
     each, notes = photos.a_job(remote, carried), []
     try:
@@ -148,6 +150,7 @@ def dissect(
 
 
 def _remote(model: HookedVLM) -> Remote:
+    require_model(model)
     if not isinstance(model.remote, Remote):
         raise InputError(
             "A dry run plans remote work. Load the model with remote=True, which sends nothing yet."

@@ -16,7 +16,7 @@ from vlm_lens.data.video import Clip
 from vlm_lens.errors import SiteError
 
 
-@dataclass
+@dataclass(repr=False)
 class Prepared:
     """One sample as the processor gave it. With `videos`, `photos` holds the first frame of each."""
 
@@ -25,6 +25,9 @@ class Prepared:
     photos: list[Image.Image]
     text: str
     videos: list[Clip] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"Prepared({self.tokens!r})"
 
 
 @dataclass(repr=False)
@@ -82,7 +85,11 @@ class Batch:
     def __repr__(self) -> str:
         count = sum(len(item.photos) for item in self.prepared)
         kind = "video" if any(item.videos for item in self.prepared) else "photo"
-        return f"Batch({len(self)} sample(s), {count} {kind}(s), {self.roles.shape[1]} positions)"
+        visual = sum(int(sample.patches["visual"].used.sum()) for sample in self.samples)
+        return (
+            f"Batch({len(self)} sample(s), {count} {kind}(s), {self.roles.shape[1]} positions, "
+            f"{visual} visual tokens)"
+        )
 
 
 def pad_and_join(tensors: list[Tensor], left: bool = False, value: int = 0) -> Tensor:

@@ -38,7 +38,8 @@ def projections(sites: Sites, site: Site) -> list[Site] | None:
 
 def enclosing(sites: Sites, site: Site) -> Site | None:
     """The output of the block that holds this site's tensor as its residual."""
-    name = f"{site.name.rpartition('.')[0]}.hook_resid_post"
+    block, _, hook = site.name.rpartition(".")
+    name = f"{block}.hook_{'cross_' * hook.startswith('hook_cross_')}resid_post"
     return sites[name] if name in sites and site.module.startswith(f"{sites[name].module}.") else None
 
 

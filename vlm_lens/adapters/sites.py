@@ -7,6 +7,8 @@ import html
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from functools import cached_property
+from itertools import accumulate
 
 from vlm_lens.adapters.inside import remote_access
 from vlm_lens.adapters.site import Site
@@ -44,6 +46,27 @@ class Sites(Mapping[str, Site]):
             raise SiteError("No site was selected. `model.sites` lists them.")
         return [site for name, site in self._sites.items() if name in names]
 
+    @cached_property
+    def visual_inputs(self) -> list[str]:
+        """The sites through which a photo reaches the language model, and apart from which nothing of it does."""
+        language = [site for site in self._sites.values() if site.part == "language"]
+        names = {site.name for site in language if site.gather == "visual" or "hook_deepstack" in site.name}
+        if any(site.gather == "sequence" for site in language):
+            names.add(next(site.name for site in language if site.space == "sequence"))
+        return [name for name in self if name in names]
+
+    @cached_property
+    def tower(self) -> str | None:
+        """The path of the largest module that has the vision blocks and nothing of the language model."""
+        vision, language = (
+            [f"{site.module}." for site in self._sites.values() if site.part == part]
+            for part in ("vision", "language")
+        )
+        for prefix in accumulate(f"{part}." for part in "".join(vision[:1]).split(".")[:-1]):
+            if not any(path.startswith(prefix) for path in language):
+                return prefix[:-1] if all(path.startswith(prefix) for path in vision) else None
+        return None
+
     def _matching(self, pattern: str) -> list[str]:
         if not isinstance(pattern, str):
             raise SiteError(f"A site is named by text, such as 'blocks.0.hook_visual', but got {pattern!r}.")
@@ -57,7 +80,7 @@ class Sites(Mapping[str, Site]):
     def _unknown(self, name: str) -> SiteError:
         kinds = self._kinds()
         if same_kind := kinds.get(_kind(name)):
-            return SiteError(f"Unknown site {name!r}. This model has {_label(same_kind)}.")
+            return SiteError(f"Unknown site {name!r}. This model has {_label([s.name for s in same_kind])}.")
         nearest = difflib.get_close_matches(name, kinds if "*" in name else self, n=1, cutoff=0.4)
         hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
         return SiteError(f"Unknown site {name!r}. {hint}`model.sites` lists them all.")
@@ -73,7 +96,8 @@ class Sites(Mapping[str, Site]):
         for sites in self._kinds().values():
             site, remote = sites[0], {remote_access(self, site) for site in sites if site.writable}
             there = min(remote, default=remote_access(self, site))
-            rows.append((_label(sites), " ".join(site.axes), str(site.width or ""), _edits(sites), there))
+            label = _label([site.name for site in sites])
+            rows.append((label, " ".join(site.axes), str(site.width or ""), _edits(sites), there))
         return rows
 
     def __repr__(self) -> str:
@@ -88,6 +112,16 @@ class Sites(Mapping[str, Site]):
         return list(self)
 
 
+def listed(selector: object) -> str:
+    """A selector in short, with nothing left out: `blocks.{0..29}.hook_visual`."""
+    if not isinstance(selector, list | tuple):
+        return repr(selector)
+    kinds: dict[str, list[str]] = {}
+    for name in map(str, selector):
+        kinds.setdefault(_kind(name) if "*" not in name else f"glob {name}", []).append(name)
+    return " and ".join(map(_label, kinds.values()))
+
+
 def _edits(sites: list[Site]) -> str:
     fixed = [str(site.layer) for site in sites if not site.writable]
     if len(fixed) == len(sites):
@@ -99,11 +133,11 @@ def _kind(name: str) -> str:
     return re.sub(r"\.-?\d+\.", ".*.", name, count=1)
 
 
-def _label(sites: list[Site]) -> str:
+def _label(names: list[str]) -> str:
     """'blocks.{0..29}.hook_visual', or 'blocks.{3,8,13}.hook_visual' where layers are skipped."""
-    if len(sites) == 1:
-        return sites[0].name
-    layers = [site.layer or 0 for site in sites]
+    layers = [int(found[1]) for name in names if (found := re.search(r"\.(-?\d+)\.", name))]
+    if len(layers) < 2:
+        return names[0]
     unbroken = layers == list(range(layers[0], layers[-1] + 1))
     span = f"{layers[0]}..{layers[-1]}" if unbroken else ",".join(map(str, layers))
-    return _kind(sites[0].name).replace("*", f"{{{span}}}")
+    return _kind(names[0]).replace("*", f"{{{span}}}")

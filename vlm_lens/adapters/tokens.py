@@ -110,8 +110,10 @@ class Tokens:
     """One prepared sample, without padding: all that probes may know of it beside its activations.
 
     `patches` has an entry for each space (see `Site`). `key` is a hash of the photos' pixels and the
-    prompt, and `sizes` gives each photo's width and height.
+    prompt, `photo_hashes` has one of each photo alone, and `sizes` gives each photo's width and height.
     """
+
+    photo_hashes: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -129,3 +131,8 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def __repr__(self) -> str:
+        counts = torch.bincount(self.roles, minlength=len(ROLES)).tolist()
+        parts = ", ".join(f"{count} {role}" for role, count in zip(ROLES, counts, strict=True) if count)
+        return f"Tokens({self.id!r}: {parts})"

@@ -36,6 +36,8 @@ class Cache:
         require_batch(batch)
         if remove_batch_dim and len(batch) != 1:
             raise InputError(f"remove_batch_dim needs a batch of one sample, not {len(batch)}.")
+        # TransformerLens stacks layers and multiplies them by the head, so a sharded model's go to one device.
+        device = batch.head.device if device is None and batch.head and not model.remote else device
         self.model, self.device, self.remove_batch_dim = model, device, remove_batch_dim
         self.pos_slice, self.check_finite = Slice.unwrap(pos_slice), check_finite
         self.image = self.pos_slice.apply(batch.mask("image"), dim=1)

@@ -21,6 +21,7 @@ class Context:
 
     step     the generation step, or for a vector objective the entry; 0 for the prompt
     grad     for `needs_grad` probes, the objective's gradient at x
+    idle     an edit that found nothing to change here says why; if it says so at every site, that is an error
     scratch  a dict that lasts as long as the sample, for what is the same at every site
     """
 
@@ -40,6 +41,7 @@ class Context:
         self.space = where.space if where else "sequence"
         self.sample_id, self.metadata, self.labels = sample.id, sample.metadata, sample.labels
         self.grad: Tensor | None = None
+        self.idle: str | None = None
         self.device = torch.device("cpu")  # the runner sets it to that of x
 
     @property
@@ -98,6 +100,17 @@ class Context:
         cells = self._once("cells", lambda: self.patches.cells(coarse)).to(x.device)
         total = x.new_zeros(len(coarse), x.shape[-1]).index_add(0, cells[cells >= 0], x[cells >= 0])
         return total / torch.bincount(cells[cells >= 0], minlength=len(coarse))[:, None], coarse
+
+    def owners(self, space: str = "visual") -> Int[Tensor, " token"]:
+        """For each row, which of the language model's visual tokens it is or falls in, or -1. On the CPU."""
+        theirs, ours = self.sample.patches[space], self.sample.patches[self.space]
+        if self.space == "sequence":
+            image = self.sample.roles == IMAGE
+            return torch.where(image, image.cumsum(0) - 1, -1)[self.index]
+        if self.space == space or (len(ours) == len(theirs) and not ours.placed.any()):
+            return self.index
+        owners: Tensor = self._once(f"owners in {space}", lambda: self.patches.cells(theirs))
+        return owners
 
     @property
     def key_roles(self) -> Int[Tensor, " key"]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
-from vlm_lens.adapters.sites import Selector
+from vlm_lens.adapters.sites import Selector, listed
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.engine import Pass
 from vlm_lens.hooks.plan import Plan, States
@@ -87,21 +87,33 @@ class FunctionProbe(Probe):
 class Edit:
     """`apply(x, ctx)` returns what the model goes on with, for one sample's chosen tokens."""
 
-    def __init__(self, apply: Callable[..., Tensor], sites: Selector, tokens: Kinds = "all") -> None:
+    identity: dict[str, Any] | None = None  # of the one model that it suits, if it holds that model's vectors
+
+    def __init__(
+        self, apply: Callable[..., Tensor], sites: Selector, tokens: Kinds = "all", *, name: str | None = None
+    ) -> None:
         self.apply, self.sites, self.tokens = apply, sites, token_kinds(tokens)
-        self.name = getattr(apply, "__name__", type(apply).__name__)
+        self.name: str = name or str(getattr(apply, "__name__", type(apply).__name__))
 
     def __call__(self, x: Tensor, ctx: Any = None) -> Tensor:
         return self.apply(x, ctx)
 
     def as_hooks(self, batch: Batch) -> list[tuple[str, PassHook]]:
         """For `run_with_hooks`, `generate` or `with model.hooks(...)`, on this batch."""
-        plan = make_plan(batch.sites, {}, [self])
-        engine = Pass(plan, batch.samples, batch.head)
-        return [(site.name, PassHook(engine, site)) for site in plan.sites]
+        return edit_hooks([self], batch)
 
     def __repr__(self) -> str:
-        return f"Edit({self.name} at {self.sites!r}, tokens={self.tokens})"
+        return f"Edit({self.name} at {listed(self.sites)}, tokens={self.tokens})"
+
+
+def as_edits(edits: Any) -> list[Any]:
+    """One edit, or several."""
+    return list(edits) if isinstance(edits, Iterable) else [edits]
+
+
+def edit_hooks(edits: Iterable[Any], batch: Batch) -> list[tuple[str, PassHook]]:
+    engine = Pass(make_plan(batch.sites, {}, edits), batch.samples, batch.head)
+    return [(site.name, PassHook(engine, site)) for site in engine.plan.sites]
 
 
 class PassHook:

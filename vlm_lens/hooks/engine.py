@@ -21,15 +21,22 @@ from vlm_lens.hooks.rows import Rows, extended
 class Pass:
     """A runner calls `visit` at each site in forward order, then `finish`. It needn't know what probes do."""
 
-    def __init__(self, plan: Plan, samples: list[Tokens], head: Head | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        samples: list[Tokens],
+        head: Head | None,
+        scratch: list[dict[Any, Any]] | None = None,
+    ) -> None:
         self.plan, self.samples, self.head = plan, samples, head
         self.rows = Rows(samples, frozenset(site.name for site in plan.guests.values()))
         self.pending = {site.name for site in plan.sites}
-        self._scratch: list[dict[Any, Any]] = [{} for _ in samples]
+        self._scratch: list[dict[Any, Any]] = scratch or [{} for _ in samples]
         self._readings: dict[tuple[str, int, str], Any] = {}  # by probe, item and site
         self._leaves: dict[str, Tensor] = {}
         self._final: Any = None
-        self._edited: set[tuple[int, int]] = set()
+        self._edited: set[tuple[int, int]] = set()  # by edit and item
+        self._idle: dict[tuple[int, int], str] = {}
         self._readers: dict[str, list[tuple[str, Reader, tuple[str, ...]]]] = {}
         self._edits: dict[str, list[tuple[int, tuple[str, ...]]]] = {}
         for name, reader in plan.readers.items():
@@ -71,18 +78,26 @@ class Pass:
 
     def finish(self, states: States, generated: list[Int[Tensor, " token"]] | None = None) -> None:
         """Adds the batch to `states`. `generated` is each sample's new tokens, to its end-of-text token."""
-        self.check()
+        self.conclude()
         whole = self.samples
         if generated is not None:
             whole = [extended(sample, ids.cpu()) for sample, ids in zip(whole, generated, strict=True)]
             self._scratch = [{"ended": True} for _ in whole]
         with torch.autocast(self.head.device.type if self.head else "cpu", enabled=False):
             for name, reader in self.plan.readers.items():
-                if reader.needs_grad:
-                    self._differentiate(name, reader)
                 for item, sample in enumerate(whole):
                     with torch.no_grad():
                         self._update(states.setdefault(name, {}), name, reader, item, sample)
+
+    def conclude(self) -> None:
+        """The part of `finish` that touches no state: checks, and backward passes."""
+        self.check()
+        if self._final is not None:
+            with torch.autocast(self.head.device.type if self.head else "cpu", enabled=False):
+                for name, reader in self.plan.readers.items():
+                    if reader.needs_grad:
+                        self._differentiate(name, reader)
+            self._final = None
 
     def check(self) -> None:
         """Refuses a pass in which a site never fired or an edit touched nothing."""
@@ -94,8 +109,11 @@ class Pass:
                 )
         for number, (name, _, requests) in enumerate(self.plan.edits):
             for item, sample in enumerate(self.samples):
-                if (number, item) not in self._edited:
-                    raise _no_tokens(f"The edit {name!r}", sample, requests[0])
+                if (number, item) in self._edited:
+                    continue
+                if reason := self._idle.get((number, item)):
+                    raise InputError(f"The edit {name!r} did nothing for {sample.id}: {reason}")
+                raise _no_tokens(f"The edit {name!r}", sample, requests[0])
 
     def _handled_at(self, site: Site, step: int = 0) -> list[Site]:
         if site.name in self.rows.hosted:
@@ -126,21 +144,20 @@ class Pass:
             if not len(index := self.rows.choose_to_edit(site, item, tokens, step)):
                 continue
             old = self._take(site, x, item, index, step)
-            new = function(old, self._context(item, site, index, step, old))
-            if not isinstance(new, Tensor) or new.shape != old.shape:
-                got = f"shape {tuple(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
-                raise InputError(
-                    f"The edit {name!r} must return a tensor of shape {tuple(old.shape)}, not {got}."
-                )
-            x = self.rows.put(site, x, item, index, step, finite(new, f"What the edit {name!r} returned"))
-            self._edited.add((number, item))
+            context = self._context(item, site, index, step, old)
+            x = self.rows.put(site, x, item, index, step, edited(name, function, old, context))
+            if context.idle:
+                self._idle[number, item] = context.idle
+            else:
+                self._edited.add((number, item))
         return x
 
     def _read(
         self, name: str, reader: Reader, site: Site, tokens: tuple[str, ...], x: Any, step: int
     ) -> None:
+        choose = self.rows.choose_to_edit if reader.sees_padding else self.rows.choose
         for item in range(len(self.samples)):
-            if not len(index := self.rows.choose(site, item, tokens, step)):
+            if not len(index := choose(site, item, tokens, step)):
                 continue
             value, key = self._take(site, x, item, index, step), (name, item, site.name)
             if reader.needs_grad:
@@ -206,6 +223,16 @@ class Pass:
                 f"The objective of {name!r} must be one number, unless it sets each_step = True."
             )
         return objective.reshape(-1)
+
+
+def edited(
+    name: str, function: Any, x: Float[Tensor, "token ..."], ctx: Context
+) -> Float[Tensor, "token ..."]:
+    new = function(x, ctx)
+    if not isinstance(new, Tensor) or new.shape != x.shape:
+        got = f"shape {tuple(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
+        raise InputError(f"The edit {name!r} must return a tensor of shape {tuple(x.shape)}, not {got}.")
+    return finite(new.to(x), f"What the edit {name!r} returned")
 
 
 def reply_log_probability(final: Float[Tensor, "pos d"], ctx: Context) -> Float[Tensor, ""]:

@@ -45,8 +45,9 @@ class Head:
         """Rows of the unembedding in the model's own dtype, which holds them exactly; all by default."""
         if self.weight is not None:
             return self.weight.detach() if ids is None else self.weight.detach()[ids.to(self.weight.device)]
+        bias = self.project(torch.zeros(1, self.d_model, dtype=self.dtype, device=self.device))
         columns = []
         for chunk in torch.eye(self.d_model, dtype=self.dtype, device=self.device).split(256):
-            logits = self.project(chunk).detach()
+            logits = (self.project(chunk) - bias).detach()
             columns.append(logits if ids is None else logits[:, ids.to(logits.device)])
         return torch.cat(columns).T

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from vlm_lens.adapters.base import Adapter
+from vlm_lens.hooks.placement import is_plain
 
 Identity = dict[str, Any]
 SAMPLED_VALUES = 2
@@ -49,7 +50,7 @@ def difference(a: Identity, b: Identity) -> str | None:
 def _sample_weights(model: nn.Module) -> dict[str, list[float]]:
     sampled = {}
     for name, weight in model.named_parameters():
-        if weight.is_floating_point() and not weight.is_meta:  # not quantised or offloaded
+        if is_plain(weight) and not weight.is_meta:  # not quantised or offloaded
             row = weight.detach()[len(weight) // 2] if weight.ndim > 1 else weight.detach()
             values = row.flatten()[:SAMPLED_VALUES].float().tolist()
             sampled[name] = [float(f"{value:.5g}") if math.isfinite(value) else 0.0 for value in values]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib
+import inspect
 import os
 import warnings
 from contextlib import suppress
@@ -15,7 +16,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.registry import adapter_for
-from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.errors import FileFormatError, InputError, UnsupportedModelError
+from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.model import HookedVLM
 from vlm_lens.hooks.remote.settings import LOCAL, Remote, as_remote
 from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
@@ -42,7 +44,9 @@ def load(
                       "local" loads the weights, and takes the same path through nnsight in this process
     kwargs            go to transformers' `from_pretrained`
     """
-    name, hub = os.fspath(name), {key: kwargs[key] for key in HUB_OPTIONS if key in kwargs}
+    _check_arguments(name, kwargs)
+    options = {"trust_remote_code": False, **kwargs}  # or transformers offers to run a folder's code
+    name, hub = os.fspath(name), {key: options[key] for key in HUB_OPTIONS if key in options}
     where, config = as_remote(remote), load_config(name, hub)
     adapter = adapter_for(config)  # before any weights are fetched
     settings = {**(adapter.untiled if untiled else {}), **(processor_kwargs or {})}
@@ -59,7 +63,8 @@ def load(
         device_map = "auto" if torch.cuda.is_available() else "cpu"
     _check_device(device_map)
     dtype = _dtype(dtype) or (torch.float32 if str(device_map) == "cpu" else "auto")
-    model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype, device_map=device_map, **kwargs)
+    with out_of_memory("loading the model", "Use dtype='bfloat16', device_map='auto' or remote=True."):
+        model = _pretrained(name, {"dtype": dtype, "device_map": device_map, **options})
     return _hooked(model, adapter(model.config, processor, settings), where)
 
 
@@ -95,6 +100,27 @@ def wrap(
     return _hooked(hf_model, adapter, where)
 
 
+def _check_arguments(name: Any, given: dict[str, Any]) -> None:
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(
+            f"vl.load takes a name or a folder, not {type(name).__name__}. For a model that you hold, use "
+            "vl.wrap(model, processor)."
+        )
+    if "device" in given:
+        raise InputError(f"vl.load has no `device`. Pass device_map={given['device']!r}.")
+
+
+def _pretrained(name: str, options: dict[str, Any]) -> Any:
+    try:
+        return AutoModelForImageTextToText.from_pretrained(name, **options)
+    except TypeError as error:
+        if not (unknown := [key for key in options if f"unexpected keyword argument '{key}'" in str(error)]):
+            raise
+        nearest = difflib.get_close_matches(unknown[0], inspect.signature(load).parameters, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise InputError(f"Neither vl.load nor transformers knows {unknown[0]!r}.{hint}") from None
+
+
 def _hooked(
     model: nn.Module, adapter: Adapter, where: Remote | None, revision: str | None = None
 ) -> HookedVLM:
@@ -126,6 +152,8 @@ def _weightless(name: str, config: Any, hub: dict[str, Any], attention: str | No
 def load_config(name: str, hub: dict[str, Any]) -> Any:
     try:
         return AutoConfig.from_pretrained(name, **hub)
+    except FileFormatError:
+        raise
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]
         raise UnsupportedModelError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,7 +14,11 @@ from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
 from vlm_lens.hooks.engine import Pass
 from vlm_lens.hooks.generation import replies
+from vlm_lens.hooks.interrupts import uninterrupted
+from vlm_lens.hooks.placement import require_gradients
 from vlm_lens.hooks.plan import Plan, States
+from vlm_lens.hooks.reuse import replaying
+from vlm_lens.hooks.variants import SweepPlan, repeated
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
@@ -26,31 +31,73 @@ class _Finished(Exception):
 class LocalRunner:
     def __init__(self, model: HookedVLM) -> None:
         self.model = model
+        self.tell: Callable[[str], Any] = lambda status: None  # shows how the current sample stands
 
     def run(
-        self, plan: Plan, batches: Iterable[Batch], advance: Callable[[int], Any], export: bool = False
+        self,
+        plan: Plan,
+        batches: Iterable[Batch],
+        advance: Callable[[int], Any],
+        export: bool = False,
+        states: States | None = None,
     ) -> States:
-        """States for all the batches. `advance` is told of samples as they are finished."""
-        states: States = {}
-        for batch in batches:
-            engine = Pass(plan, batch.samples, self.model.head)
-            with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
-                if plan.generate is None:
-                    self._forward(engine, batch)
-                    engine.finish(states)
-                else:
-                    engine.finish(states, self._generate(engine, batch))
-            advance(len(batch))
+        """States for all the batches. `advance` is told of samples as they are finished.
+
+        If the run stops early, `states` holds just the samples that `advance` was told of, or else nothing.
+        """
+        states = {} if states is None else states
+        if plan.needs_grad:
+            require_gradients(self.model.hf_model)
+        with self.model.one_run():
+            for batch in batches:
+                with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
+                    if isinstance(plan, SweepPlan):
+                        self._sweep(plan, batch, states)
+                        advance(1)
+                    else:
+                        self._batch(plan, batch, states, advance)
         return plan.export(states) if export else states
 
-    def _forward(self, engine: Pass, batch: Batch) -> None:
+    def _batch(self, plan: Plan, batch: Batch, states: States, advance: Callable[[int], Any]) -> None:
+        engine, generated = Pass(plan, batch.samples, self.model.head), None
+        if plan.generate is None:
+            self._forward(engine, batch, {})
+        else:
+            generated = self._generate(engine, batch)
+        engine.conclude()
+        with uninterrupted():
+            try:
+                engine.finish(states, generated)
+            except BaseException:
+                states.clear()  # some probes may have the batch, and others not
+                raise
+            advance(len(batch))
+
+    def _sweep(self, plan: SweepPlan, batch: Batch, states: States) -> None:
+        kept: dict[str, Any] = {}
+
+        def run(stage: int, scratch: list[dict[str, Any]]) -> States:
+            copies, found = len(scratch), States()
+            same = replace(batch, inputs=repeated(batch.inputs, copies), prepared=batch.prepared * copies)
+            engine = Pass(plan.stages[stage], same.samples, self.model.head, scratch)
+            self._forward(engine, same, kept)
+            engine.finish(found)
+            return found
+
+        plan.sweep(run, batch.samples[0], states, self.tell)
+
+    def _forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
         def visit(site: Site, x: Any, step: int) -> Tensor | None:
             edited = engine.visit(site, x, step)
             if engine.plan.early_stop and not engine.pending:
                 raise _Finished
             return edited
 
-        with self.model.tapped(batch, engine.plan.sites, visit, engine.writes), suppress(_Finished):
+        with (
+            self.model.tapped(batch, engine.plan.sites, visit, engine.writes),
+            replaying(self.model.hf_model, engine.plan, kept, len(batch)),
+            suppress(_Finished),
+        ):
             self.model.hf_model(**batch.inputs, use_cache=False, logits_to_keep=1)
 
     def _generate(self, engine: Pass, batch: Batch) -> list[Tensor]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -19,20 +21,26 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector, Sites
 from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.hooks import caching, run
+from vlm_lens.hooks import caching, run, sweeping
+from vlm_lens.hooks.decorators import as_edits, edit_hooks
 from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.generation import replies, step_by_step
 from vlm_lens.hooks.head import Head
 from vlm_lens.hooks.identity import Identity, identify
-from vlm_lens.hooks.local import LocalRunner
-from vlm_lens.hooks.planning import with_earlier
+from vlm_lens.hooks.local import LocalRunner, frozen
+from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.hooks.placement import device_of, matrix_of, require_gradients
+from vlm_lens.hooks.planning import make_plan, with_earlier
+from vlm_lens.hooks.reuse import TowerCache, replaced
 from vlm_lens.hooks.tapping import tapping
 from vlm_lens.hooks.taps import Taps
 from vlm_lens.hooks.weights import Weights
 from vlm_lens.results.collection import Results
+from vlm_lens.results.result import Result
 
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
 Visit = Callable[[Site, Any, int], Tensor | None]
+SMALLER = "Prepare fewer samples at once, or load the model with untiled=True or dtype='bfloat16'."
 
 
 class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
@@ -40,6 +48,8 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
 
     hf_model: Any
     remote: Any = None  # the `vl.Remote` settings of a model that runs through nnsight
+    reuse: bool = True  # whether a photo that was seen lately skips the vision tower
+    edits: tuple[Any, ...] = ()  # those of the open `with model.edited(...)` blocks
 
     def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
         super().__init__()
@@ -53,6 +63,9 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         self.runner: Any = LocalRunner(self)
         self._anchor = torch.zeros((), requires_grad=True)
         self._fired: set[str] = set()
+        self._towers: dict[nn.Module, TowerCache] = {}
+        self._partial: Callable[[], Any] | None = None
+        _allow_completion(type(self))
 
     @property
     def identity(self) -> Identity:
@@ -61,9 +74,7 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
     @property
     def head(self) -> Head:
         norm, project = map(self.hf_model.get_submodule, (self.adapter.final_norm, self.adapter.head))
-        held = project.weight.is_floating_point() and not project.weight.is_meta
-        device = project.weight.device if held else self.hf_model.device
-        weight = project.weight if held and not list(project.children()) else None  # a child adds to it
+        device, weight = device_of(project), matrix_of(project)
         adapter, find = self.adapter, self.hf_model.get_submodule
         return Head(
             norm, project, adapter.softcap, adapter.d_model, self.hf_model.dtype, device, weight, find
@@ -104,15 +115,15 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
 
     def collate(self, items: list[Prepared]) -> Batch:
         batch = self.adapter.collate(items)
-        if self.hf_model.device.type != "meta":
-            batch.inputs = {name: value.to(self.hf_model.device) for name, value in batch.inputs.items()}
+        if (device := device_of(self.hf_model)).type != "meta":
+            batch.inputs = {name: value.to(device) for name, value in batch.inputs.items()}
             batch.head = self.head
         return batch
 
     # TransformerLens
 
     def forward(self, batch: Batch, **kwargs: Any) -> Float[Tensor, "batch pos vocab"]:
-        with self.tapped(batch):
+        with out_of_memory("running the model", SMALLER), self._scoped_edits(batch), self.tapped(batch):
             logits: Tensor = self.hf_model(**{**batch.inputs, **kwargs}).logits
         return logits
 
@@ -142,9 +153,16 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         `incl_bwd` adds "SITE_grad", the gradient of `metric(logits)`: by default the log-probability of the
         forced answer, or of the likeliest next token. No weight's `.grad` is touched.
         """
+        if incl_bwd:
+            require_gradients(self.hf_model)
         cache = caching.Cache(self, batch, names_filter, device, remove_batch_dim, pos_slice, check_finite)
         forward, backward = cache.hooks(""), cache.hooks("_grad") if incl_bwd else []
-        with self.hooks(forward, backward), torch.set_grad_enabled(incl_bwd):
+        with (
+            out_of_memory("caching", f"Name fewer sites in names_filter, or pass device='cpu'. {SMALLER}"),
+            self.hooks(forward, backward),
+            torch.set_grad_enabled(incl_bwd),
+            frozen(self.hf_model, incl_bwd),
+        ):
             logits = self.forward(batch, **kwargs)
             self._require_fired([names_filter] if names_filter is not None else [])
             if incl_bwd:
@@ -170,7 +188,9 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
             raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
         settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
         with (
+            out_of_memory("generating", f"Lower max_new_tokens. {SMALLER}"),
             self._checked_hooks(fwd_hooks, ()),
+            self._scoped_edits(batch),
             self.tapped(batch) as taps,
             self.hf_model.register_forward_hook(_check_logits),
         ):
@@ -206,6 +226,7 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         limit: int | None = None,
         early_stop: bool = True,
         progress: bool = True,
+        skip_unreadable: bool = False,
     ) -> Results:
         """Runs any number of probes in one pass over each sample.
 
@@ -214,12 +235,96 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         prompt    for samples without their own; "Describe the image." by default
         generate  settings for transformers' `generate`, where a probe follows the reply
         groupby   a field of the samples' metadata: results gain an axis of that name
+
+        `skip_unreadable` passes over photos that can't be read, and lists them in each result's meta["skipped"].
         """
-        edits = list(edits) if isinstance(edits, Iterable) else [edits]
+        edits = [*self.edits, *as_edits(edits)]
         options = run.Options(prompt, edits, generate, batch_size, groupby, limit, early_stop, progress)
-        return run.probe(self, data, probes, options)
+        return run.probe(self, data, probes, replace(options, skip_unreadable=skip_unreadable))
+
+    @property
+    def partial(self) -> Any:
+        """What the latest `probe` or `sweep` had measured when an interrupt or an error stopped it, or None."""
+        return self._partial and self._partial()
+
+    # Edits
+
+    @contextmanager
+    def edited(self, *edits: Any) -> Iterator[HookedVLM]:
+        """Within this block, every forward pass, reply, probe and sweep has these edits. Blocks may be nested."""
+        outer, added = self.edits, [edit for given in edits for edit in as_edits(given)]
+        if not added:
+            raise InputError("Give at least one edit: with model.edited(vl.edits.ablate(model)).")
+        make_plan(self.sites, {}, added)  # refuses a wrong site now
+        run.check_edits(self, added)
+        try:
+            self.edits = (*outer, *added)
+            yield self
+        finally:
+            self.edits = outer
+
+    def sweep(
+        self,
+        data: Any,
+        edit: Any,
+        prompt: Prompt | None = None,
+        *,
+        answer: str | None = None,
+        by: str | Sequence[str] = "site",
+        method: str = "exact",
+        strength: float = 1.0,
+        objective: Callable[..., Tensor] | None = None,
+        batch_size: int = 1,
+        limit: int | None = None,
+        progress: bool = True,
+        skip_unreadable: bool = False,
+    ) -> Result:
+        """How much an edit changes the log-probability of an answer: negative where it makes it less likely.
+
+        edit        one edit, or {name: edit} to compare several
+        answer      for samples without their own; without any, the likeliest next token of the unedited model
+        by          "site" applies the edit at each of its sites alone, and "patch" to each visual token alone;
+                    ("site", "patch") does both, and () applies it whole
+        method      "exact" runs each variant; "attribution" estimates all from one backward pass
+        strength    the share of the edit's change that is made
+        objective   `function(final, ctx)`, to measure another number of the last block's output [pos, d]
+        batch_size  how many of a photo's patches are tried at once
+        """
+        options = run.Options(prompt, list(self.edits), None, batch_size, None, limit, True, progress)
+        options = replace(options, answer=answer, skip_unreadable=skip_unreadable)
+        return sweeping.sweep(self, data, sweeping.Sweep(edit, by, method, strength, objective), options)
+
+    def forget(self) -> None:
+        """Frees what is kept of recent photos, and `partial`."""
+        self._towers, self._partial = {}, None
 
     # Plumbing
+
+    def keep_partial(self, make: Callable[[], Any] | None) -> None:
+        self._partial = make and cache(make)
+
+    def one_run(self) -> AbstractContextManager[Any]:
+        """A block in which the weights don't change."""
+        return kept.one_run() if (kept := self._tower_cache()) else nullcontext()
+
+    def _tower_cache(self) -> TowerCache | None:
+        if not self.reuse or self.sites.tower is None:
+            return None
+        if (tower := self.hf_model.get_submodule(self.sites.tower)) not in self._towers:
+            self._towers = {tower: TowerCache(tower)}
+        return self._towers[tower]
+
+    @contextmanager
+    def _scoped_edits(self, batch: Batch) -> Iterator[None]:
+        """As hooks that come before all others, so that those see the edited values."""
+        caching.require_batch(batch)
+        hooks = edit_hooks(self.edits, batch) if self.edits else []
+        with self.hooks() if hooks else nullcontext():
+            for name, hook in hooks:
+                self.add_hook(name, hook, level=self.context_level, prepend=True)
+            yield
+        if hooks and not self.remote:  # a server checks by itself
+            hooks[0][1].check()
 
     @contextmanager
     def tapped(
@@ -245,7 +350,11 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
         self._fired = taps.fired
         for name in hooked:
             self.hook_dict[name].ctx["batch"] = batch
-        with tapping(self.hf_model, taps, lambda site: site.name in hooked or writes(site)):
+        kept = self._tower_cache()
+        with (
+            tapping(self.hf_model, taps, lambda site: site.name in hooked or writes(site)),
+            replaced(kept.tower, kept) if kept else nullcontext(),
+        ):
             yield taps
 
     def _call_point(self, site: Site, x: Tensor, step: int) -> Tensor:
@@ -259,6 +368,8 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
 
     @contextmanager
     def _checked_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks, **options: bool) -> Iterator[None]:
+        if bwd_hooks:
+            require_gradients(self.hf_model)
         with self.hooks(fwd_hooks, bwd_hooks, **options):
             yield
             self._require_fired([name for name, _ in (*fwd_hooks, *bwd_hooks)])
@@ -280,10 +391,22 @@ class HookedVLM(Weights, HookedRootModule):  # type: ignore[misc]
             model.config.name_or_path or type(model).__name__,
             str(model.dtype).removeprefix("torch."),
         )
+        edits = f"{len(self.edits)} edit(s) on, " if self.edits else ""
         return (
             f"HookedVLM({name}, {adapter.paradigm.upper()}, {adapter.n_layers} layers of {adapter.d_model}, "
-            f"{len(self.sites)} sites, {dtype} on {model.device})"
+            f"{len(self.sites)} sites, {edits}{dtype} on {device_of(model)})"
         )
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, HookedVLM):
+        raise InputError(f"The first argument is the model, from vl.load or vl.wrap, not {model!r:.60}.")
+
+
+def _allow_completion(kind: type) -> None:
+    """IPython won't look through a torch module's attributes to complete `model.sites["`, unless it is told."""
+    with suppress(KeyError, AttributeError):
+        sys.modules["IPython.core.guarded_eval"].EVALUATION_POLICIES["limited"].allowed_getattr.add(kind)
 
 
 def _hook_point(name: str) -> HookPoint:

@@ -17,6 +17,7 @@ class Reader:
     def __init__(self, reducer: Any, requests: list[Request]) -> None:
         self.reducer, self.requests = reducer, requests
         self.needs_grad = bool(getattr(reducer, "needs_grad", False))
+        self.sees_padding = bool(getattr(reducer, "sees_padding", False))  # gets the rows that an edit would
         self.each_step = bool(getattr(reducer, "each_step", False))
         self.needs_generation = bool(getattr(reducer, "needs_generation", False)) or any(
             "generated" in tokens for _, tokens in requests
@@ -38,6 +39,11 @@ class Plan:
     ) -> None:
         self.readers, self.edits, self.sites, self.final = readers, edits, sites, final
         self.generate, self.groupby, self.early_stop = generate, groupby, early_stop
+        # For a sweep: modules whose outputs this pass keeps, or takes from the one that kept them, each with the
+        # name of its last site; and the passes that the sweep is made of.
+        self.keeps: dict[str, str] = {}
+        self.skips: dict[str, str] = {}
+        self.stages: list[Plan] = []
         self.needs_grad = any(reader.needs_grad for reader in readers.values())
         # In context, hook_visual is some rows of its block's output. Where both are tapped they are handled
         # together, at the block, so that a probe at either sees the edits of both.

@@ -13,6 +13,9 @@ from torch import Tensor
 from transformer_lens import ActivationCache
 from transformer_lens.utilities import Slice
 
+from vlm_lens.adapters.sites import listed
+from vlm_lens.errors import SiteError
+from vlm_lens.hooks.placement import device_of
 from vlm_lens.hooks.weights import gain, scale
 
 Terms = list[tuple[str, Tensor]]
@@ -39,10 +42,11 @@ class VLMCache(ActivationCache):  # type: ignore[misc]
             return scale(
                 self.model.ln_final, self[f"{found[1]}.hook_resid_{'pre' if found[2] == '1' else 'mid'}"]
             )
-        hint = (
-            "names_filter left it out, or it needs an image" if name in self.model.sites else "it is no site"
-        )
-        raise KeyError(f"{name} isn't in the cache: {hint}.")
+        try:
+            self.model.sites[name]
+        except SiteError as error:
+            raise KeyError(f"{name} isn't in the cache: it is no site. {error}") from None
+        raise KeyError(f"{name} isn't in the cache: names_filter left it out, or it needs an image.")
 
     def apply_slice_to_batch_dim(self, batch_slice: Any) -> VLMCache:
         """Leaves out the tower's and the projector's sites, whose first axis doesn't count samples."""
@@ -56,6 +60,14 @@ class VLMCache(ActivationCache):  # type: ignore[misc]
         sliced = ActivationCache(values, self.model, self.has_batch_dim).apply_slice_to_batch_dim(chosen)
         image = chosen.apply(self._image, dim=0).reshape(-1, self._image.shape[-1])
         return VLMCache(sliced.cache_dict, self.model, sliced.has_batch_dim, image)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.keys())
+
+    def __repr__(self) -> str:
+        kinds = listed(list(self.keys())).replace(" and ", "\n  ")
+        size = sum(value.nbytes for value in self.values()) / 1e6
+        return f"ActivationCache({len(self)} activations, {size:.1f} MB:\n  {kinds}\n)"
 
     def _batch_size(self) -> int:
         return len(self._image)
@@ -86,7 +98,7 @@ class VLMCache(ActivationCache):  # type: ignore[misc]
         if getattr(getattr(norm, "weight", None), "ndim", None) != 1:
             return None
         linear, x = self.model.blocks[layer][part].linear(), self[f"blocks.{layer}.{inner}"]
-        raw = linear((x.flatten(-2) if part == "attn" else x).to(linear.weight.device)).detach().to(x.device)
+        raw = linear((x.flatten(-2) if part == "attn" else x).to(device_of(linear))).detach().to(x.device)
         return pos_slice.apply(scale(norm, raw), dim=-2), gain(norm).to(x.device), False, None
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -102,7 +103,9 @@ def extended(sample: Tokens, generated: Int[Tensor, " token"]) -> Tokens:
     sequence = Patches.join([sample.patches["sequence"], Patches(len(generated))])
     ids, roles = torch.cat([sample.ids, generated]), torch.cat([sample.roles, generated * 0 + GENERATED])
     patches = {**sample.patches, "sequence": sequence}
-    return Tokens(sample.id, sample.key, ids, roles, patches, sample.sizes, sample.metadata, sample.labels)
+    longer = copy.copy(sample)
+    longer.ids, longer.roles, longer.patches = ids, roles, patches
+    return longer
 
 
 def _choose(sample: Tokens, space: str, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
 from vlm_lens.adapters.batch import Batch, Prepared
 from vlm_lens.adapters.tokens import ANSWER
-from vlm_lens.data.samples import Prompt, Sample, as_samples
-from vlm_lens.errors import InputError
+from vlm_lens.data.preflight import checked_samples
+from vlm_lens.data.samples import Prompt, Sample, sample_name
+from vlm_lens.errors import InputError, PhotoError, caller_level
+from vlm_lens.hooks.identity import difference
+from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.hooks.placement import quantised
 from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.planning import make_plan
 from vlm_lens.results.build import from_state, grouped
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 MAX_PREVIEWS = 16
 OWN_PROMPTS = "(each sample's own)"
+LOWER = "Lower batch_size, choose fewer sites, or load the model with untiled=True or dtype='bfloat16'."
 
 
 @dataclass
@@ -42,6 +46,8 @@ class Options:
     early_stop: bool = True
     progress: bool = True
     label: str = "Probing"
+    skip_unreadable: bool = False
+    answer: str | None = None  # for samples without their own
 
 
 @dataclass
@@ -57,51 +63,138 @@ class Run:
     previews: dict[str, list[Preview]] = field(default_factory=dict)  # of the first samples' photos
     prompt: Any = None  # the one that all samples had
     forced: int = 0  # how many samples end in a forced answer
+    answers: list[str | None] = field(default_factory=list)  # each sample's forced one
+    skipped: dict[str, str] = field(default_factory=dict)  # why, by sample
+    wants_photos: bool = False
+    stopped: str | None = None  # what ended the run early
+    hooks: list[str] = field(default_factory=list)  # the sites that had TransformerLens hooks
 
     def provenance(self) -> dict[str, Any]:
         return {
             "model": {name: value for name, value in self.model.identity.items() if name != "weights"},
             "dtype": str(self.model.hf_model.dtype).removeprefix("torch."),
+            **({"quantised": sorted(kinds)} if (kinds := quantised(self.model.hf_model)) else {}),
             "processor_kwargs": self.model.adapter.processor_kwargs,
             "prompt": self.prompt,
             "samples": len(self.keys),
             "data_fingerprint": f"{sum(self.keys) % 2**64:016x}",  # a sum, so order doesn't matter
             "edits": [repr(edit) for edit in self.options.edits],
-            "hooks": list(self.model.list_hooks(dir="fwd")),
+            "hooks": self.hooks,
             "generate": self.plan.generate,
             "groupby": self.plan.groupby,
+            "skipped": self.skipped,
+            "stopped": self.stopped,
             "versions": versions(),
         }
+
+    def annotated(self, result: Result) -> Result:
+        """Adds the run's caveats to the result's notes, and warns of them all."""
+        if self.stopped:
+            result.notes.append(
+                f"A partial result: {self.stopped} stopped it after {len(self.keys)} sample(s)."
+            )
+        if self.skipped:
+            result.notes.append(
+                f"{len(self.skipped)} unreadable sample(s) were skipped, such as {next(iter(self.skipped))}. "
+                "meta['skipped'] lists them."
+            )
+        if self.hooks:
+            result.notes.append(
+                f"Measured with hooks on at {self.hooks[0]}. model.reset_hooks() removes leftover ones."
+            )
+        for note in result.notes:
+            warnings.warn(f"{result.name}: {note}", stacklevel=caller_level())
+        return result
 
 
 def probe(model: HookedVLM, data: Any, probes: Any, options: Options) -> Results:
     named = _named(probes)
-    run = reduce(model, data, reducers_of(model, named), options, export=True)
-    return Results({name: _present(name, probe, run) for name, probe in named.items()})
+
+    def present(run: Run) -> Results:
+        return Results({name: _present(name, probe, run) for name, probe in named.items()})
+
+    results: Results = carry_out(_planned(model, reducers_of(model, named), options), data, present, True)
+    return results
 
 
 def reduce(
     model: HookedVLM, data: Any, reducers: Mapping[str, Any], options: Options, export: bool = False
 ) -> Run:
     """The reducers' states, in `.states[name][group]`; the group is None without `groupby`."""
+    run = _planned(model, reducers, options)
+    _execute(run, data, export, [])
+    return run
+
+
+def carry_out(run: Run, data: Any, present: Callable[[Run], Any], export: bool) -> Any:
+    """What `present` makes of the finished run. If it stops early, `model.partial` has what was done."""
+    run.model.keep_partial(None)
+    counts: list[int] = []
+    try:
+        with out_of_memory(run.options.label.lower(), LOWER):
+            _execute(run, data, export, counts)
+    except BaseException as error:
+        if run.states:
+            # A sweep holds the sample that it was working on too.
+            done = len(run.states["sweep"][None]) if run.plan.stages else sum(counts)
+            part = replace(run, keys=run.keys[:done], stopped=type(error).__name__)
+            run.model.keep_partial(
+                lambda: present(replace(part, states=run.plan.export(run.states)) if export else part)
+            )
+            error.add_note(f"`model.partial` has the result for the first {done} sample(s).")
+        raise
+    return present(run)
+
+
+def check_options(model: HookedVLM, options: Options, more_edits: Iterable[Any] = ()) -> None:
     for name, value in (("batch_size", options.batch_size), ("limit", options.limit)):
         if value is not None and value < 1:
             raise InputError(f"{name} must be at least 1, not {value}.")
+    if not all(any(edit is other for other in options.edits) for edit in model.edits):
+        raise InputError(
+            "This can't run inside `with model.edited(...)`: what it makes would pass for the unedited model's. "
+            "Run it outside the block."
+        )
+    check_edits(model, [*options.edits, *more_edits])
+
+
+def check_edits(model: HookedVLM, edits: Iterable[Any]) -> None:
+    made_for = [edit for edit in edits if getattr(edit, "identity", None)]
+    identity = model.identity if made_for else {}
+    for edit in made_for:
+        if reason := difference(edit.identity, identity):
+            raise InputError(f"The edit {edit.name!r} was made for another model ({reason}). Make it again.")
+
+
+def _planned(model: HookedVLM, reducers: Mapping[str, Any], options: Options) -> Run:
+    check_options(model, options)
     plan = make_plan(
         model.sites, reducers, options.edits, options.generate, options.groupby, options.early_stop
     )
-    run = Run(model, plan, options)
-    samples, total = as_samples(data, options.prompt)
-    if options.limit:
-        total = options.limit if total is None else min(total, options.limit)
+    wants_photos = any(getattr(reducer, "wants_photos", False) for reducer in reducers.values())
+    return Run(model, plan, options, wants_photos=wants_photos)
+
+
+def _execute(run: Run, data: Any, export: bool, counts: list[int]) -> None:
+    model, options = run.model, run.options
+    run.hooks = list(model.list_hooks(dir="fwd"))
+    samples, total = checked_samples(
+        data, options.prompt, options.limit, options.skip_unreadable, model.adapter.check_prompt
+    )
     with tqdm(total=total, desc=options.label, unit="sample", disable=not options.progress) as bar:
-        if model.remote:
-            model.runner.tell = bar.set_postfix_str
-        batches = _batches(run, islice(samples, options.limit))
-        run.states = model.runner.run(plan, batches, bar.update, export)
+
+        def advance(count: int) -> None:
+            counts.append(count)
+            bar.update(count)
+
+        model.runner.tell = bar.set_postfix_str
+        run.states = model.runner.run(run.plan, _batches(run, samples), advance, export, run.states)
+    if run.skipped and not run.keys:
+        raise PhotoError(
+            f"None of the {len(run.skipped)} samples can be read. {next(iter(run.skipped.values()))}"
+        )
     if not run.keys:
         raise InputError("There are no samples to probe. An iterator can be used only once.")
-    return run
 
 
 def _batches(run: Run, samples: Iterator[Sample]) -> Iterator[Batch]:
@@ -109,8 +202,20 @@ def _batches(run: Run, samples: Iterator[Sample]) -> Iterator[Batch]:
     # Sampling draws for a whole batch at once, which would tie a reply to its neighbours.
     size = 1 if run.plan.generate and run.plan.generate["do_sample"] else run.options.batch_size
     items: list[Prepared] = []
-    for sample in samples:
-        item = adapter.prepare(sample)
+    for number, sample in enumerate(samples, 1):
+        if sample.answer is None:
+            sample = replace(sample, answer=run.options.answer)
+        try:
+            item = adapter.prepare(sample)
+        except PhotoError as error:
+            if not run.options.skip_unreadable:
+                raise
+            name = sample_name(sample)
+            run.skipped[name if name and name not in run.skipped else f"{name} sample {number}".strip()] = (
+                str(error)
+            )
+            continue
+        run.answers.append(sample.answer)
         run.prompt = sample.prompt if not run.keys or _same(sample.prompt, run.prompt) else OWN_PROMPTS
         _register(run, item, names)
         if items and adapter.batch_key(item) != adapter.batch_key(items[0]):
@@ -139,8 +244,7 @@ def _register(run: Run, item: Prepared, names: dict[str, int]) -> None:
         tokens.id = f"{tokens.id}#{names[tokens.id]}"
     run.keys.append(tokens.key)
     run.forced += int(tokens.roles[-1]) == ANSWER
-    wanted = any(getattr(reader.reducer, "wants_photos", False) for reader in run.plan.readers.values())
-    if wanted and len(run.previews) < MAX_PREVIEWS:
+    if run.wants_photos and len(run.previews) < MAX_PREVIEWS:
         run.previews[tokens.id] = [preview(photo) for photo in item.photos]
 
 
@@ -178,10 +282,4 @@ def _present(name: str, probe: Any, run: Run) -> Result:
             f"{run.forced} sample(s) have a forced answer, so the generated tokens are what the model writes after "
             "it. To follow the model's own answer, rename or drop the 'answer' field."
         )
-    if hooks := result.meta["hooks"]:
-        result.notes.append(
-            f"Measured with hooks on at {hooks[0]}. model.reset_hooks() removes leftover ones."
-        )
-    for note in result.notes:
-        warnings.warn(f"{name}: {note}", stacklevel=5)
-    return result
+    return run.annotated(result)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.hooks.attention import Attention, mix
+from vlm_lens.hooks.interrupts import Undo, uninterrupted
 from vlm_lens.hooks.taps import Taps
 
 _listeners: dict[nn.Module, Callable[..., Any]] = {}
@@ -23,25 +24,31 @@ _lock = threading.Lock()
 @contextmanager
 def tapping(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[None]:
     """`needs_full` says where a pattern must be built whole, to be handed to a hook or edited."""
+    with Undo() as stack:
+        with uninterrupted():
+            for attached in _attach(model, taps, needs_full):
+                stack.enter_context(attached)
+        yield
 
+
+def is_listened_to(module: nn.Module) -> bool:
+    return module in _listeners
+
+
+def _attach(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[Any]:
     def next_step(*_: Any) -> None:
         taps.step += 1
 
-    with ExitStack() as stack:
-        stack.enter_context(model.register_forward_hook(next_step))
-        for (path, side), sites in taps.boundaries().items():
-            module = model.get_submodule(path)
-            if side == "input":
-                hook = partial(_on_input, taps, sites)
-                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            elif side == "output":
-                # First, because transformers records hidden states in hooks of its own, and models read those.
-                stack.enter_context(
-                    module.register_forward_hook(partial(_on_output, taps, sites), prepend=True)
-                )
-            else:
-                stack.enter_context(_listening(module, partial(_on_attention, taps, sites, needs_full)))
-        yield
+    yield model.register_forward_hook(next_step)
+    for (path, side), sites in taps.boundaries().items():
+        module = model.get_submodule(path)
+        if side == "input":
+            yield module.register_forward_pre_hook(partial(_on_input, taps, sites), with_kwargs=True)
+        elif side == "output":
+            # First, because transformers records hidden states in hooks of its own, and models read those.
+            yield module.register_forward_hook(partial(_on_output, taps, sites), prepend=True)
+        else:
+            yield _listening(module, partial(_on_attention, taps, sites, needs_full))
 
 
 def _on_input(taps: Taps, sites: list[Site], _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.hooks.head import Head
+from vlm_lens.hooks.placement import device_of, matrix_of
 
 
 class Weights:
@@ -39,7 +40,7 @@ class Weights:
             n_key_value_heads=getattr(text, "num_key_value_heads", None),
             normalization_type="LN" if isinstance(self.ln_final, nn.LayerNorm) else "RMS",
             attn_only=False,
-            device=self.hf_model.device,
+            device=self.head.device,
             dtype=self.hf_model.dtype,
         )
 
@@ -93,7 +94,8 @@ class Weights:
     ) -> Float[Tensor, " d"]:
         biases = [self.blocks[i].attn.b_out for i in range(layer + mlp_input)]
         biases += [self.blocks[i].mlp.b_out for i in range(layer) if include_mlp_biases]
-        return sum((bias.cpu() for bias in biases if bias is not None), torch.zeros(self.adapter.d_model))
+        zero = torch.zeros(self.adapter.d_model, device=self.head.device)
+        return sum((bias for bias in biases if bias is not None), zero)
 
     def _get_block_variant_bias(self, block: Any) -> Tensor | None:
         return block.attn.b_out  # type: ignore[no-any-return]
@@ -122,7 +124,7 @@ class Output(nn.Module):
 
     def __init__(self, model: Weights, site: str) -> None:
         super().__init__()
-        self.d_head = model.adapter.d_head
+        self.d_head, self.device = model.adapter.d_head, model.head.device  # where the cache is
         # A function, since holding the model's layer would make it a child of this module.
         self.linear: Callable[[], Any] = lambda: model.hf_model.get_submodule(
             model.adapter.sites[site].module
@@ -130,13 +132,12 @@ class Output(nn.Module):
 
     @property
     def W_out(self) -> Float[Tensor, "input d"]:
-        linear = self.linear()
-        if not linear.weight.is_floating_point() or linear.weight.is_meta or list(linear.children()):
+        if (weight := matrix_of(self.linear())) is None:
             raise UnsupportedModelError(
                 "Head and neuron results need plain weights, and these are quantised, offloaded or adapted. "
                 "Use cache.decompose_resid, which needs none."
             )
-        return linear.weight.detach().T  # type: ignore[no-any-return]
+        return weight.detach().T.to(self.device)
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d"]:
@@ -144,7 +145,7 @@ class Output(nn.Module):
 
     @property
     def b_out(self) -> Tensor | None:
-        return None if (bias := self.linear().bias) is None else bias.detach()
+        return None if (bias := self.linear().bias) is None else bias.detach().to(self.device)
 
 
 def scale(norm: Any, x: Float[Tensor, "*token d"]) -> Float[Tensor, "*token 1"]:
@@ -158,5 +159,5 @@ def gain(norm: Any) -> Float[Tensor, " d"]:
     """What a norm multiplies by. It is measured, since Gemma's norms add one to their weight."""
     if isinstance(norm, nn.LayerNorm):
         return norm.weight.detach().float()
-    ones = torch.ones(norm.weight.shape, device=norm.weight.device)
+    ones = torch.ones(norm.weight.shape, device=device_of(norm))
     return norm(ones).detach().float() * scale(norm, ones)  # type: ignore[no-any-return]

@@ -20,6 +20,7 @@ EXPLANATIONS = {
     "pca": "Image and text tokens on shared principal axes, and numbers for how far apart they lie.",
     "attention_mass": "The share of attention that each part of the input gets while the model writes its reply.",
     "lens": "The words that each patch reads as, after its transport to the last layer.",
+    "sweep": "How much an edit changes the answer's log-probability. Below zero, or red, it makes it less likely.",
 }
 
 

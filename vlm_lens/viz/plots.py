@@ -22,8 +22,9 @@ PLOTS = {
     "gates": "gates.plot",
     "pca": "pca.plot",
     "lens": "lens.plot",
+    "sweep": "sweep.plot",
 }
-OPTIONAL_AXES = {"pca": ("site",), "lens": ("site", "rank", "transport")}
+OPTIONAL_AXES = {"pca": ("site",), "lens": ("site", "rank", "transport"), "sweep": ("site", "edit", "patch")}
 
 
 def plot(result: Result, **options: Any) -> Any:

@@ -59,7 +59,8 @@ class RemoteVLM(HookedVLM):
         raise UnsupportedModelError("This needs the model's weights here. Load it without `remote`.")
 
     def forward(self, batch: Batch, **kwargs: Any) -> Float[Tensor, "batch pos vocab"]:
-        logits: Tensor = self._send(batch, kwargs)["result"]
+        with self._scoped_edits(batch):
+            logits: Tensor = self._send(batch, kwargs)["result"]
         return logits
 
     def run_with_cache(
@@ -84,7 +85,8 @@ class RemoteVLM(HookedVLM):
                 "run_with_cache(batch, 'blocks.*.hook_resid_post')."
             )
         cache = caching.Cache(self, batch, names_filter, device, remove_batch_dim, pos_slice, check_finite)
-        reply = self._send(batch, kwargs, cached={site.name for site in cache.sites})
+        with self._scoped_edits(batch):
+            reply = self._send(batch, kwargs, cached={site.name for site in cache.sites})
         for name, x in reply["cache"].items():
             cache.keep(self.sites[name], "", x)
         return reply["result"], cache.finish(False)
@@ -101,7 +103,7 @@ class RemoteVLM(HookedVLM):
         if return_type not in ("str", "tokens"):
             raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
         settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
-        with self._checked_hooks(fwd_hooks, ()):
+        with self._checked_hooks(fwd_hooks, ()), self._scoped_edits(batch):
             new = self._send(batch, {}, generate=step_by_step(settings) if self._hooks() else settings)[
                 "result"
             ]
@@ -118,10 +120,6 @@ class RemoteVLM(HookedVLM):
             yield
 
     def _send(self, batch: Batch, kwargs: Any, cached: Any = frozenset(), generate: Any = None) -> Any:
-        if not isinstance(batch, Batch):
-            raise InputError(
-                f"Expected a Batch, not {type(batch).__name__}. Make one with model.prepare(...)."
-            )
         if kwargs.get("use_cache") or "past_key_values" in kwargs:
             raise InputError("A key cache can't be kept on a server. Use model.generate.")
         hooks = self._hooks()

@@ -14,8 +14,14 @@ from vlm_lens.hooks.remote.recompute import Recipe
 from vlm_lens.hooks.remote.walk import Stop
 
 
-def make_route(model: nn.Module, adapter: Adapter, sites: list[Site], written: set[str]) -> list[Stop]:
-    """In forward order. `model` is only asked for its structure, so it needs no weights."""
+def make_route(
+    model: nn.Module,
+    adapter: Adapter,
+    sites: list[Site],
+    written: set[str],
+    keeps: dict[str, str] | None = None,
+) -> list[Stop]:
+    """In forward order. `model` is only asked for its structure, so it needs no weights. `keeps` is a plan's."""
     order = {name: place for place, name in enumerate(adapter.sites)}
     stops: dict[tuple[str, str], tuple[float, Stop]] = {}
 
@@ -43,9 +49,13 @@ def make_route(model: nn.Module, adapter: Adapter, sites: list[Site], written: s
             stop_at(site.module, site.side, order[site.name]).part = part
         if k.space == q.space and hasattr(model.get_submodule(path), adapter.inside.rotary_table):
             stop_at(f"{path}.{adapter.inside.rotary_table}", "output", order[v.name] + 0.5).part = "table"
-        if injector := next((site.injector for site in wanted if site.injector), None):
+        if injector := next(
+            (s.injector for s in adapter.sites.values() if s.injector and s.module == path), None
+        ):
             stop_at(injector, "output", order[z.name] - 0.5).part = "injected"
         stop_at(z.module, z.side, order[z.name]).recipe = _recipe(model, adapter, wanted, q, k)
+    for path, last in (keeps or {}).items():
+        stop_at(path, "output", order[last] + (0.25 if path == adapter.sites.tower else 0)).keeps = True
     return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.errors import RemoteError
+from vlm_lens.hooks.interrupts import uninterrupted
 from vlm_lens.hooks.local import frozen
 from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.remote import checkpoints, shipping
@@ -21,6 +22,7 @@ from vlm_lens.hooks.remote.route import make_route
 from vlm_lens.hooks.remote.server import TooLarge
 from vlm_lens.hooks.remote.settings import Remote
 from vlm_lens.hooks.remote.tasks import Greet, Packed, Reduce
+from vlm_lens.hooks.remote.walk import Stop
 
 Record = dict[str, Any]
 WHOLE = (
@@ -71,23 +73,34 @@ class RemoteRunner:
         return bool(self.client.call(Greet(), None))
 
     def task(self, plan: Plan) -> Reduce:
+        return Reduce(plan, self._route(plan), [self._route(stage) for stage in plan.stages])
+
+    def _route(self, plan: Plan) -> list[Stop]:
         written = {site.name for _, _, requests in plan.edits for site, _ in requests}
         graded = (reader for reader in plan.readers.values() if reader.needs_grad)
         written |= {site.name for reader in graded for site, _ in reader.requests}
-        return Reduce(plan, make_route(self.client.model, self.client.adapter, plan.sites, written))
+        return make_route(self.client.model, self.client.adapter, plan.sites, written, plan.keeps)
 
     def run(
-        self, plan: Plan, batches: Iterable[Batch], advance: Callable[[int], Any], export: bool = False
+        self,
+        plan: Plan,
+        batches: Iterable[Batch],
+        advance: Callable[[int], Any],
+        export: bool = False,
+        states: States | None = None,
     ) -> States:
         """As `LocalRunner.run`. A run that fits one job is exported on the server, where its states are."""
         self.before_run()
-        states: States = {}
-        exported = False
+        states = {} if states is None else states
         with self.keeping(), frozen(self.client.model, plan.needs_grad):
             for record, samples in _Run(self, self.task(plan), batches, export).records():
-                states, exported = plan.merge(states, record["states"]), record["exported"]
-                advance(samples)
-        return plan.export(states) if export and not exported else states
+                if record["exported"]:  # the run's only job
+                    advance(samples)
+                    return plan.merge({}, record["states"])
+                with uninterrupted():
+                    states.update(plan.merge(states, record["states"]))
+                    advance(samples)
+        return plan.export(states) if export else states
 
     @contextmanager
     def keeping(self) -> Iterator[None]:

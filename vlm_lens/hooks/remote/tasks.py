@@ -10,10 +10,11 @@ import torch
 from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.hooks.engine import Pass
-from vlm_lens.hooks.plan import Plan, States
+from vlm_lens.hooks.plan import States
 from vlm_lens.hooks.remote.plain import flatten, size_of, unpack
 from vlm_lens.hooks.remote.served import Served
 from vlm_lens.hooks.remote.walk import Stop, Walk
+from vlm_lens.hooks.variants import repeated
 
 Packed = tuple[dict[str, Any], list[Tokens]]  # a batch's packed inputs, and its samples
 
@@ -38,20 +39,21 @@ class Greet:
 class Reduce:
     """Runs a plan over as many of a job's batches as fit its time and its reply's size."""
 
-    def __init__(self, plan: Plan, route: list[Stop]) -> None:
-        self.plan, self.route = plan, route
+    def __init__(self, plan: Any, route: list[Stop], stage_routes: list[list[Stop]]) -> None:
+        self.plan, self.route, self.stage_routes = plan, route, stage_routes
 
     def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
         if self.plan.needs_grad and served.sandboxed:
             raise InputError(
                 "This server runs your jobs in a sandbox, which has no gradients. Fit transports with "
-                "method='ridge', which needs none, or use a trusted key or a server of your own."
+                "method='ridge' and sweep with method='exact', or use a trusted key or a server of your own."
             )
         states: States = {}
         started, done, size = time.monotonic(), 0, 0
         for packed, samples in work["batches"]:
             with torch.set_grad_enabled(self.plan.needs_grad):
-                self._batch(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
+                run = self._sweep if self.plan.stages else self._batch
+                run(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
             # A state with an export is working material of a bounded size, such as a sample of tokens.
             kept = [
                 states[n] for n, reader in self.plan.readers.items() if not hasattr(reader.reducer, "export")
@@ -73,7 +75,30 @@ class Reduce:
 
     def _export(self, served: Served, states: States) -> States:
         with torch.autocast(served.head.device.type, enabled=False):
-            return self.plan.export(states)
+            exported: States = self.plan.export(states)
+            return exported
+
+    def _sweep(self, served: Served, inputs: dict[str, Any], samples: list[Tokens], states: States) -> None:
+        kept: dict[str, Any] = {}
+
+        def run(stage: int, scratch: list[dict[str, Any]]) -> States:
+            plan, copies = self.plan.stages[stage], len(scratch)
+            engine = Pass(plan, samples * copies, served.head, scratch)
+            walk = Walk(served.model, self.stage_routes[stage], engine.samples, engine.visit, engine.writes)
+
+            def follow(tracer: Any) -> States:
+                found: States = {}
+                for path in plan.skips:
+                    served.model.get(path).skip(repeated(kept[path], copies))
+                walk.forward()
+                engine.finish(found)
+                return found
+
+            found: States = served.forward(repeated(inputs, copies), follow, True)
+            kept.update(walk.kept)
+            return found
+
+        self.plan.sweep(run, samples[0], states, lambda status: None)
 
     def _batch(self, served: Served, inputs: dict[str, Any], samples: list[Tokens], states: States) -> None:
         engine = Pass(self.plan, samples, served.head)

@@ -18,6 +18,7 @@ from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.errors import SiteError
 from vlm_lens.hooks.remote.recompute import Recipe, Recomputed
 from vlm_lens.hooks.taps import Taps
+from vlm_lens.hooks.variants import repeated
 
 
 class Stop:
@@ -26,6 +27,7 @@ class Stop:
     part    what attention is rebuilt from here: "call", "q", "k", "v" or a rotary "table"
     recipe  at z: the attention whose inner sites are due now
     closes  this is the output of a block whose residual may have been edited inside it
+    keeps   a sweep will want this output again
     """
 
     def __init__(self, module: str, side: str) -> None:
@@ -33,7 +35,7 @@ class Stop:
         self.sites: list[Site] = []
         self.part: str | None = None
         self.recipe: Recipe | None = None
-        self.closes = False
+        self.closes = self.keeps = False
 
 
 class Walk:
@@ -56,6 +58,7 @@ class Walk:
         self._changed = False
         self._seen: dict[str, Any] = {}
         self._carried: Any = None
+        self.kept: dict[str, Any] = {}
 
     def forward(self, steps: int = 1) -> None:
         """Call inside a trace of the prompt and `steps - 1` tokens of the reply."""
@@ -92,6 +95,8 @@ class Walk:
         return self._edits.get((site.name, step))
 
     def _at_output(self, stop: Stop, module: Any, output: Any) -> None:
+        if stop.keeps:
+            self.kept[stop.module] = repeated(output, 1)
         old = x = output[0] if isinstance(output, tuple) else output
         if stop.closes and self._carried is not None:
             x, self._carried = (x + self._carried.to(x.device)).to(x.dtype), None

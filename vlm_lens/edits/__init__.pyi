@@ -1,0 +1,19 @@
+# The public names, one a line. Editors, the API reference and the lazy imports all read this list.
+from .ablation import ablate as ablate
+from .ablation import patch as patch
+from .directions import add_word as add_word
+from .directions import project_out as project_out
+from .directions import swap_words as swap_words
+from .filters import high_pass as high_pass
+from .filters import low_pass as low_pass
+from .pathways import block_attention as block_attention
+from .pathways import scale_gates as scale_gates
+from .recording import Recording as Recording
+from .recording import record as record
+from .regions import box as box
+from .regions import concept as concept
+from .regions import fired as fired
+from .regions import mask as mask
+from .regions import patches as patches
+from .regions import random_like as random_like
+from .selections import Selection as Selection

@@ -1,0 +1,87 @@
+"""Edits that replace tokens: with zeros, a mean, random other tokens, or those of another photo."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.data.samples import Prompt, Sample
+from vlm_lens.edits.changes import Ablate, Patch
+from vlm_lens.edits.gathering import Whole
+from vlm_lens.edits.making import called, made, token_sites
+from vlm_lens.edits.recording import Recording, record
+from vlm_lens.edits.regions import as_selection
+from vlm_lens.edits.selections import Selection
+from vlm_lens.errors import InputError
+from vlm_lens.hooks.decorators import Edit, Kinds
+from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.hooks.run import Options, reduce
+
+METHODS = ("mean", "zero", "resample")
+
+
+def ablate(
+    model: HookedVLM,
+    where: Selection | None = None,
+    sites: Selector | None = None,
+    *,
+    method: str = "mean",
+    source: Any = None,
+    seed: int = 0,
+) -> Edit:
+    """Replaces visual tokens: by default all of them, wherever they enter the language model.
+
+    method  "mean", "zero", or "resample", which puts a random token in each one's place
+    source  photos, or their `record`, from which the mean and the random tokens come; without it they come
+            from the photo's tokens that aren't chosen, or from all of them if all are
+    """
+    names, chosen = token_sites(model, sites), as_selection(where)
+    if method not in METHODS:
+        raise InputError(f"method is 'mean', 'zero' or 'resample', not {method!r}.")
+    if source is not None and method == "zero":
+        raise InputError("Zero ablation takes no source. Leave it out, or use method='mean'.")
+    values = shown = None
+    if source is not None:
+        source = source if isinstance(source, Recording) else record(model, source, names, seed=seed)
+        if missing := [name for name in names if name not in source.mean]:
+            raise InputError(f"{source} lacks {missing[0]}. Record it at the sites that you will ablate.")
+        values = {name: source.mean[name][None] if method == "mean" else source.pool[name] for name in names}
+        shown = f"{source.samples} sample(s), {source.fingerprint}"
+    name = called("ablate", where, method=method, source=shown, seed=seed if method == "resample" else None)
+    edit = made(model, name, Ablate(chosen, method, values, seed), names)
+    edit.identity = source and source.identity
+    return edit
+
+
+def patch(
+    model: HookedVLM,
+    source: Any,
+    where: Selection | None = None,
+    sites: Selector | None = None,
+    *,
+    prompt: Prompt | None = None,
+    tokens: Kinds = "image",
+) -> Edit:
+    """Puts in the activations of another photo, which is run now. By default that swaps the whole photo.
+
+    source  a photo, a list of photos for one prompt, or a `vl.Sample`; its tokens must lie as the target's do
+    prompt  the source's; it matters where its tokens have seen text: after layer 0, if text comes first
+    tokens  other kinds than "image", such as "last", patch the text
+    """
+    kinds = token_kinds(tokens)
+    names = token_sites(model, sites, visual=kinds == ("image",))
+    if "generated" in kinds or (sites is None and kinds != ("image",)):
+        raise InputError(
+            "To patch text, name the sites, such as 'blocks.10.hook_resid_post', and tokens of the prompt."
+        )
+    chosen = None if where is None else as_selection(where)
+    sample = source if isinstance(source, Sample | dict) else Sample(source)
+    run = reduce(
+        model, [sample], {"rows": Whole(names, kinds)}, Options(prompt, list(model.edits), progress=False)
+    )
+    ((name, found),) = run.states["rows"][None]
+    change = Patch(chosen, {site: found[site] for site in names}, {s: found[f"layout {s}"] for s in names})
+    edit = made(model, called("patch", name, where), change, names, kinds)
+    edit.identity = model.identity
+    return edit

@@ -1,0 +1,179 @@
+"""What the built-in edits do to one sample's activation. Travels to NDIF."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from vlm_lens.adapters.tokens import IMAGE, role_mask
+from vlm_lens.edits.selections import Selection, candidates
+from vlm_lens.errors import InputError, SiteError
+from vlm_lens.hooks.context import Context
+
+Rows = Float[Tensor, "token ..."]
+
+
+class Change:
+    """Subclasses give `new` for all the rows, and those that `where` doesn't choose stay as they were."""
+
+    def __init__(self, where: Selection) -> None:
+        self.where = where
+
+    def new(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
+        raise NotImplementedError
+
+    def __call__(self, x: Rows, ctx: Context) -> Rows:
+        chosen = self.where(ctx)
+        return torch.where(_along(chosen, x), self.new(x, chosen, ctx), x)
+
+
+class Ablate(Change):
+    """`source` has, by site, the mean or a pool of other photos' tokens. Without it the photo's own serve."""
+
+    def __init__(self, where: Selection, method: str, source: dict[str, Tensor] | None, seed: int) -> None:
+        Change.__init__(self, where)
+        self.method, self.source, self.seed = method, source, seed
+
+    def new(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
+        if self.method == "zero":
+            return torch.zeros_like(x)
+        if self.source is None:
+            shown = candidates(ctx).to(x.device)
+            pool = x[shown & ~chosen] if (shown & ~chosen).any() else x[shown]
+        else:
+            pool = self.source[str(ctx.site)].to(x)
+        if self.method == "mean":
+            return pool.mean(0).expand_as(x)
+        drawn = torch.randint(len(pool), (len(x),), generator=ctx.generator(self.seed, shared=True))
+        return pool[drawn.to(x.device)]
+
+
+class Patch:
+    """`where` is None for every row that the edit's `tokens` give, which may be text."""
+
+    def __init__(
+        self, where: Selection | None, values: dict[str, Tensor], layouts: dict[str, Tensor]
+    ) -> None:
+        self.where, self.values, self.layouts = where, values, layouts
+
+    def __call__(self, x: Rows, ctx: Context) -> Rows:
+        if ctx.step:  # the source has no reply
+            return x
+        ours, theirs = layout(ctx), self.layouts[str(ctx.site)]
+        if not torch.equal(ours, theirs):
+            raise InputError(
+                f"At {ctx.site}, the source's {len(theirs)} tokens don't line up with the {len(ours)} of "
+                f"{ctx.sample_id}. Resize the source to that photo's size, and for text give it a prompt as long."
+            )
+        source = self.values[str(ctx.site)].to(x)
+        return source if self.where is None else torch.where(_along(self.where(ctx), x), source, x)
+
+
+class Steer(Change):
+    """Moves tokens along one direction a site, by an amount that `how` sets.
+
+    `lines` has each site's unit direction and the centre from which tokens are measured.
+    """
+
+    def __init__(
+        self,
+        where: Selection,
+        how: str,
+        lines: dict[str, tuple[Tensor, Tensor]],
+        strength: float,
+        seed: int | None,
+    ) -> None:
+        Change.__init__(self, where)
+        self.how, self.lines, self.strength, self.seed = how, lines, strength, seed
+
+    def new(self, x: Float[Tensor, "token d"], chosen: Tensor, ctx: Context) -> Float[Tensor, "token d"]:
+        direction, centre = (part.to(x) for part in self.lines[str(ctx.site)])
+        amount = (x - centre).norm(dim=-1) if self.how == "add" else -(x - centre) @ direction
+        if self.how == "swap":  # a reflection, of one side only: the next site would otherwise undo it
+            amount = 2 * amount.clamp(max=0)
+        if self.seed is not None:
+            direction = torch.randn(len(direction), generator=ctx.generator(self.seed, shared=True)).to(x)
+            direction = direction / direction.norm()
+        return x + self.strength * amount[:, None] * direction
+
+
+class Filter(Change):
+    """Removes spatial frequencies above `low` and up to `high`, in cycles a token, from each grid."""
+
+    def __init__(self, where: Selection, low: float, high: float) -> None:
+        Change.__init__(self, where)
+        self.low, self.high = low, high
+
+    def new(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
+        if not (grids := ctx.grids):
+            raise SiteError(f"The tokens at {ctx.site} have no place in the photo, so they have no spectrum.")
+        for grid in grids:
+            down, across = (torch.fft.fftfreq(side, dtype=torch.float64) for side in grid.shape)
+            radius = torch.hypot(down[:, None], across) - 1e-9  # so that a cutoff such as 1/3 is met
+            removed = ((radius > self.low) & (radius <= self.high)).to(x.device)
+            grid = grid.to(x.device)
+            spectrum = torch.fft.fft2(x[grid], dim=(0, 1)) * _along(removed, x[grid])
+            x = x.index_put((grid,), x[grid] - torch.fft.ifft2(spectrum, dim=(0, 1)).real)
+        return x
+
+
+class Block:
+    """Attention as if these keys were masked. A query that has no other key attends to nothing.
+
+    `queries` narrows the rows to some visual tokens. `keys` is a selection, or kinds of token.
+    """
+
+    def __init__(self, queries: Selection | None, keys: Any, heads: list[int] | None) -> None:
+        self.queries, self.keys, self.heads = queries, keys, heads
+
+    def __call__(self, x: Float[Tensor, "query head key"], ctx: Context) -> Float[Tensor, "query head key"]:
+        blocked = self._keys(ctx).to(x.device).expand_as(x)
+        if self.queries is not None:
+            blocked = blocked & self.queries(ctx)[:, None, None]
+        if self.heads is not None:
+            if max(self.heads) >= x.shape[1]:
+                raise InputError(f"{ctx.site} has {x.shape[1]} heads, so there is no head {max(self.heads)}.")
+            blocked = (
+                blocked & torch.isin(torch.arange(x.shape[1]), torch.tensor(self.heads)).to(x.device)[:, None]
+            )
+        lost = (blocked & (x > 0)).any(-1, keepdim=True)
+        if not lost.any():
+            ctx.idle = "those queries can't see those keys. Are they the wrong way round, or does the prompt lack them?"
+        kept = x.masked_fill(blocked, 0)
+        total = kept.sum(-1, keepdim=True)
+        return torch.where(lost, kept / total.masked_fill(total == 0, 1), x)
+
+    def _keys(self, ctx: Context) -> Bool[Tensor, " key"]:
+        roles = ctx.key_roles
+        if not isinstance(self.keys, tuple):
+            visual = copy.copy(ctx)
+            visual.space, visual.index = "visual", torch.arange(len(ctx.sample.patches["visual"]))
+            image, chosen = (roles == IMAGE).nonzero()[:, 0], self.keys(visual).cpu()
+            # The hybrid has its visual tokens twice, and a self-attention layer of LW-GC has none.
+            return (
+                torch.zeros_like(roles).bool().index_put((image,), chosen.repeat(len(image) // len(chosen)))
+            )
+        return role_mask(roles, self.keys)
+
+
+class Scale:
+    def __init__(self, factor: float) -> None:
+        self.factor = factor
+
+    def __call__(self, x: Rows, ctx: Context) -> Rows:
+        return x * self.factor
+
+
+def layout(ctx: Context) -> Int[Tensor, "token 7"]:
+    """What must agree, row by row, for one sample's activation to stand in for another's."""
+    patches = ctx.patches
+    fields = [getattr(patches, name).long() for name in ("image", "frame", "tile", "row", "column", "used")]
+    return torch.stack([*fields, ctx.mask("image").cpu().long()], -1)
+
+
+def _along(chosen: Tensor, x: Tensor) -> Tensor:
+    return chosen.view(*chosen.shape, *[1] * (x.ndim - chosen.ndim))

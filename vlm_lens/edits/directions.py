@@ -1,0 +1,177 @@
+"""Edits along a word's direction, pulled back through a transport.
+
+A patch's score for a word is u . norm(T x), with u the word's unembedding and T the transport's affine map. Up to
+the norm's rescaling that is linear in x, along T'(g * u), where g is the final norm's gain: the word's direction.
+"""
+
+from __future__ import annotations
+
+import warnings
+from numbers import Integral
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.data.samples import Sample
+from vlm_lens.edits.changes import Steer
+from vlm_lens.edits.gathering import Readers
+from vlm_lens.edits.making import called, made, number
+from vlm_lens.edits.regions import as_selection
+from vlm_lens.edits.selections import Selection
+from vlm_lens.errors import InputError, TransportError, caller_level
+from vlm_lens.hooks.decorators import Edit
+from vlm_lens.hooks.model import HookedVLM, require_model
+from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.lens.affine import Affine
+from vlm_lens.lens.defaults import at_sites, default_transport
+from vlm_lens.lens.transport import Transport
+from vlm_lens.lens.words import token_text, word_ids
+
+Word = str | int  # or a token's id
+NAMES = {"project": "project_out", "add": "add_word", "swap": "swap_words"}
+
+
+def project_out(
+    model: HookedVLM,
+    word: Word,
+    where: Selection | None = None,
+    sites: Selector | None = None,
+    *,
+    transport: Transport | None = None,
+    strength: float = 1.0,
+    random: int | None = None,
+) -> Edit:
+    """Brings visual tokens to the level of the transport's average patch along a word's direction.
+
+    word       text, or a token's id
+    sites      by default all of the transport's
+    transport  by default the one that `vl.probes.Lens` uses
+    random     a seed, for a control: each token moves just as far, but along a random direction
+    """
+    return _steer("project", model, [word], where, sites, transport, strength, random)
+
+
+def add_word(
+    model: HookedVLM,
+    word: Word,
+    where: Selection | None = None,
+    sites: Selector | None = None,
+    *,
+    transport: Transport | None = None,
+    strength: float = 1.0,
+    random: int | None = None,
+) -> Edit:
+    """Moves each token along a word's direction, by `strength` times its distance from the average patch.
+
+    The arguments are those of `project_out`.
+    """
+    return _steer("add", model, [word], where, sites, transport, strength, random)
+
+
+def swap_words(
+    model: HookedVLM,
+    old: Word,
+    new: Word,
+    where: Selection | None = None,
+    sites: Selector | None = None,
+    *,
+    transport: Transport | None = None,
+    strength: float = 1.0,
+    random: int | None = None,
+) -> Edit:
+    """In tokens that lie further along `old` than along `new`, exchanges the two. A `strength` above 1 overshoots.
+
+    The arguments are those of `project_out`.
+    """
+    return _steer("swap", model, [old, new], where, sites, transport, strength, random)
+
+
+def _steer(
+    how: str,
+    model: HookedVLM,
+    words: list[Word],
+    where: Selection | None,
+    sites: Selector | None,
+    transport: Transport | None,
+    strength: float,
+    random: int | None,
+) -> Edit:
+    require_model(model)
+    chosen, strength, ids = as_selection(where), number("strength", strength), [_id(model, w) for w in words]
+    if len(set(ids)) < len(ids):
+        raise InputError(f"{words[0]!r} and {words[1]!r} are the same token, so there is nothing to swap.")
+    if not isinstance(random, Integral | None) or isinstance(random, bool):
+        raise InputError(
+            f"random is a seed, such as 0, or None for the word's own direction; not {random!r}."
+        )
+    transport = _transport(model, transport, sites)
+    readers, lines = _readers(model, ids, transport.scoring == "log_probs"), {}
+    for site, affine in transport.maps.items():
+        units = _unit(pulled_back(affine, readers), site)
+        direction = _unit(units[0] - units[1], site) if how == "swap" else units[0]
+        lines[site] = (direction, affine.parts.get("centre", torch.zeros(())).float())
+    options: dict[str, Any] = {"transport": transport.method, "strength": strength, "random": random}
+    name = called(NAMES[how], *token_text(model.tokenizer, ids), where, **options)
+    edit = made(model, name, Steer(chosen, how, lines, strength, random), transport.sites)
+    edit.identity = model.identity
+    return edit
+
+
+def pulled_back(affine: Affine, readers: Float[Tensor, "word d_model"]) -> Float[Tensor, "word d_in"]:
+    for name in ("weight", "down"):
+        if name in affine.parts:
+            readers = readers @ affine.parts[name].to(readers)
+    return readers / affine.parts.get("spread", torch.ones(())).to(readers)
+
+
+def _unit(x: Float[Tensor, "*word d"], site: str) -> Float[Tensor, "*word d"]:
+    if not ((length := x.norm(dim=-1, keepdim=True)) > 0).all():
+        raise TransportError(
+            f"The transport gives that word no direction of its own at {site}. Use another site."
+        )
+    unit: Tensor = x / length
+    return unit
+
+
+def _transport(model: HookedVLM, transport: Transport | None, sites: Selector | None) -> Transport:
+    if transport is None:
+        transport, reason = default_transport(model, sites)
+        if reason:
+            warnings.warn(
+                f"{reason}, so the word's direction is its plain unembedding, which early layers don't use. "
+                "Pass transport=vl.fit_transport(...).",
+                stacklevel=caller_level(),
+            )
+        return transport
+    if not isinstance(transport, Transport):
+        raise InputError(f"transport takes a vl.Transport, not {transport!r:.60}. See vl.load_transport.")
+    return at_sites(transport, model, sites)
+
+
+def _id(model: HookedVLM, word: Any) -> int:
+    if isinstance(word, Integral):
+        if not 0 <= int(word) < model.adapter.text_config.vocab_size:
+            raise InputError(f"There is no token {word} in this model's vocabulary.")
+        return int(word)
+    first = word_ids(model.tokenizer, word)[0]
+    if (text := token_text(model.tokenizer, [first])[0]).strip().casefold() != word.strip().casefold():
+        warnings.warn(
+            f"{word!r} is several tokens, so its first, {text!r}, is used.", stacklevel=caller_level()
+        )
+    return first
+
+
+def _readers(model: HookedVLM, ids: list[int], centred: bool) -> Float[Tensor, "word d_model"]:
+    """By way of a run on one word, which reaches the weights wherever they are."""
+    site = next(name for name, site in model.sites.items() if site.space == "sequence")
+    reducer, outer = Readers(site, ids, centred), model.edits
+    try:
+        model.edits = ()
+        run = reduce(model, [Sample(None, "a")], {"words": reducer}, Options(progress=False))
+    finally:
+        model.edits = outer
+    directions: Tensor = run.states["words"][None][0][1]["directions"]
+    return directions

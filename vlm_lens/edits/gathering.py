@@ -1,0 +1,87 @@
+"""Reducers that fetch what edits are made of: other photos' tokens, and words' directions. Travels to NDIF."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.edits.changes import layout
+from vlm_lens.edits.selections import candidates
+from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.hooks.context import Context
+from vlm_lens.hooks.reducers import Measuring
+
+
+class Whole(Measuring):
+    """Each site's rows as an edit would get them, and their layout."""
+
+    reduce, sees_padding = "none", True
+
+    def __init__(self, sites: list[str], tokens: Any) -> None:
+        self.sites, self.tokens = sites, tokens
+
+    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
+        return {f"{ctx.site}": x, f"layout {ctx.site}": layout(ctx)}
+
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+        return {name: value for reading in readings.values() for name, value in reading.items()}
+
+
+class Pool:
+    """Each site's sum and count of tokens, and the `size` tokens that drew the highest lots."""
+
+    tokens = "image"
+
+    def __init__(self, sites: list[str], size: int, seed: int) -> None:
+        self.sites, self.size, self.seed = sites, size, seed
+
+    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
+        x = x.cpu()[candidates(ctx)]
+        lots = torch.rand(len(x), dtype=torch.float64, generator=ctx.generator(self.seed, shared=True))
+        return {"sum": x.double().sum(0), "count": torch.tensor(len(x)), **self._best(lots, x)}
+
+    def update(self, state: Any, readings: dict[str, Any], ctx: Context) -> Any:
+        return readings if state is None else self.merge(state, readings)
+
+    def merge(self, a: Any, b: Any) -> Any:
+        return {
+            site: {
+                **{name: a[site][name] + b[site][name] for name in ("sum", "count")},
+                **self._best(*(torch.cat([a[site][name], b[site][name]]) for name in ("lots", "pool"))),
+            }
+            for site in a
+        }
+
+    def _best(self, lots: Float[Tensor, " token"], x: Float[Tensor, "token ..."]) -> dict[str, Tensor]:
+        kept = lots.argsort(descending=True, stable=True)[: self.size]
+        return {"lots": lots[kept], "pool": x[kept]}
+
+
+class Readers(Measuring):
+    """For each word, the direction in the last block's output along which its score grows."""
+
+    reduce = "none"
+
+    def __init__(self, site: str, ids: list[int], centred: bool) -> None:
+        self.sites, self.ids, self.centred = site, ids, centred
+
+    def read(self, x: Tensor, ctx: Context) -> bool:
+        return True
+
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+        ones = torch.ones(ctx.head.d_model, device=ctx.head.device)
+        gain, opposite = ctx.head.normalise(torch.stack([ones, -ones])).cpu()
+        if not gain.any() or not torch.allclose(gain, -opposite):
+            raise UnsupportedModelError(
+                "A word's direction is defined only for models that end in an RMS norm."
+            )
+        every = ctx.head.rows()
+        rows = every[torch.tensor(self.ids, device=every.device)].float().cpu()
+        if self.centred:  # what all words share moves no probability
+            rows = rows - torch.stack([part.float().sum(0).cpu() for part in every.split(8192)]).sum(0) / len(
+                every
+            )
+        return {"directions": rows * gain}

@@ -1,0 +1,109 @@
+"""Edits of the ways by which a photo reaches the text: attention, and the gates of cross-attention."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.tokens import ROLES
+from vlm_lens.edits.changes import Block, Scale
+from vlm_lens.edits.making import called, made, number
+from vlm_lens.edits.selections import Selection
+from vlm_lens.errors import InputError, SiteError, UnsupportedModelError, caller_level
+from vlm_lens.hooks.decorators import Edit, Kinds
+from vlm_lens.hooks.model import HookedVLM, require_model
+from vlm_lens.hooks.planning import token_kinds
+
+Numbers = int | Iterable[int] | None
+NOT_IMAGE = tuple(role for role in ROLES if role != "image")
+PARTS = {"attn": ("attn_out",), "mlp": ("mlp_out",), "both": ("attn_out", "mlp_out")}
+
+
+def block_attention(
+    model: HookedVLM,
+    queries: Kinds | Selection | None = None,
+    keys: Kinds | Selection = "image",
+    layers: Numbers = None,
+    *,
+    heads: Numbers = None,
+) -> Edit:
+    """Stops `queries` from attending to `keys` in the language model. Their attention goes to the other keys.
+
+    Both are kinds of token, as in `vl.ROLES`, or selections of visual tokens. By default nothing outside the
+    image sees it, in any layer or head, the reply included.
+    """
+    require_model(model)
+    rows = (
+        NOT_IMAGE
+        if queries is None
+        else ("image",)
+        if isinstance(queries, Selection)
+        else token_kinds(queries)
+    )
+    columns = keys if isinstance(keys, Selection) else _key_kinds(keys)
+    if rows == ("image",) and not model.adapter.in_context:
+        raise SiteError(
+            "This model's visual tokens are only keys: they attend to nothing in its language model."
+        )
+    if "text" in rows and not {"template", "last", "all"} & set(rows):
+        warnings.warn(
+            "queries='text' leaves out the chat template's tokens, from which the reply starts. Use queries=None "
+            "to block them too, or ('prompt', 'answer', 'generated') to keep this quietly.",
+            stacklevel=caller_level(),
+        )
+    patterns = [site for site in model.sites.values() if site.is_pattern and site.part == "language"]
+    if not model.adapter.in_context and (isinstance(columns, Selection) or columns == ("image",)):
+        patterns = [site for site in patterns if site.injector or site.keys != "sequence"]
+    chosen = None if heads is None else _numbers("heads", heads)
+    change = Block(queries if isinstance(queries, Selection) else None, columns, chosen)
+    name = called("block_attention", queries=queries, keys=keys, heads=chosen)
+    return made(model, name, change, _in_layers(patterns, layers, "attention to those keys"), rows)
+
+
+def scale_gates(model: HookedVLM, factor: float, layers: Numbers = None, *, part: str = "attn") -> Edit:
+    """Multiplies the gate of each cross-attention layer: 0 shuts it. `part` is "attn", "mlp" or "both"."""
+    require_model(model)
+    if part not in PARTS:
+        raise InputError(f"part is 'attn', 'mlp' or 'both', not {part!r}.")
+    gated = [
+        site
+        for site in model.sites.values()
+        if site.ungated and site.part == "language" and site.name.endswith(PARTS[part])
+    ]
+    if not gated:
+        raise UnsupportedModelError(
+            f"This {model.adapter.paradigm.upper()} model has no gates. Use vl.edits.block_attention."
+        )
+    name, change = called("scale_gates", factor, part=part), Scale(number("factor", factor))
+    return made(model, name, change, _in_layers(gated, layers, "a gate"), "all")
+
+
+def _key_kinds(keys: Kinds) -> tuple[str, ...]:
+    if "last" in (kinds := token_kinds(keys)):
+        raise InputError(
+            "'last' can be a query, but not a key. Name keys by their roles, such as 'template'."
+        )
+    return (*kinds, "generated") if {"all", "text"} & set(kinds) else kinds
+
+
+def _in_layers(sites: list[Site], layers: Numbers, what: str) -> list[str]:
+    """A range may pass over layers that have no such site. A layer that is named must have one."""
+    if layers is None:
+        return [site.name for site in sites]
+    wanted, have = _numbers("layers", layers), sorted({site.layer or 0 for site in sites})
+    missing = [layer for layer in wanted if layer not in have]
+    if missing and (not isinstance(layers, range) or len(missing) == len(wanted)):
+        raise SiteError(f"Layer {missing[0]} doesn't have {what}. These do: {', '.join(map(str, have))}.")
+    return [site.name for site in sites if site.layer in wanted]
+
+
+def _numbers(name: str, given: Any) -> list[int]:
+    listed = list(given) if isinstance(given, Iterable) else [given]
+    if not listed or not all(isinstance(n, Integral) and int(n) >= 0 for n in listed):
+        raise InputError(
+            f"{name} takes a whole number from 0, or several, such as range(4, 8); not {given!r:.60}."
+        )
+    return [int(n) for n in listed]

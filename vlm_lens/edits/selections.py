@@ -1,0 +1,218 @@
+"""Which visual tokens an edit changes. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from vlm_lens.adapters.tokens import Patches
+from vlm_lens.errors import InputError
+from vlm_lens.hooks.context import Context
+
+ROUNDING = 1e-4  # so that a token which is exactly half covered counts, and one that only touches doesn't
+
+
+class Selection:
+    """Chooses visual tokens, at any site. Combine selections with `~`, `&` and `|`."""
+
+    name = "all"
+    hint = ""
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        """For each row that `ctx` describes, on the CPU. Subclasses write this."""
+        return ctx.mask("image").cpu()
+
+    def __call__(self, ctx: Context) -> Bool[Tensor, " token"]:
+        """The chosen rows, on the activation's device: `x[where(ctx)]`. Choosing none is an error."""
+        if not (chosen := self.choose(ctx)).any():
+            raise InputError(
+                f"{self.name} selects no token at {ctx.site} in {ctx.sample_id}. {self.hint}".strip()
+            )
+        return chosen.to(ctx.device)
+
+    def __invert__(self) -> Selection:
+        return Combined("~", [self])
+
+    def __and__(self, other: Selection) -> Selection:
+        return Combined("&", [self, other])
+
+    def __or__(self, other: Selection) -> Selection:
+        return Combined("|", [self, other])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Combined(Selection):
+    def __init__(self, sign: str, parts: list[Selection]) -> None:
+        if not all(isinstance(part, Selection) for part in parts):
+            raise InputError("Only selections, such as vl.edits.box(...), can be combined.")
+        self.sign, self.parts = sign, parts
+        self.name = f"~{parts[0]}" if sign == "~" else f"({parts[0]} {sign} {parts[1]})"
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        # Each part must choose something: the opposite of a box that missed would be everything.
+        chosen = [part(ctx).cpu() for part in self.parts]
+        if self.sign == "~":
+            return ~chosen[0] & candidates(ctx)
+        return chosen[0] & chosen[1] if self.sign == "&" else chosen[0] | chosen[1]
+
+
+class Region(Selection):
+    """Tokens of which at least the share `cover` lies in some pixels. Tiles and thumbnails count alike."""
+
+    hint = "If it is smaller than a token, pass cover=0 to take every token that it touches."
+
+    def __init__(self, name: str, cover: float, image: int | None) -> None:
+        if not 0 <= cover <= 1:
+            raise InputError(f"cover is a share of a token's area, from 0 to 1, not {cover}.")
+        self.name, self.cover, self.image = name, cover, image
+
+    def inside(self, boxes: Float[Tensor, "token 4"], image: int, ctx: Context) -> Float[Tensor, " token"]:
+        """How many of each box's pixels are in the region."""
+        raise NotImplementedError
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        key = (self, ctx.space, tuple(ctx.index.tolist()))  # a mask is summed once for all layers
+        if key not in ctx.scratch:
+            ctx.scratch[key] = self._choose(ctx.patches, ctx)
+        chosen: Tensor = ctx.scratch[key]
+        return chosen
+
+    def _choose(self, patches: Patches, ctx: Context) -> Bool[Tensor, " token"]:
+        count = len(ctx.sample.sizes)
+        if (self.image is None and count > 1) or not 0 <= (image := self.image or 0) < count:
+            raise InputError(
+                f"{ctx.sample_id} has {count} photo(s). Tell {self.name} which: image=0 is the first."
+            )
+        if not patches.placed.any():
+            raise InputError(
+                f"The tokens at {ctx.site} have no place in the photo, so {self.name} can't choose among them. "
+                "Edit a site of the vision tower, or use vl.edits.patches."
+            )
+        boxes = patches.boxes.double().nan_to_num()
+        share = self.inside(boxes, image, ctx) / (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+        return (share > ROUNDING**2) & (share >= self.cover - ROUNDING) & (patches.image == image)
+
+
+class Box(Region):
+    def __init__(self, corners: list[float], cover: float, image: int | None) -> None:
+        Region.__init__(
+            self, f"box({', '.join(f'{x:g}' for x in corners)}{_options(cover, image)})", cover, image
+        )
+        self.corners = corners
+
+    def inside(self, boxes: Float[Tensor, "token 4"], image: int, ctx: Context) -> Float[Tensor, " token"]:
+        own = boxes.new_tensor(self.corners)
+        sides = torch.minimum(boxes[:, 2:], own[2:]) - torch.maximum(boxes[:, :2], own[:2])
+        return sides.masked_fill(sides < 0.01, 0).prod(-1)  # edges are rounded to float32
+
+
+class Masked(Region):
+    """`find(image, ctx)` gives that photo's mask."""
+
+    def __init__(
+        self, what: str, find: Callable[[int, Context], Any], cover: float, image: int | None
+    ) -> None:
+        Region.__init__(self, f"{what[:-1]}{_options(cover, image)})", cover, image)
+        self.find = find
+
+    def inside(self, boxes: Float[Tensor, "token 4"], image: int, ctx: Context) -> Float[Tensor, " token"]:
+        mask, (width, height) = torch.as_tensor(self.find(image, ctx)).cpu(), ctx.sample.sizes[image]
+        if mask.shape != (height, width) or not ((mask == 0) | (mask == 1)).all():
+            raise InputError(
+                f"{self.name} needs true or false for each pixel of {ctx.sample_id}, of shape ({height}, {width}), "
+                f"but has {mask.dtype} of shape {tuple(mask.shape)}."
+            )
+        # A pixel that an edge cuts counts by its part inside.
+        across, down = (_overlaps(boxes[:, axis::2], size) for axis, size in enumerate((width, height)))
+        return ((down @ mask.float()) * across).sum(-1).double()
+
+
+class Fixed:
+    def __init__(self, mask: Bool[Tensor, "height width"]) -> None:
+        self.mask = mask
+
+    def __call__(self, image: int, ctx: Context) -> Any:
+        return self.mask
+
+
+class ByPhoto:
+    """Masks by their photo's pixel hash."""
+
+    def __init__(self, masks: dict[str, Tensor]) -> None:
+        self.masks = masks
+
+    def __call__(self, image: int, ctx: Context) -> Any:
+        if (found := self.masks.get(ctx.sample.photo_hashes[image])) is None:
+            raise InputError(
+                f"These detections are of other photos than {ctx.sample_id}. Apply the study to it."
+            )
+        return found
+
+
+class Label:
+    def __init__(self, concept: str | None) -> None:
+        self.concept = concept
+
+    def __call__(self, image: int, ctx: Context) -> Any:
+        if (concept := self.concept or ctx.metadata.get("concept")) is None:
+            raise InputError(f"{ctx.sample_id} has no 'concept' in its metadata. Name one: concept('pizza').")
+        if not isinstance(ctx.labels, Mapping):
+            raise InputError(
+                f"{ctx.sample_id} has no masks. Use data.sample(photo), or vl.Sample(photo, labels={{name: mask}})."
+            )
+        alike = [name for name in ctx.labels if str(name).casefold() == str(concept).casefold()]
+        if not alike:
+            raise InputError(f"{ctx.sample_id} has no {concept!r}. It has {', '.join(map(str, ctx.labels))}.")
+        return ctx.labels[concept if concept in alike else alike[0]]
+
+
+class Numbered(Selection):
+    def __init__(self, numbers: list[int]) -> None:
+        self.numbers, self.name = numbers, f"patches({numbers})"
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        used = ctx.sample.patches["visual"].used.nonzero()[:, 0]
+        if max(self.numbers) >= len(used):
+            raise InputError(
+                f"{ctx.sample_id} has {len(used)} visual tokens, so there is no {max(self.numbers)}."
+            )
+        return torch.isin(ctx.owners(), used[self.numbers])
+
+
+class RandomLike(Selection):
+    def __init__(self, like: Selection, seed: int, others: bool) -> None:
+        self.like, self.seed, self.others = like, seed, others
+        self.name = f"random_like({like}, seed={seed}{'' if others else ', others=False'})"
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        theirs, rows = self.like(ctx).cpu(), candidates(ctx)
+        rows = (rows & ~theirs if self.others else rows).nonzero()[:, 0]
+        if len(rows) < (count := int(theirs.sum())):
+            raise InputError(
+                f"{self.like} has {count} tokens of {ctx.sample_id}, and only {len(rows)} others are left. Leave "
+                "that photo out, or pass others=False to draw from all."
+            )
+        drawn = torch.randperm(len(rows), generator=ctx.generator(self.seed, shared=True))[:count]
+        return torch.zeros_like(theirs).index_fill(0, rows[drawn], True)
+
+
+def candidates(ctx: Context) -> Bool[Tensor, " token"]:
+    """The rows that show a part of a photo: not CLS, newline or padding tokens, unless no token has a place."""
+    patches = ctx.patches
+    return patches.placed if patches.placed.any() else patches.used & ctx.mask("image").cpu()
+
+
+def _overlaps(spans: Float[Tensor, "token 2"], size: int) -> Float[Tensor, "token pixel"]:
+    edges = torch.arange(size + 1, dtype=spans.dtype)
+    parts = torch.minimum(spans[:, 1:], edges[1:]) - torch.maximum(spans[:, :1], edges[:-1])
+    return parts.masked_fill(parts < 0.01, 0).float()
+
+
+def _options(cover: float, image: int | None) -> str:
+    return ("" if cover == 0.5 else f", cover={cover:g}") + ("" if image is None else f", image={image}")

@@ -1,0 +1,173 @@
+"""Reuses what a local model has computed: the tower's output for recent photos, and blocks within a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.utils._pytree import tree_flatten
+
+from vlm_lens.hooks.interrupts import Undo, uninterrupted
+from vlm_lens.hooks.plan import Plan
+from vlm_lens.hooks.tapping import is_listened_to
+from vlm_lens.hooks.variants import repeated
+
+MOST_ENTRIES, MOST_BYTES = 4, 2**29
+UNREAD = ("use_cache", "logits_to_keep")  # the language model's settings, which some models hand on
+PLAIN = (bool, int, float, str, torch.dtype, torch.device, type(None))
+
+
+@contextmanager
+def replaced(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper(forward, *args, **kwargs)` stands in for the module's forward. Its hooks fire as usual."""
+    own = vars(module).get("forward")  # accelerate and nnsight set one too
+    try:
+        module.forward = partial(wrapper, module.forward)
+        yield
+    finally:
+        vars(module).pop("forward", None)
+        if own is not None:
+            module.forward = own
+
+
+@contextmanager
+def replaying(model: nn.Module, plan: Plan, kept: dict[str, Any], copies: int) -> Iterator[None]:
+    """Keeps the outputs of the plan's `keeps`, and gives those of its `skips` without running them."""
+    used: set[str] = set()
+
+    def call(path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if path in used:  # only a module's first call is kept
+            return forward(*args, **kwargs)
+        used.add(path)
+        if path in plan.skips:
+            return repeated(kept[path], copies)
+        output = forward(*args, **kwargs)
+        kept[path] = repeated(output, 1)
+        return output
+
+    with Undo() as stack:
+        with uninterrupted():
+            for path in (*plan.keeps, *(path for path in plan.skips if path in kept)):
+                stack.enter_context(replaced(model.get_submodule(path), partial(call, path)))
+        yield
+
+
+class Entry(NamedTuple):
+    inputs: list[Any]
+    output: Any
+    size: int
+
+
+class TowerCache:
+    """The tower's outputs for the last few inputs. Whatever might change an output makes the tower run."""
+
+    def __init__(self, tower: nn.Module) -> None:
+        self.tower = tower
+        self._entries: list[Entry] = []
+        self._state: list[Any] = []
+        self._checked: bool | None = None  # within `one_run`: whether the weights have been looked at
+
+    @contextmanager
+    def one_run(self) -> Iterator[None]:
+        """Looks at the weights once for all of a run's samples."""
+        self._checked = False
+        try:
+            yield
+        finally:
+            self._checked = None
+
+    def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        leaves, shape = tree_flatten((args, {name: x for name, x in kwargs.items() if name not in UNREAD}))
+        if not self._may_reuse(leaves):
+            return forward(*args, **kwargs)
+        self._check_state()
+        device = next((x.device.type for x in leaves if isinstance(x, Tensor)), "cpu")
+        precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        inputs = [shape, precision, torch.get_float32_matmul_precision(), *leaves]
+        if entry := next((entry for entry in self._entries if _same(entry.inputs, inputs)), None):
+            self._entries = [*(other for other in self._entries if other is not entry), entry]
+            return repeated(entry.output, 1)
+        output = forward(*args, **kwargs)
+        self._keep(inputs, output)
+        return output
+
+    def _keep(self, inputs: list[Any], output: Any) -> None:
+        parts = tree_flatten(output)[0]
+        size = sum(x.nbytes for x in (*inputs, *parts) if isinstance(x, Tensor))
+        if size > MOST_BYTES or not all(isinstance(x, (Tensor, *PLAIN)) for x in parts):
+            return
+        while len(self._entries) >= MOST_ENTRIES or size + sum(e.size for e in self._entries) > MOST_BYTES:
+            del self._entries[0]
+        inputs = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
+        self._entries.append(Entry(inputs, repeated(output, 1), size))
+
+    def _may_reuse(self, inputs: list[Any]) -> bool:
+        if not all(isinstance(x, (Tensor, *PLAIN)) for x in inputs):
+            return False
+        weights = list(self.tower.parameters())
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*inputs, *weights)):
+            return False
+        if any(weight.is_meta or type(weight.data) is not Tensor for weight in weights):  # can't be checked
+            return False
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return False
+        inner = list(self.tower.modules())[1:]
+        return not any(module.training or _has_hooks(module) or is_listened_to(module) for module in inner)
+
+    def _check_state(self) -> None:
+        if not self._checked:
+            if not _same(self._state, state := _state_of(self.tower)):
+                self._entries, self._state = [], state
+            self._checked = None if self._checked is None else True
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    """transformers leaves hooks of its own, which only fill the output."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def _state_of(tower: nn.Module) -> list[Any]:
+    """Settings and weights. Values are looked at too, since a change through `.data` leaves no other trace."""
+    state: list[Any] = [repr(vars(config)) if (config := getattr(tower, "config", None)) else None]
+    for module in tower.modules():
+        state += [type(module).forward, None if module is tower else vars(module).get("forward")]
+        settings = {name: x for name, x in vars(module).items() if not name.startswith("_output_capturing")}
+        state += [_setting(x) for name, x in settings.items() if name not in ("forward", *_TORCH_OWN)]
+    for weight in (*tower.parameters(), *tower.buffers()):
+        state += [None if weight.is_inference() else weight._version, _summary(weight.detach())]
+    return state
+
+
+_TORCH_OWN = frozenset(vars(nn.Module()))
+
+
+def _setting(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return repr(value) if isinstance(value, (list, tuple, dict, set, *PLAIN)) else id(value)
+
+
+def _summary(weight: Tensor) -> Tensor:
+    """One number a row, which moves if any weight changes or two change places."""
+    if weight.ndim < 2:
+        return weight.clone()
+    rows = weight.flatten(1)
+    if not weight.is_floating_point():
+        return torch.stack([part.sum() for part in rows.chunk(64)])
+    with torch.autocast(weight.device.type, enabled=False):
+        return rows @ torch.arange(1, rows.shape[1] + 1, device=rows.device).sin().to(rows.dtype)
+
+
+def _same(a: list[Any], b: list[Any]) -> bool:
+    def equal(x: Any, y: Any) -> bool:
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            return (x.dtype, x.device) == (y.dtype, y.device) and torch.equal(x, y)
+        return type(x) is type(y) and bool(x == y)
+
+    return len(a) == len(b) and all(map(equal, a, b))

@@ -1,0 +1,128 @@
+"""A sweep's effects: as curves over sites, or patch by patch on the photo."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from vlm_lens.errors import InputError
+from vlm_lens.viz.overlay import draw
+from vlm_lens.viz.style import Figure, legend, line, panels, plain, short_names, site_axis
+
+if TYPE_CHECKING:
+    from vlm_lens.results.result import Result
+
+MOST_SITES, MOST_PANELS, COLUMNS = 8, 16, 4
+
+
+def plot(result: Result, sample: int | str = 0, sites: Sequence[str] | None = None) -> Figure:
+    """By patch, one `sample` (a number or an id) at some `sites`. Otherwise the mean over samples."""
+    figure = _on_photo(result, sample, sites) if "patch" in result.data.dims else _curves(result)
+    edits = list(result.meta["settings"]["edits"].values())
+    name = edits[0].removeprefix("Edit(").rpartition(" at ")[0][:90] + "; " if len(edits) == 1 else ""
+    figure.suptitle(plain(f"{name}{result.meta['settings']['method']}"), fontsize="medium")
+    return figure
+
+
+def _label(result: Result) -> str:
+    if objective := result.meta["settings"]["objective"]:
+        return plain(f"change in {objective}")
+    answers = set(result.meta["answers"])
+    answer = repr(answers.pop()[:24]) if len(answers) == 1 and None not in answers else "answer"
+    return plain(f"change in log p({answer})")
+
+
+def _curves(result: Result) -> Figure:
+    effect = result.data if "sample" in result.data.dims else result.data.expand_dims("sample")
+    effect = effect if "edit" in effect.dims else effect.expand_dims("edit")
+    count = effect.count("sample")
+    mean = effect.sum("sample") / count.where(count > 0)
+    error = (((effect - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1)) ** 0.5
+    names = [str(name) for name in effect["edit"].to_numpy()] if "edit" in effect.coords else [""]
+    figure, ((ax,),) = panels(1, 1, 6.4, 4)
+    label = _label(result) + (
+        f", mean ± s.e. of {effect.sizes['sample']}" if effect.sizes["sample"] > 1 else ""
+    )
+    if "site" in effect.dims:
+        lines = [line(ax, mean.isel(edit=i), error.isel(edit=i)) for i in range(len(names))]
+        site_axis(ax.xaxis, effect["site"].to_numpy())
+        ax.axhline(0, color="grey", lw=0.8)
+        ax.set_ylabel(label)
+        if any(names):
+            legend(ax, lines, names)
+    else:
+        ax.barh(range(len(names)), mean, xerr=error.fillna(0))
+        ax.set_yticks(range(len(names)), [plain(name[:40]) for name in names])
+        ax.axvline(0, color="grey", lw=0.8)
+        ax.set_xlabel(label)
+        ax.invert_yaxis()
+    return figure
+
+
+def _on_photo(result: Result, sample: int | str, sites: Sequence[str] | None) -> Figure:
+    data = _one_sample(result.dataset, sample)
+    photos = result.photos.get(str(data["sample"].item()), [])
+    boxes, keys = data["boxes"].to_numpy(), np.stack([data[n] for n in ("image", "frame", "overview")], -1)
+    placed = ~np.isnan(boxes).any(-1)
+    views = [tuple(view) for view in np.unique(keys[placed], axis=0)] if photos else []
+    shown = list(product(_cuts(data["effect"], sites), views or [None]))[:MOST_PANELS]
+    # One scale for all panels, with no change in its middle.
+    reach = max(float(np.abs(np.nan_to_num(effect)).max()) for (_, effect), _ in shown) or 1.0
+    shape = min(photos[0]["height"] / photos[0]["width"], 1.5) if views else 0.6
+    columns, width = min(len(shown), COLUMNS), 5.6 if len(shown) == 1 else 3.4
+    figure, axes = panels(-(-len(shown) // columns), columns, width, 0.9 + 0.8 * width * shape)
+    for ax, ((title, effect), view) in zip(axes.flat, shown, strict=False):
+        if view is None:  # the tokens have no place, or the photo wasn't kept
+            ax.bar(range(len(effect)), effect)
+            ax.set(xlabel="patch", ylabel=_label(result), ylim=(-1.05 * reach, 1.05 * reach))
+        else:
+            mine = (keys == view).all(-1)
+            style: dict[str, Any] = {"cmap": "RdBu", "vmin": -reach, "vmax": reach, "alpha": 0.65}
+            drawn = draw(ax, photos[view[0]], boxes[mine], effect[mine], hatched="not in this view", **style)
+            title = ", ".join(filter(None, [title, _view_name(view) if len(views) > 1 else ""]))
+        ax.set_title(plain(title), fontsize="medium")
+        if len(shown) > 1 and view is not None:
+            ax.set(xlabel="", ylabel="", xticks=[], yticks=[])
+    for ax in axes.flat[len(shown) :]:
+        ax.remove()
+    if views:
+        figure.set_layout_engine("compressed")
+        figure.colorbar(drawn, ax=list(axes.flat[: len(shown)]), label=_label(result), shrink=0.85)
+    return figure
+
+
+def _one_sample(data: xr.Dataset, sample: int | str) -> xr.Dataset:
+    if "sample" not in data.dims:
+        return data
+    names = data["sample"].to_numpy().tolist()
+    if sample not in (*names, *range(len(names))):
+        raise InputError(f"There is no sample {sample!r}. Give a number below {len(names)}, or an id.")
+    return data.isel(sample=names.index(sample) if isinstance(sample, str) else sample)
+
+
+def _cuts(effect: xr.DataArray, sites: Sequence[str] | None) -> list[tuple[str, np.ndarray]]:
+    """Each edit's patches at each site that is shown, with a title."""
+    at: dict[str, Any] = {"": {}}
+    if "site" in effect.dims:
+        every = effect["site"].to_numpy().tolist()
+        spread = np.unique(np.linspace(0, len(every) - 1, MOST_SITES).round().astype(int))
+        chosen = [every[i] for i in spread] if sites is None else [sites] if isinstance(sites, str) else sites
+        if unknown := [site for site in chosen if site not in every]:
+            raise InputError(f"This sweep has no site {unknown[0]!r}. Its first is {every[0]!r}.")
+        at = {name: {"site": site} for name, site in zip(short_names(chosen), chosen, strict=True)}
+    edits = {str(e): {"edit": e} for e in effect["edit"].to_numpy()} if "edit" in effect.dims else {"": {}}
+    return [
+        (f"{edit} {site}".strip(), effect.sel({**edits[edit], **at[site]}).to_numpy())
+        for edit, site in product(edits, at)
+    ]
+
+
+def _view_name(view: tuple[int, ...]) -> str:
+    image, frame, overview = view
+    return (f"image {image}" if frame < 0 else f"frame {frame}, over the first") + ", thumbnail" * int(
+        overview
+    )
