@@ -123,7 +123,8 @@ def test_lists_without_a_title_are_read(tmp_path, text):
     assert [name.lower() for name in data.concepts[:3]] == ["sky", "road", "cat"]
 
 
-def test_names_with_no_order_are_refused():
+def test_names_with_an_extra_key_or_no_order():
+    assert read_names({"0": "sky", "note": "mine"}) == read_names({"sky": 0, "note": "mine"}) == {0: "sky"}
     with pytest.raises(InputError, match="not a list in order"):
         read_names({"sky", "road"})
 
@@ -265,5 +266,7 @@ def test_configs(tmp_path, encoding, ending):
     assert read_recipe(path) == read_recipe("small")
     changed = read_recipe(path, ["stages.0.name=1", "stages.0.data=~/a.json", "seed='3'"])
     assert (changed.stages[0].name, changed.seed) == ("1", 3) and changed.stages[0].data.is_absolute()
+    quoted = read_recipe(path, ["trainer={bf16: 'false', save_steps: '7', run_name: '7'}"])
+    assert quoted.trainer == {"bf16": False, "save_steps": 7, "run_name": "7"}
     with pytest.raises(InputError, match=r"(?s)sead: Extra.*start with x-"):
         read_recipe(path, ["sead=3"])

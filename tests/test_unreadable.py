@@ -8,7 +8,7 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.cli import main, options
-from vlm_lens.data.preflight import checked_samples
+from vlm_lens.data.preflight import checked_samples, readable_samples
 from vlm_lens.errors import InputError, PhotoError
 
 SITE = "blocks.1.hook_visual"
@@ -54,6 +54,10 @@ def test_all_faults_are_named_before_the_model_runs(gemma, folder):
     assert gemma.probe(folder, norm, limit=1)["norm"].meta["samples"] == 1
 
 
+def test_a_dry_run_plans_for_the_readable_photos(folder):
+    assert [sample.id for sample in readable_samples(folder)] == ["a.png", "d.png"]
+
+
 def test_videos_are_checked_too(folder):
     (folder / "b.mp4").write_text("junk")
     data = [folder / "b.mp4", folder / "c.mp4", vl.Video([folder / "a.png", folder / "cut.jpg"])]
@@ -81,6 +85,15 @@ def test_skipping_gives_the_result_of_the_others(gemma, folder, tmp_path):
     assert vl.load_results(tmp_path / "run")["norm"].meta["skipped"] == result.meta["skipped"]
     with pytest.raises(InputError):
         gemma.probe([folder / name for name in BAD], norm, skip_unreadable=True)
+
+
+def test_a_wrong_group_or_a_folder_to_look_at_is_named_before_loading(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(options, "load_model", lambda *_, **__: pytest.fail("The model was loaded."))
+    cases = {"no 'task' to group by": ["probe", "--groupby", "task", "--limit", "1"], "is a folder": ["look"]}
+    for words, (name, *extra) in cases.items():
+        with pytest.raises(SystemExit):
+            main([name, "MODEL", str(folder), "--out", str(tmp_path / "a.html"), *extra])
+        assert words in capsys.readouterr().err
 
 
 def test_the_commands(gemma, folder, tmp_path, monkeypatch, capsys):

@@ -38,7 +38,7 @@ def fit(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """Fit a transport, with which the lens reads patches as words. It needs no labels."""
-    from vlm_lens.data.preflight import checked_samples
+    from vlm_lens.data.preflight import checked_samples, readable_samples
     from vlm_lens.errors import TransportError
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
@@ -57,9 +57,10 @@ def fit(
     if dry_run:
         from vlm_lens.dry_run import fit_transport as estimate
 
+        planned = readable_samples(data, prompt, limit) if skip_unreadable else data
         print(
             estimate(
-                hooked, data, method, options.site_list(sites), prompt=prompt, sweeps=sweeps, limit=limit
+                hooked, planned, method, options.site_list(sites), prompt=prompt, sweeps=sweeps, limit=limit
             )
         )
         return

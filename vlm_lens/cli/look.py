@@ -55,7 +55,7 @@ def look(
     hooked = options.load_model(
         model, dtype, device, untiled, remote=options.remote_settings(remote, remote_set)
     )
-    if published:
+    if transport and published:
         chosen = vl.load_jacobian_lens(transport, hooked)
     sample = vl.Sample(photo, id=" + ".join(printable(path.name) for path in photo))
     page = vl.look(hooked, sample, chosen, options.site_list(sites), words=word or (), top=top, prompt=prompt)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from vlm_lens.cli import options
+from vlm_lens.errors import InputError
 
 
 def probe(
@@ -32,7 +33,8 @@ def probe(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """CKA, Fourier, PCA and attention mass, in one pass over the photos."""
-    from vlm_lens.data.preflight import checked_samples
+    from vlm_lens.data.preflight import checked_samples, readable_samples
+    from vlm_lens.data.samples import sample_name
     from vlm_lens.probes.standard import standard_probes
     from vlm_lens.results.outputs import check_output
     from vlm_lens.results.store import FILE
@@ -40,7 +42,12 @@ def probe(
 
     out = out.expanduser()
     # A wrong path or a damaged photo shouldn't wait for the model.
-    checked_samples(data, prompt, limit=limit, skip_unreadable=skip_unreadable)
+    for sample in checked_samples(data, prompt, limit=limit, skip_unreadable=skip_unreadable)[0]:
+        if groupby is not None and groupby not in sample.metadata:
+            name = sample_name(sample) or "A sample"
+            raise InputError(
+                f"{name} has no {groupby!r} to group by. Its metadata has {list(sample.metadata)}."
+            )
     check_output(out / FILE, out / "index.html", overwrite=overwrite)
     where = options.remote_settings(remote or dry_run, remote_set)
     hooked = options.load_model(model, dtype, device, untiled, remote=where)
@@ -50,7 +57,8 @@ def probe(
     if dry_run:
         from vlm_lens.dry_run import probe as estimate
 
-        print(estimate(hooked, data, probes, prompt, **settings))
+        planned = readable_samples(data, prompt, limit) if skip_unreadable else data
+        print(estimate(hooked, planned, probes, prompt, **settings))
         return
     results = hooked.probe(data, probes, prompt, skip_unreadable=skip_unreadable, **settings)
     with together(out):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,13 +78,21 @@ def as_id(value: Any) -> int | str:
     if isinstance(value, str):
         whole = value.strip().removesuffix(".0")
         return int(whole) if whole.isdecimal() else value
-    if value != int(value):
-        raise ValueError(f"{value!r} is not an id")
+    if not isinstance(value, int | float) or value % 1 != 0:
+        raise ValueError(f"{value!r:.60} is not an id")
     return int(value)
 
 
+def side(image: dict[str, Any], field: str) -> int:
+    if not re.fullmatch(r"\d+(\.0*)?", str(image[field]).strip()):
+        raise ValueError(f"photo {image['id']} has the {field} {image[field]!r:.60}")
+    return int(float(image[field]))
+
+
 def file_name(entry: dict[str, Any]) -> str:
-    return str(entry["file_name"].replace("\\", "/"))
+    if not isinstance(name := entry["file_name"], str):
+        raise ValueError(f"a file_name is {name!r:.60}")
+    return name.replace("\\", "/")
 
 
 def orientation(image: dict[str, Any], drawn_on: DrawnOn | None) -> DrawnOn | None:
@@ -97,7 +106,7 @@ def read_json(place: Place) -> Any:
     try:
         return json.loads(content)  # from bytes, it also reads UTF-16 and a byte-order mark
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON ({error}). Save it again as UTF-8 JSON.") from None
+        raise InputError(f"{place} is not valid JSON ({error}). Mend it, or export it again.") from None
 
 
 def require(root: Path, name: str, hint: str) -> Place:

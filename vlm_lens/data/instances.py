@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vlm_lens.data.coco import CocoFile, Concepts, file_name, orientation, photo_folder
+from vlm_lens.data.coco import CocoFile, Concepts, file_name, orientation, photo_folder, side
 from vlm_lens.data.images import check_size
 from vlm_lens.data.labelled import VOID, DrawnOn, LabelledData, LabelledPhoto, Mask
 from vlm_lens.data.places import find, folder_at
@@ -90,10 +90,7 @@ def _split(
                     shape = Shape(KINDS.index(kind), index[category], entry.get("segmentation"), source)
                     shapes[file.image_of(entry)].append(shape)
             images.append(
-                {
-                    id: (file_name(i), int(float(i["height"])), int(float(i["width"])))
-                    for id, i in file.images.items()
-                }
+                {id: (file_name(i), side(i, "height"), side(i, "width")) for id, i in file.images.items()}
             )
     if images[0] != images[-1]:
         raise InputError(

@@ -123,19 +123,22 @@ def _by_stem(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _occurs(value: int, files: list[Place], index: dict[int, int]) -> bool:
+def _absent(value: int, files: list[Place], index: dict[int, int]) -> bool:
+    """Whether masks can be read and none holds this value. It stops at the first that does."""
+    readable = False
     for file in files:
         with suppress(InputError):  # `validate` names it
             if (_values(file, index) == value).any():
-                return True
-    return False
+                return False
+            readable = True
+    return readable
 
 
 def _check_no_title(
     files: list[Place], named: dict[int, str], index: dict[int, int], first: FirstLine, source: object
 ) -> None:
     """A title that is counted as a name pushes the last name on to a value that no mask has."""
-    if index[last := max(named)] == VOID or _occurs(last, files, index):
+    if index[last := max(named)] == VOID or not _absent(last, files, index):
         return
     doubt = (
         f"No mask holds {last}, which is {named[last]!r} in {source}. If its first line, {first.text!r}, is a "
@@ -147,7 +150,7 @@ def _check_no_title(
 
 
 def _check_not_black_and_white(files: list[Place], named: dict[int, str], index: dict[int, int]) -> None:
-    if not _occurs(1, files, index) and _occurs(255, files, index):
+    if _absent(1, files, index) and not _absent(255, files, index):
         raise LabellingError(
             f"The masks hold 255, which is void by default, and none holds 1. If 255 is {named[1]!r}, number "
             "the names 0 and 255. If it is void, pass void=255."

@@ -89,8 +89,9 @@ def _pairs(listed: Any) -> Iterable[tuple[Any, Any]]:
         for wrapper in ("id2label", "categories", "names", "classes", "labels"):
             if isinstance(listed.get(wrapper), Mapping | list):
                 return _pairs(listed[wrapper])
-        by_value = all(map(_is_number, listed))
-        return listed.items() if by_value else [(value, name) for name, value in listed.items()]
+        # An entry with no number on either side is a remark, unless all are so.
+        pairs = [pair for pair in listed.items() if any(map(_is_number, pair))] or list(listed.items())
+        return pairs if all(_is_number(key) for key, _ in pairs) else [(value, name) for name, value in pairs]
     entries = [known_keys(e, ("id", "name")) if isinstance(e, Mapping) else e for e in listed]
     return [(e["id"], e["name"]) if isinstance(e, Mapping) else (at, e) for at, e in enumerate(entries)]
 

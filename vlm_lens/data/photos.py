@@ -133,7 +133,9 @@ def _file(source: Any) -> Iterator[tuple[IO[bytes], str]]:
         hint = "Save it as a file first: URLs aren't fetched." if link else "Check the path."
         raise PhotoError(f"No such photo: {name}. {hint}")
     if path.is_dir():
-        raise PhotoError(f"{name} is a folder, not a photo. Give it alone, to `probe` or `prepare_batch`.")
+        raise PhotoError(
+            f"{name} is a folder, not a photo. Name a photo in it, or give the folder alone to `probe` or `fit`."
+        )
     with naming_damage(name):
         file = path.open("rb")
     with file:

@@ -45,6 +45,12 @@ def checked_samples(
     return iter(chosen), total
 
 
+def readable_samples(data: Any, prompt: Prompt | None = None, limit: int | None = None) -> list[Sample]:
+    """Those that `skip_unreadable` would keep, as far as headers tell: what a dry run plans for."""
+    samples, _ = checked_samples(data, prompt, limit, skip_unreadable=True)
+    return [sample for sample in samples if _fault(sample) is None]
+
+
 def _fault(sample: Sample) -> PhotoError | None:
     sources = list(sample.image_list)
     for part in media_parts(sample.prompt):

@@ -8,7 +8,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
 from vlm_lens.data.paths import locate
 from vlm_lens.data.text import read_lines
@@ -19,7 +27,22 @@ SHIPPED = Path(__file__).parent / "configs"
 Count = Annotated[int, Field(ge=1)]
 Rate = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Found = Annotated[Path, AfterValidator(locate)]
+_SCALAR = re.compile(r"[Tt]rue|[Ff]alse|(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 REMARK = re.compile(r"notes?|comments?|description|(x-|_).*", re.IGNORECASE)
+
+
+def _unquoted(settings: Any) -> Any:
+    """TrainingArguments checks no types, and would take "false" for true."""
+    if not isinstance(settings, dict):
+        return {} if settings is None else settings
+    quoted = {
+        key: _yaml(value, str(key))
+        for key, value in settings.items()
+        if isinstance(value, str)
+        and _SCALAR.fullmatch(value)
+        and not str(key).endswith(("name", "dir", "id"))
+    }
+    return settings | quoted
 
 
 class Section(BaseModel):
@@ -67,7 +90,7 @@ class Recipe(Section):
     max_length: Count = 2048
     in_memory: bool = False
     stages: Annotated[list[Stage], Field(min_length=1)]
-    trainer: dict[str, Any] = {}  # for transformers' TrainingArguments
+    trainer: Annotated[dict[str, Any], BeforeValidator(_unquoted)] = {}  # for transformers' TrainingArguments
 
 
 def read_recipe(config: PathLike | Mapping[str, Any], changes: Iterable[str] = ()) -> Recipe:

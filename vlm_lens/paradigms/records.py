@@ -37,6 +37,10 @@ class Record:
 
 def read_records(path: Path, images: Path | None = None, exclude: Sequence[str] = ()) -> list[Record]:
     """A JSON list or JSON Lines. Paths start at `images`, or beside the file. `exclude` holds globs of sources."""
+    if not locate(path).is_file():
+        raise InputError(
+            f"No training data at {path}. Name it in the config, or with --set stages.0.data=FILE."
+        )
     records, problems, sources = [], [], set()
     for place, item in json_items(path):
         item = known_keys(item, FIELDS) if isinstance(item, dict) else item
