@@ -1,5 +1,6 @@
 """The wheel, in a new environment outside the checkout that has only the declared dependencies."""
 
+import html
 import os
 import subprocess
 import sys
@@ -45,7 +46,9 @@ def home(wheel, tmp_path_factory):
     """uv links the packages from its cache, so only the first run downloads them."""
     folder = tmp_path_factory.mktemp("user")
     run(*UV, "venv", "--python", sys.executable, cwd=folder)
-    run(*UV, "pip", "install", "--constraint", ROOT / "constraints.txt", wheel, cwd=folder)
+    # Unless told, `python -m uv` installs into the environment that it came from.
+    target = ["--python", folder / ".venv/bin/python"]
+    run(*UV, "pip", "install", *target, "--constraint", ROOT / "constraints.txt", wheel, cwd=folder)
     return folder
 
 
@@ -77,4 +80,4 @@ def test_every_module_imports(home):
 def test_the_demo_runs_with_the_shipped_transport(home):
     run(home / ".venv/bin/vlm-lens", "demo", "--limit", "1", cwd=home)
     page = (home / "out/demo/index.html").read_text(encoding="utf-8")
-    assert "data:image/" in page and "No transport ships" not in page
+    assert "data:image/" in page and '"source": "shipped"' in html.unescape(page)
