@@ -31,7 +31,6 @@ plugins:
   - mkdocs-jupyter:
       include: ["*.ipynb"]
       execute: false
-      include_source: true
       cache: false
   - mkdocstrings:
       handlers:
@@ -47,7 +46,7 @@ plugins:
             merge_init_into_class: true
             show_attribute_values: false
             separate_signature: true
-            line_length: 100
+            line_length: 90
             show_if_no_docstring: true
             show_root_toc_entry: false
             show_signature_annotations: true
@@ -78,13 +77,17 @@ nav:
       - A small study: paradigm-study.md
   - Reference:
       - Installing and developing: developing.md
+      - Limits: limits.md
+      - Stored formats: formats.md
       - Commands: api/commands.md
       - vl: api/vl.md
       - vl.data: api/data.md
       - vl.probes: api/probes.md
+      - vl.edits: api/edits.md
       - vl.stats: api/stats.md
       - vl.paradigms: api/paradigms.md
       - vl.dry_run: api/dry_run.md
       - vl.testing: api/testing.md
+      - vl.limits: api/limits.md
       - vl.errors: api/errors.md
       - Returned objects: api/returned.md

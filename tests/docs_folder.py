@@ -31,7 +31,7 @@ def write_data(root):
         for seed in range(10):
             file.mux(stream.encode(av.VideoFrame.from_ndarray(np.array(vl.testing.photo(64, 48, seed)))))
         file.mux(stream.encode())
-    for path in vl.testing.write_coco(root / "coco").glob("annotations/*.json"):
+    for path in vl.testing.write_coco(root / "coco", fit=4, heldout=3).glob("annotations/*.json"):
         labels = json.loads(path.read_text())
         for category, name in zip(labels["categories"], CONCEPTS, strict=True):
             category["name"] = name

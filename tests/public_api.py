@@ -41,7 +41,9 @@ def surface():
     found = dict(describe("vl", vlm_lens))
     for name in ALSO_PUBLIC:
         found.update(describe(f"vlm_lens.{name}", pkgutil.resolve_name(f"vlm_lens.{name}")))
-    for name, command in typer.main.get_command(app).commands.items():
+    program = typer.main.get_command(app)
+    found["vlm-lens"] = flags(program)
+    for name, command in program.commands.items():
         found[f"vlm-lens {name}"] = flags(command)
     return found
 

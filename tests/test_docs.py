@@ -103,6 +103,12 @@ def test_shell_examples_have_real_commands_and_flags(page, lines):
             known[name].make_context(name, arguments)
 
 
+def test_the_reference_has_every_public_module():
+    shown = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs/api").glob("*.md"))
+    modules = [name for name in vl.__all__ if isinstance(getattr(vl, name), types.ModuleType)]
+    assert modules and [name for name in modules if f"::: vlm_lens.{name}\n" not in shown] == []
+
+
 def test_only_examples_with_a_reason_are_skipped():
     def page(*comments):
         return "\n\n".join(

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from functools import cache
 
 import griffe
 
@@ -17,18 +18,21 @@ class Reference(griffe.Extension):
 
     def on_class(self, *, cls, **_):
         """Attributes with nothing to say share one line, where each would have a heading."""
-        bare = [each for each in cls.members.values() if each.is_attribute and not each.docstring]
-        names = [f"`{each.name}`" for each in bare if not each.name.startswith("_")]
-        for member in cls.members.values():
-            if member in bare or member.name == "__repr__":
-                member.public = False
-        if names:
+        bare = dict.fromkeys(name for base in (cls, *cls.mro()) for name in bare_attributes(base))
+        for name in (*bare, "__repr__", "__str__", "__post_init__"):
+            cls.members.pop(name, None)
+        if names := [f"`{name}`" for name in bare if not name.startswith("_")]:
             cls.docstring = cls.docstring or griffe.Docstring("", parent=cls)
             cls.docstring.value += f"\n\nAttributes: {', '.join(names)}."
 
     def on_object(self, *, obj, **_):
         if obj.docstring:
             obj.docstring.value = "\n\n".join(map(as_markdown, obj.docstring.value.split("\n\n")))
+
+
+@cache  # on_class removes them, and subclasses ask later
+def bare_attributes(cls):
+    return [name for name, each in cls.members.items() if each.is_attribute and not each.docstring]
 
 
 def as_markdown(paragraph):
