@@ -71,9 +71,11 @@ def test_stored_results_are_what_the_stored_model_gives_today():
         assert result.meta["data_fingerprint"] == saved[name].meta["data_fingerprint"]
 
 
-@pytest.mark.parametrize("name", named("result"))
+@pytest.mark.parametrize("name", named("result") + named("sweep"))
 def test_one_result(name):
-    assert make.describe_result(vl.load_results(f"{name}.safetensors")) == expected(name)
+    result = vl.load_results(f"{name}.safetensors")
+    assert make.describe_result(result) == expected(name)
+    assert result.plot().axes and len(result.to_pandas())
 
 
 @pytest.mark.parametrize("name", named("transport"))
@@ -98,6 +100,9 @@ def test_studies(name):
             assert make.describe_table(getattr(study, table)).items() >= columns.items(), table
         for key, transport in wanted["transports"].items():
             assert make.describe_transport(study.transport(key)) == transport
+    for table in Path(name).glob("*.csv"):
+        before = pd.read_csv(table)
+        pd.testing.assert_frame_equal(pd.read_csv("again" / Path(table.name))[before.columns], before)
     gain = study.difference((make.SITES[0], "ridge"), (make.SITES[1], "jacobian"))
     assert gain.tolist() == pytest.approx(wanted["difference"])
     fired = study.apply(make.load(), make.labelled().heldout[0].image()).table["fired"]

@@ -10,6 +10,7 @@ To write one as another release did, put that release's source first on PYTHONPA
 import contextlib
 import hashlib
 import json
+import shutil
 import sys
 import warnings
 from pathlib import Path
@@ -138,7 +139,6 @@ def inputs(name):
 
 def training(name):
     """A run that was stopped in its second stage. Its first stage's model serves the other samples."""
-    import shutil
 
     class Stop(hf.TrainerCallback):
         def on_step_end(self, args, state, control, **_):
@@ -173,6 +173,14 @@ def results(name):
 
 def result(name):
     found = probe(load())["fourier"]
+    found.save(f"{name}.safetensors")
+    return describe_result(found)
+
+
+def sweep(name):
+    model = load()
+    edit = vl.edits.ablate(model, sites=SITES, method="zero")
+    found = model.sweep(samples()[:1], edit, answer="ring", by=("site", "patch"), progress=False)
     found.save(f"{name}.safetensors")
     return describe_result(found)
 
@@ -225,8 +233,6 @@ def job(name):
 
 def small_study(name):
     """Only the two files that are the small study's own. The rest of it is training runs and results."""
-    import shutil
-
     scratch = Path("scratch")
     sizes = {"training_pictures": 16, "heldout_pictures": 4}
     table = vl.paradigms.small_study(scratch, [0], steps=2, variants=["in-ct"], **sizes)
@@ -238,7 +244,9 @@ def small_study(name):
     return table.filter(regex="^(accuracy|control)").iloc[0].to_dict()
 
 
-MAKERS = {f.__name__: f for f in (inputs, training, results, result, transport, study, job, small_study)}
+MAKERS = {
+    f.__name__: f for f in (inputs, training, results, result, sweep, transport, study, job, small_study)
+}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
