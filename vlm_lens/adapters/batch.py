@@ -94,6 +94,8 @@ class Batch:
 
 def pad_and_join(tensors: list[Tensor], left: bool = False, value: int = 0) -> Tensor:
     """Concatenate on the first axis, padding the others at their ends, or the second at its start."""
+    if len(tensors) == 1:  # a copy of the pixels would be a tenth of a run's peak memory
+        return tensors[0]
     shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
     padded = []
     for tensor in tensors:
