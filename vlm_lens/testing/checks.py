@@ -119,7 +119,7 @@ class Trial:
         logits, cache = self.model.run_with_cache(other, self.stream)
         if torch.equal(logits[0, -1], self.plain[0, -1]):
             return "another photo gives the same logits"
-        changed = (cache[self.stream] != self.hooked[2][self.stream]).any(-1)[0].cpu()
+        changed = (cache[self.stream].cpu() != self.hooked[2][self.stream].cpu()).any(-1)[0]
         if (changed & ~other.mask("image")[0]).any() or (
             other.samples[0].patches["sequence"].placed & ~changed
         ).any():

@@ -11,6 +11,7 @@ import torch
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.hooks.loading import wrap
 from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.hooks.placement import device_of, quantised
 from vlm_lens.testing.checks import CHECKS, Trial
 
 
@@ -46,7 +47,7 @@ def check(
     Raises `CheckError` if a check fails, unless `strict=False`. `show` gets each line as it is ready.
     """
     model = model if isinstance(model, HookedVLM) else wrap(model, processor)
-    if model.hf_model.device.type == "meta":
+    if device_of(model.hf_model).type == "meta":
         raise InputError("The checks need the model's weights. Load it without `remote`.")
     trial, report = Trial(model), Report()
     for name, run in CHECKS.items():
@@ -55,10 +56,11 @@ def check(
                 report.problems[name] = run(trial)
         except Exception as error:  # a wrong adapter can fail in any way, and the other checks still help
             report.problems[name] = f"{type(error).__name__}: {error}"
+        if report.problems[name] and quantised(model.hf_model):
+            report.problems[name] = f"{report.problems[name]} (rounding may be why: check it unquantised)"
         if show:
             show(report.line(name))
     if strict and not report:
-        raise CheckError(
-            "\n".join([f"{type(model.adapter).__name__} fails:", *map(report.line, report.failed)])
-        )
+        lines = [f"{type(model.adapter).__name__} fails:", *map(report.line, report.failed)]
+        raise CheckError("\n".join(lines))
     return report
