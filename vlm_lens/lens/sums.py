@@ -23,6 +23,7 @@ from vlm_lens.hooks.head import Head
 from vlm_lens.lens import solve
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.records import Record, Records, smooth
+from vlm_lens.stats.search_labels import float64_device
 
 State = dict[str, Tensor]
 KEPT = "kept/"  # the sample of patches that `tuned` trains on
@@ -59,7 +60,7 @@ class Sums:
     def add(self, state: State | None, record: Record, head: Head) -> State:
         """Adds one photo to `state`, in place."""
         state = {} if state is None else state
-        device = torch.device("cpu") if head.device.type == "mps" else head.device  # which lacks float64
+        device = float64_device(head.device)
         record = {name: x.to(device) for name, x in record.items()}
         methods = {method for methods in self.jobs.values() for method in methods}
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -69,7 +70,7 @@ class Sums:
                 names = {name for method in wanted for name in self._targets(method)}
                 _add_products(state, site, record[site].double(), {name: targets[name] for name in names})
             if VOCABULARY not in state and any("whitening" in self.settings[name] for name in methods):
-                state[VOCABULARY] = solve.vocabulary_covariance(head)
+                state[VOCABULARY] = solve.vocabulary_covariance(head).to(device)
         if "tuned" in methods:
             self.head = head
             tuned = [site for site, wanted in self.jobs.items() if "tuned" in wanted]
