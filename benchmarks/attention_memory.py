@@ -37,6 +37,7 @@ def main(tokens, layers):
     del hf_model.model.text_model.layers[layers:]
     hf_model.config.text_config.num_hidden_layers = layers
     model = vl.wrap(hf_model, whole.processor, untiled=True)
+    model.reuse = False  # or the warm-up would spare attention mass the tower
     photo = vl.data.example_photos()[0].images
     prompt = "Look" + " again" * (tokens - model.prepare(photo, "Look").shape[1])
     batch = model.prepare(photo, prompt)

@@ -112,6 +112,7 @@ BENCHMARKS = {
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     smolvlm = vl.load("HuggingFaceTB/SmolVLM-256M-Instruct", untiled=True, device_map="cpu")
+    smolvlm.reuse = False  # or photos from an earlier round would skip the tower on the probes' side
     for name in sys.argv[1:] or BENCHMARKS:
         print(f"{name} ({torch.get_num_threads()} threads)")
         BENCHMARKS[name](smolvlm)
