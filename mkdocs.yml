@@ -59,6 +59,7 @@ nav:
       - Running and writing probes: probes.md
       - Built-in probes: built-in-probes.md
       - The lens: lens.md
+      - Causal tests: causal.md
       - Inputs: inputs.md
       - TransformerLens's tools: transformer-lens.md
       - Remote runs: remote.md

@@ -2,7 +2,6 @@
 from . import data as data
 from . import dry_run as dry_run
 from . import edits as edits
-from . import edits as edits
 from . import errors as errors
 from . import limits as limits
 from . import paradigms as paradigms
