@@ -33,6 +33,8 @@ class Head:
 
     def unembed(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token vocab"]:
         """Logits as the model makes them, in its own precision and with any soft cap, as float32."""
+        if h.ndim == 1:  # bitsandbytes takes no bare vector
+            return self.unembed(h[None])[0]
         logits: Tensor = self.project(self.norm(h.to(self.device, self.dtype))).float().to(h.device)
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 

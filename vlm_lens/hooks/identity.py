@@ -17,6 +17,11 @@ SAMPLED_VALUES = 2
 
 def identify(model: nn.Module, adapter: Adapter) -> Identity:
     """JSON that names the model. `weights` samples each weight, and is empty where they aren't held."""
+    return {**label(adapter), "weights": _sample_weights(model)}
+
+
+def label(adapter: Adapter) -> Identity:
+    """The part that the config gives, which costs nothing."""
     config = adapter.config
     return {
         "name": config.name_or_path or f"unnamed {config.model_type}",
@@ -26,7 +31,6 @@ def identify(model: nn.Module, adapter: Adapter) -> Identity:
         "n_layers": adapter.n_layers,
         "vocabulary": adapter.text_config.vocab_size,
         "feature_layer": json.dumps(getattr(config, "vision_feature_layer", None)),
-        "weights": _sample_weights(model),
     }
 
 

@@ -63,7 +63,7 @@ class Weights:
     @property
     def b_U(self) -> Float[Tensor, " vocab"]:
         head = self.head
-        return head.project(torch.zeros(head.d_model, dtype=head.dtype, device=head.device)).detach()  # type: ignore[no-any-return]
+        return head.project(torch.zeros(1, head.d_model, dtype=head.dtype, device=head.device))[0].detach()  # type: ignore[no-any-return]
 
     @property
     def blocks(self) -> Blocks:
