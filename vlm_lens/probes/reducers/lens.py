@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from vlm_lens.hooks.reducers import Measuring
 from vlm_lens.lens.affine import Affine
 
 CHUNK = 128  # patches whose scores over the whole vocabulary are held at once
+BLOCK = 128  # vocabulary items that `_top` passes over together
 MOST_APPEARING_VALUES = 4_000_000  # for one sample, over sites, patches and words
 PLACES = ("image", "frame", "tile", "row", "column", "overview")
 
@@ -41,7 +41,7 @@ class LensReducer(Measuring):
         absent = moved.isnan().all(-1).cpu()  # no patch of a finer site falls on this token
         moved = moved.masked_fill(absent[..., None].to(moved.device), 1)
 
-        def joined(parts: list[Tensor], fill: float) -> Tensor:
+        def joined(parts: Any, fill: float) -> Tensor:
             return (
                 torch.cat(parts)
                 .reshape(*absent.shape, parts[0].shape[1])
@@ -49,31 +49,46 @@ class LensReducer(Measuring):
                 .masked_fill(absent[..., None], fill)
             )
 
-        best, chosen = [], []
-        for probabilities in _probabilities(moved, ctx):
-            best.append(probabilities.topk(min(self.top, probabilities.shape[1])))
-            sums = [probabilities[:, ids].sum(-1, keepdim=True) for ids in self.chosen]
-            chosen.append(torch.cat([probabilities[:, :0], *sums], dim=1))
+        chunks = moved.flatten(0, 1).split(CHUNK)
+        best, token_id, chosen = zip(*[self._words(_probabilities(x, ctx)) for x in chunks], strict=True)
         fields = {
-            "probability": joined([top.values for top in best], torch.nan),
-            "token_id": joined([top.indices for top in best], -1),
+            "probability": joined(best, torch.nan),
+            "token_id": joined(token_id, -1),
             "chosen_probability": joined(chosen, torch.nan),
         }
         if self.appearing:
             most = max(min(self.appearing, MOST_APPEARING_VALUES // absent.numel()), 1)
             ids = _commonest(fields["token_id"][~absent], fields["probability"][~absent])[:most]
-            parts = [p[:, ids.to(p.device)] for p in _probabilities(moved, ctx)]
+            parts = [_probabilities(x, ctx)[:, ids.to(x.device)] for x in chunks]
             fields.update(appearing_id=ids, appearing_probability=joined(parts, torch.nan))
         cells = ctx.sample.patches["visual"]
         cells = cells[cells.used]
         return {**fields, "boxes": cells.boxes, **{name: getattr(cells, name).long() for name in PLACES}}
 
+    def _words(self, probabilities: Float[Tensor, "row vocab"]) -> tuple[Tensor, Tensor, Tensor]:
+        sums = [probabilities[:, ids].sum(-1, keepdim=True) for ids in self.chosen]
+        return *_top(probabilities, self.top), torch.cat([probabilities[:, :0], *sums], dim=1)
 
-def _probabilities(
-    moved: Float[Tensor, "site patch d"], ctx: Context
-) -> Iterator[Float[Tensor, "row vocab"]]:
-    for chunk in moved.flatten(0, 1).split(CHUNK):
-        yield finite(ctx.unembed(chunk), f"The lens's output for {ctx.sample_id}").softmax(-1)
+
+def _probabilities(moved: Float[Tensor, "row d"], ctx: Context) -> Float[Tensor, "row vocab"]:
+    """A softmax in place, which halves the lens's memory."""
+    scores = finite(ctx.unembed(moved), f"The lens's output for {ctx.sample_id}")
+    scores.sub_(scores.amax(-1, keepdim=True)).exp_()
+    return scores.div_(scores.sum(-1, keepdim=True))
+
+
+def _top(x: Float[Tensor, "row vocab"], k: int) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
+    """`x.topk(k)`, but faster: the k best lie in the k blocks with the highest maxima, or after the last block."""
+    blocks = x.shape[1] // BLOCK
+    if blocks <= k:
+        values, ids = x.topk(min(k, x.shape[1]))
+        return values, ids
+    every = torch.arange(x.shape[1], device=x.device)
+    leading = x.unfold(1, BLOCK, BLOCK).amax(-1).topk(k).indices
+    inside = (leading[..., None] * BLOCK + every[:BLOCK]).flatten(1)
+    ids = torch.cat([inside, every[blocks * BLOCK :].expand(len(x), -1)], dim=1)
+    values, places = x.gather(1, ids).topk(k)
+    return values, ids.gather(1, places)
 
 
 def _commonest(ids: Int[Tensor, "row rank"], probability: Float[Tensor, "row rank"]) -> Int[Tensor, " word"]:
