@@ -54,6 +54,11 @@ class CKA(Probe):
         pool = len({site.space for site in sites}) > 1
         if pool and self.tokens != ("image",):
             raise SiteError("These sites hold different tokens. CKA compares them only with tokens='image'.")
+        if pool and {site.space for site in sites} & set(model.adapter.placeless):
+            raise SiteError(
+                "Some of these sites' tokens have no place in the photo, so CKA can't match them with the others'. "
+                "Compare the tower's sites and the later ones apart."
+            )
         if any(site.is_pattern for site in sites):
             raise SiteError("CKA compares activations, not attention patterns. Narrow `sites`.")
         return CKAReducer([site.name for site in sites], pool, self.settings())
