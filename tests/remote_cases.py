@@ -24,6 +24,20 @@ EDITS = [
 ]
 
 
+def built_in_edits(model, other):
+    """One of each kind that this model takes."""
+    edits, left = vl.edits, vl.edits.box(0, 0, 20, 100)
+    kinds = [
+        edits.patch(model, other, edits.patches(0)),
+        edits.ablate(model, edits.random_like(left), method="resample"),
+        edits.low_pass(model, 0.3),
+        edits.block_attention(model, keys=left, layers=range(1, 4)),
+    ]
+    if model.adapter.paradigm == "lw-gc":
+        return [*kinds, edits.scale_gates(model, 0.5, part="both")]
+    return [*kinds, edits.swap_words(model, "a", "b", sites="blocks.1.hook_visual")]
+
+
 def summary(x, ctx):
     """Depends on every value and on where it stands."""
     return (x.flatten() * torch.arange(x.numel(), device=x.device).cos()).sum() / x.numel() ** 0.5

@@ -158,6 +158,20 @@ def test_a_box_a_mask_a_file_and_a_label_choose_the_same_tokens(model, tmp_path)
         assert torch.equal(changed(model, where, sample, site), expected)
 
 
+def test_labelled_data_gives_samples_that_concepts_select_in(gemma, tmp_path):
+    data = vl.data.coco_panoptic(vl.testing.write_coco(tmp_path, fit=2, heldout=1))
+    photo = data.heldout[0]
+    sample, mask = data.sample(photo.id, QUESTION), photo.mask()
+    assert {*sample.labels} == {data.concepts[n] for n in photo.concepts} and sample.prompt == QUESTION
+    for number in photo.concepts:
+        pixels = vl.data.patch_labels(mask, gemma.prepare(sample).boxes(RESID)[0], len(data.concepts))
+        found = changed(gemma, edits.concept(data.concepts[number], cover=0), sample)
+        assert found[pixels.labelled[:, number] > 0].all()
+        assert np.array_equal(sample.labels[data.concepts[number]], mask == number)
+    with pytest.raises(InputError, match="no photo 'x'"):
+        data.sample("x")
+
+
 def test_selections_combine_and_controls_match_in_number(gemma):
     left, top = changed(gemma, LEFT), changed(gemma, edits.box(0, 0, 64, 32))
     assert torch.equal(changed(gemma, ~LEFT), ~left)
@@ -242,6 +256,18 @@ def test_adding_and_swapping_words(gemma, lens):
         torch.testing.assert_close(new, old.sort(-1).values, atol=1e-4, rtol=1e-4)
         swapped += int((before != after).any(-1).sum())
     assert swapped == len(before)
+
+
+def test_word_edits_work_on_every_paradigm(family):
+    site = family.sites.select("blocks.*.hook_visual")[0].name
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        transport = vl.fit_transport(family, [B], "jacobian", site, sweeps=1, progress=False)
+    added = logits(family, edits.add_word(family, 70, transport=transport, strength=0.1))
+    assert not torch.equal(added, logits(family))
+    assert torch.equal(
+        logits(family, edits.add_word(family, 70, transport=transport, strength=0)), logits(family)
+    )
 
 
 def test_a_direction_says_what_it_falls_back_on_and_keeps_to_its_model(gemma, tiny):

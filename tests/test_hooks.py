@@ -233,3 +233,19 @@ def test_a_mistyped_site_suggests_the_nearest(gemma, photos, name, hint):
 def test_sites_are_listed_by_kind(tiny):
     listing = repr(tiny("mllama").sites)
     assert "blocks.{1,3}.hook_visual" in listing and len(listing.splitlines()) < 40
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda folder: vl.load(object()), "vl.wrap"),
+        (lambda folder: vl.load(folder, device="cpu"), "device_map='cpu'"),
+        (lambda folder: vl.load(folder, untilled=True), "Did you mean 'untiled'"),
+        (lambda folder: vl.dry_run.probe(folder, [], vl.probes.CKA()), "first argument is the model"),
+    ],
+)
+def test_slips_in_loading_are_named(call, message, tmp_path):
+    for part in vl.testing.tiny("gemma3"):
+        part.save_pretrained(tmp_path)
+    with pytest.raises(vl.errors.InputError, match=message):
+        call(str(tmp_path))

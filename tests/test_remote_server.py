@@ -17,6 +17,7 @@ from remote_cases import (
     EDITS,
     assert_same,
     assert_same_detectors,
+    built_in_edits,
     every_probe,
     every_site,
     saved_tiny,
@@ -25,7 +26,7 @@ from remote_cases import (
 
 import vlm_lens as vl
 from vlm_lens.concepts.budget import Budget
-from vlm_lens.errors import RemoteError, SiteError, TransportError
+from vlm_lens.errors import InputError, RemoteError, SiteError, TransportError
 
 pytestmark = [
     pytest.mark.remote,
@@ -86,6 +87,26 @@ def test_edits_agree_through_a_reply(name, local, samples, sandbox):
     probes = {"final": final, "mass": vl.probes.AttentionMass()}
     options = {"edits": EDITS, "generate": REPLY, "batch_size": 2, **QUIET}
     assert_same(*(m.probe(samples[:2], probes, **options) for m in (local, served(name, sandbox))))
+
+
+@pytest.mark.parametrize(("family", "sandbox"), [("gemma3", False), ("gemma3", True), ("mllama", True)])
+def test_built_in_edits_and_sweeps_agree(family, sandbox, photos):
+    name = checkpoint("tiny") if family == "gemma3" else checkpoint("gated", family=family)
+    final = vl.probe("blocks.3.hook_resid_post", ("last", "generated"), reduce="none")(lambda x, ctx: x)
+    sites, results = ["vision_encoder.encoder_layers.1.hook_resid_post", "blocks.[12].hook_visual"], []
+    for model in (vl.load(name, device_map="cpu"), served(name, sandbox)):
+        with model.edited(built_in_edits(model, photos[0].transpose(0))):
+            results.append(model.probe(photos[0], {"final": final}, generate=REPLY, **QUIET))
+        edit = vl.edits.ablate(model, vl.edits.patches([1, 2]), sites)
+        options = {"answer": "Yes", "by": ("site", "patch"), **QUIET}
+        results[-1]["exact"] = model.sweep(photos[0], edit, batch_size=2, **options)
+        if not sandbox:
+            results[-1]["estimate"] = model.sweep(photos[0], edit, method="attribution", **options)
+    assert abs(results[0]["exact"].data).max() > 1e-3
+    assert_same(*results)
+    if sandbox and family == "gemma3":
+        with pytest.raises(InputError, match="method='exact'"):
+            model.sweep(photos[0], edit, method="attribution", **options)
 
 
 @both_modes

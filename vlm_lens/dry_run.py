@@ -11,13 +11,15 @@ from typing import Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts import run as study
-from vlm_lens.concepts.budget import Budget
+from vlm_lens.concepts.budget import Budget, causal_note, causal_stages
 from vlm_lens.concepts.presets import Preset
+from vlm_lens.concepts.questions import causal_settings
 from vlm_lens.concepts.remote import map_bytes, search_note
 from vlm_lens.concepts.settings import choose_sites, make_arms
 from vlm_lens.concepts.views import processing
 from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
+from vlm_lens.data.preflight import readable_samples
 from vlm_lens.data.samples import Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.hooks import run
@@ -50,7 +52,7 @@ def probe(
     skip_unreadable: bool = False,
 ) -> Estimate:
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
-    remote, (samples, photos) = _remote(model), _photos(model, data, prompt, limit)
+    remote, (samples, photos) = _remote(model), _photos(model, data, prompt, limit, skip_unreadable)
     plan = make_plan(model.sites, run.reducers_of(model, probes), [*model.edits, *as_edits(edits)], generate)
     carried = len(shipping.compressed(model.runner.task(plan)))
     each, notes = photos.a_job(remote, carried), []
@@ -103,11 +105,14 @@ def dissect(
     transports: Any = None,
     plain: bool = False,
     untiled: bool = True,
+    skip_unreadable: bool = False,
+    causal: bool = False,
     **settings: Any,
 ) -> Estimate:
     """For `vl.dissect`. A preset in place of the data gives its numbers of photos, of the example photos' size."""
     for name in ("out", "store", "memory", "batch_size", "overwrite", "progress"):  # which cost nothing there
         settings.pop(name, None)
+    test, settings = causal_settings(causal, settings)
     remote, chosen, adapter = (
         _remote(model),
         study.checked_settings(settings, plain, transports),
@@ -119,6 +124,7 @@ def dissect(
             [s.images for s in example_photos()],
         )
     else:
+        data = data.validate(skip_unreadable=True) if skip_unreadable else data
         sizes = (len(data.fit), len(data.heldout), len(data.concepts))
         images = [photo.image() for photo in data.fit[:MEASURED]]
     if not all(sizes):
@@ -144,9 +150,12 @@ def dissect(
         f"{len(names)} sites, {sizes[2]} concepts, {sizes[0]:,} fitting and {sizes[1]:,} held-out photos of "
         f"{readable(photos.bytes_each)} each. The transports take {readable(sum(maps.values()))}."
     )
-    return _estimate(
-        remote, stages, [about, search_note("exact" if exact else "pool"), *_gradient_notes(fit)]
-    )
+    notes = [about, search_note("exact" if exact else "pool"), *_gradient_notes(fit)]
+    if test:
+        test = test.at(model, study.main_sites(model, names, sources))
+        stages += causal_stages(model, remote, test, photos, *sizes[1:])
+        notes.append(causal_note(test, *sizes[1:]))
+    return _estimate(remote, stages, notes)
 
 
 def _remote(model: HookedVLM) -> Remote:
@@ -159,9 +168,9 @@ def _remote(model: HookedVLM) -> Remote:
 
 
 def _photos(
-    model: HookedVLM, data: Any, prompt: Prompt | None, limit: int | None
+    model: HookedVLM, data: Any, prompt: Prompt | None, limit: int | None, skip_unreadable: bool = False
 ) -> tuple[list[Sample], Photos]:
-    samples, total = as_samples(data, prompt)
+    samples, total = as_samples(readable_samples(data, prompt, limit) if skip_unreadable else data, prompt)
     if total is None and limit is None:
         raise InputError("An iterator's length isn't known. Give it as limit=.")
     number = min(size for size in (total, limit) if size is not None)

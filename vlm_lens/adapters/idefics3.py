@@ -18,6 +18,12 @@ class Idefics3(Adapter):
     language_model = "model.text_model"
     untiled: ClassVar = {"do_image_splitting": False}
 
+    def encode(self, text: str, photos: list[Any]) -> dict[str, Any]:
+        inputs = super().encode(text, photos)
+        if "pixel_attention_mask" in inputs:  # as int64 it takes 2 MB a tile, and the model copies it
+            inputs["pixel_attention_mask"] = inputs["pixel_attention_mask"].bool()
+        return inputs
+
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
         tilings = self._tilings(inputs)
         if len(tilings) != len(sizes):

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from vlm_lens.data.images import Turn, opened, turn_of, upright, upright_size
 from vlm_lens.data.photos import pixel_hash, read_photo
 from vlm_lens.data.places import Place
+from vlm_lens.data.samples import Prompt, Sample
 from vlm_lens.data.subsets import choose_subset
 from vlm_lens.data.text import first_few
 from vlm_lens.errors import InputError, PhotoError
@@ -145,6 +147,21 @@ class LabelledData:
             f"LabelledData({self.name}: {len(self.concepts):,} concepts, {len(self.fit):,} photos to fit, "
             f"{len(self.heldout):,} held out{skipped})"
         )
+
+    def sample(
+        self, photo: LabelledPhoto | str, prompt: Prompt | None = None, answer: str | None = None
+    ) -> Sample:
+        """One photo, or the one with this id, as a sample whose `labels` has a mask for each concept in it."""
+        if not isinstance(photo, LabelledPhoto):
+            named = [one for one in (*self.fit, *self.heldout) if one.id == photo]
+            if not named:
+                raise InputError(
+                    f"{self.name} has no photo {photo!r}. Its ids are such as {self.fit[0].id!r}."
+                )
+            photo = named[0]
+        mask = torch.from_numpy(photo.mask())
+        labels = {self.concepts[n]: mask == n for n in mask.unique().tolist() if n != VOID}
+        return Sample(photo.image(), prompt, answer, photo.id, labels=labels)
 
     def subset(
         self, fit: int | None = None, heldout: int | None = None, *, seed: int = 0, cover: int = 5

@@ -166,8 +166,9 @@ def _id(model: HookedVLM, word: Any) -> int:
 
 def _readers(model: HookedVLM, ids: list[int], centred: bool) -> Float[Tensor, "word d_model"]:
     """By way of a run on one word, which reaches the weights wherever they are."""
-    site = next(name for name, site in model.sites.items() if site.space == "sequence")
-    reducer, outer = Readers(site, ids, centred), model.edits
+    # The first layer of self-attention, since those of cross-attention don't run without a photo.
+    layer = next(site.layer for site in model.sites.values() if site.keys == "sequence")
+    reducer, outer = Readers(f"blocks.{layer}.hook_resid_pre", ids, centred), model.edits
     try:
         model.edits = ()
         run = reduce(model, [Sample(None, "a")], {"words": reducer}, Options(progress=False))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -405,8 +406,11 @@ def require_model(model: Any) -> None:
 
 def _allow_completion(kind: type) -> None:
     """IPython won't look through a torch module's attributes to complete `model.sites["`, unless it is told."""
-    with suppress(KeyError, AttributeError):
-        sys.modules["IPython.core.guarded_eval"].EVALUATION_POLICIES["limited"].allowed_getattr.add(kind)
+    if "IPython" in sys.modules:
+        with suppress(ImportError, KeyError, AttributeError):
+            import_module("IPython.core.guarded_eval").EVALUATION_POLICIES["limited"].allowed_getattr.add(
+                kind
+            )
 
 
 def _hook_point(name: str) -> HookPoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_flatten
 
 from vlm_lens.hooks.interrupts import Undo, uninterrupted
+from vlm_lens.hooks.placement import is_plain
 from vlm_lens.hooks.plan import Plan
 from vlm_lens.hooks.tapping import is_listened_to
 from vlm_lens.hooks.variants import repeated
@@ -88,7 +90,7 @@ class TowerCache:
         self._check_state()
         device = next((x.device.type for x in leaves if isinstance(x, Tensor)), "cpu")
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        inputs = [shape, precision, torch.get_float32_matmul_precision(), *leaves]
+        inputs = [shape, precision, torch.get_float32_matmul_precision(), *map(_digest, leaves)]
         if entry := next((entry for entry in self._entries if _same(entry.inputs, inputs)), None):
             self._entries = [*(other for other in self._entries if other is not entry), entry]
             return repeated(entry.output, 1)
@@ -98,13 +100,12 @@ class TowerCache:
 
     def _keep(self, inputs: list[Any], output: Any) -> None:
         parts = tree_flatten(output)[0]
-        size = sum(x.nbytes for x in (*inputs, *parts) if isinstance(x, Tensor))
+        size = sum(x.nbytes for x in parts if isinstance(x, Tensor))
         if size > MOST_BYTES or not all(isinstance(x, (Tensor, *PLAIN)) for x in parts):
             return
         while len(self._entries) >= MOST_ENTRIES or size + sum(e.size for e in self._entries) > MOST_BYTES:
             del self._entries[0]
-        inputs = [x.clone() if isinstance(x, Tensor) else x for x in inputs]
-        self._entries.append(Entry(inputs, repeated(output, 1), size))
+        self._entries += [Entry(inputs, repeated(output, 1), size)]
 
     def _may_reuse(self, inputs: list[Any]) -> bool:
         if not all(isinstance(x, (Tensor, *PLAIN)) for x in inputs):
@@ -112,7 +113,7 @@ class TowerCache:
         weights = list(self.tower.parameters())
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in (*inputs, *weights)):
             return False
-        if any(weight.is_meta or type(weight.data) is not Tensor for weight in weights):  # can't be checked
+        if any(weight.is_meta or not is_plain(weight) for weight in weights):  # can't be checked
             return False
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
             return False
@@ -124,6 +125,14 @@ class TowerCache:
             if not _same(self._state, state := _state_of(self.tower)):
                 self._entries, self._state = [], state
             self._checked = None if self._checked is None else True
+
+
+def _digest(x: Any) -> Any:
+    """Keeping the pixels themselves would double an entry's memory."""
+    if not isinstance(x, Tensor):
+        return x
+    data = x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+    return x.dtype, x.device, x.shape, hashlib.sha256(data).digest()
 
 
 def _has_hooks(module: nn.Module) -> bool:

@@ -14,7 +14,7 @@ from vlm_lens.adapters.tokens import ANSWER
 from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Prompt, Sample, sample_name
 from vlm_lens.errors import InputError, PhotoError, caller_level
-from vlm_lens.hooks.identity import difference
+from vlm_lens.hooks.identity import difference, label
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.placement import quantised
 from vlm_lens.hooks.plan import Plan, States
@@ -71,7 +71,7 @@ class Run:
 
     def provenance(self) -> dict[str, Any]:
         return {
-            "model": {name: value for name, value in self.model.identity.items() if name != "weights"},
+            "model": label(self.model.adapter),
             "dtype": str(self.model.hf_model.dtype).removeprefix("torch."),
             **({"quantised": sorted(kinds)} if (kinds := quantised(self.model.hf_model)) else {}),
             "processor_kwargs": self.model.adapter.processor_kwargs,

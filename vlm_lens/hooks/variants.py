@@ -120,7 +120,8 @@ class SweepPlan(Plan):
         entry = (sample.id, {"effect": effect, **score, **places})
         states.setdefault("sweep", {}).setdefault(None, []).append(entry)
         for number, (edit, column, sites) in enumerate(self.cells):
-            tell(f"{number + 1} of {len(self.cells)}: {sites[0]}")
+            if not self.needs_grad:
+                tell(f"{number + 1} of {len(self.cells)}: {sites[0]}")
             if self.needs_grad or self.space:
                 change = torch.stack([clean[str(edit)][site] for site in sites]).sum(0)
             if self.needs_grad:

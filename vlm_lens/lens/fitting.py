@@ -14,6 +14,7 @@ from torch import Tensor
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
 from vlm_lens.errors import InputError, TransportError
+from vlm_lens.hooks.placement import require_gradients
 from vlm_lens.lens import methods as recipes
 from vlm_lens.lens.affine import PARTS, Affine
 from vlm_lens.lens.jacobian import Sweeps
@@ -55,6 +56,8 @@ class Fitting:
         for method, where in self.methods.items():
             if not where:
                 raise TransportError(recipes.obstacle(model, method, self.sites[0]))
+        if "tuned" in self.methods:  # it trains through the head, outside any forward pass
+            require_gradients(model.hf_model)
         self.settings = {method: self._settings(method) for method in self.methods}
         self.jobs = {
             site: wanted

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device
 from einops import rearrange
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
@@ -40,10 +41,10 @@ class KeyInjector(nn.Module):
         self.connector = Connector(config)
         self.keys, self.values = nn.Identity(), nn.Identity()  # places for hooks
 
-    def forward(self, features: Tensor, layer: Any, rotation: Rotation) -> tuple[Heads, Heads]:
-        attention = layer.self_attn
-        tokens = self.connector(features).to(layer.input_layernorm.weight.device)
-        tokens = _unhooked(layer.input_layernorm, tokens)
+    def forward(self, features: Tensor, get_layer: Any, rotation: Rotation) -> tuple[Heads, Heads]:
+        """The layer comes as a function: accelerate would move a module among the arguments to this one's device."""
+        attention = get_layer().self_attn
+        tokens = _unhooked(get_layer().input_layernorm, self.connector(features))
         keys = _heads(self.keys(_unhooked(attention.k_proj, tokens)), attention.head_dim)
         values = _heads(self.values(_unhooked(attention.v_proj, tokens)), attention.head_dim)
         if hasattr(attention, "k_norm"):
@@ -62,7 +63,9 @@ class InjectedKeys:
         if self.injection.cache is not None:
             keys, values = self.injection.cache.update(keys, values, index)
         injector, layer = self.injectors[str(index)], self.layers[index]
-        more_keys, more_values = self.injection.keys(index, lambda x: injector(x, layer, self.rotation))
+        more_keys, more_values = self.injection.keys(
+            index, lambda x: injector(x, lambda: layer, self.rotation)
+        )
         return torch.cat([more_keys.to(keys), keys], 2), torch.cat([more_values.to(values), values], 2)
 
 
@@ -129,5 +132,6 @@ def _heads(x: Float[Tensor, "batch token width"], d_head: int) -> Heads:
 
 def _unhooked(module: nn.Module, x: Tensor) -> Tensor:
     """Hooks on a layer's own modules expect the sequence, once a pass."""
-    result: Tensor = type(module).forward(module, x)
+    with align_module_device(module):  # loads offloaded weights, as the module's own hook would
+        result: Tensor = type(module).forward(module, x.to(next(module.parameters()).device))
     return result

@@ -83,6 +83,8 @@ def draw(
     picture = open_preview(photo) if is_preview else load_photo(photo)
     width, height = (photo["width"], photo["height"]) if is_preview else picture.size
     picture.thumbnail((1600, 1600))
+    if values is not None:  # or the photo's own colours would pass for values
+        picture = picture.convert("L").convert("RGB")
     ax.imshow(picture, extent=(0, width, height, 0))
     boxes = _array(boxes).reshape(-1, 4)
     placed = np.flatnonzero(~np.isnan(boxes).any(-1))

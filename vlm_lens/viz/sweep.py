@@ -24,7 +24,7 @@ def plot(result: Result, sample: int | str = 0, sites: Sequence[str] | None = No
     figure = _on_photo(result, sample, sites) if "patch" in result.data.dims else _curves(result)
     edits = list(result.meta["settings"]["edits"].values())
     name = edits[0].removeprefix("Edit(").rpartition(" at ")[0][:90] + "; " if len(edits) == 1 else ""
-    figure.suptitle(plain(f"{name}{result.meta['settings']['method']}"), fontsize="medium")
+    figure.suptitle(plain(f"{name}{result.meta['settings']['method']} effects"), fontsize="medium")
     return figure
 
 
