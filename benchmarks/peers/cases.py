@@ -45,9 +45,9 @@ class Analysis:
     ranked: bool = False  # the answer is [photo, (probability, token id), site, patch, rank]
 
     def run(self, name, model, photos):
-        if name == OURS:
-            model.forget()  # so no photo skips the tower, though we still pay for keeping its output
         answer = self.contenders[name].analyse(model, photos, *self.arguments)
+        if name == OURS:
+            model.forget()  # we pay for keeping the tower's output, and no later run profits from it
         return np.asarray(answer.cpu() if isinstance(answer, torch.Tensor) else answer, dtype=float)
 
     def gap(self, ours, theirs):
