@@ -182,3 +182,28 @@ def test_3591_detectors(gemma, visit, monkeypatch):
     page.locator("#detectors tbody tr").first.click()
     assert page.inner_text("#detail h3").startswith(column(page, 1)[0])
     assert page.wait_for_selector("canvas[data-drawn]")
+
+
+@pytest.mark.filterwarnings("ignore:The unedited model gives")
+def test_the_causal_test(study, data, out, gemma, visit, tmp_path):
+    assert visit(study.to_html()).locator("#causal").count() == 0
+    options = {
+        "transports": "ridge",
+        "min_photos": 2,
+        "draws": 50,
+        "controls": "none",
+        "store": out / "store",
+    }
+    options |= {"causal": True, "causal_photos": 2, "causal_question": NAMES[0] + "{concept}"}
+    tested = vl.dissect(gemma, data, tmp_path / "out", sites=SITES[1], progress=False, **options)
+    page = visit(tested.to_html())
+    assert page.evaluate("window.ran") is None and NAMES[0] in page.inner_text("main")
+    shown = [float(text.split()[0]) for text in column(page, 5, "causal")]
+    assert shown == pytest.approx(tested.causal["difference"].tolist(), abs=6e-4)
+    assert column(page, 7, "causal") == list(map(str, tested.causal["silent"]))
+    dots = page.locator("#causal-direction circle")
+    assert dots.count() == 3 and all(10 <= float(dot.get_attribute("cy")) <= 280 for dot in dots.all())
+    page.get_by_role("button", name="Causal: direction").click()
+    expected = tested.detectors["causal_direction"].dropna().sort_values(ascending=False).tolist()
+    assert list(map(float, column(page, 12)[:-1])) == pytest.approx(expected, abs=6e-4)
+    assert "2 photo(s): silent on" in page.inner_text("#detail")

@@ -146,7 +146,8 @@ def test_a_run_killed_in_every_stage_resumes(root, model, data, plain, passes, t
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="keeps the processes on Linux's loopback interface")
-def test_two_processes(root, plain, tmp_path):
+@pytest.mark.filterwarnings("ignore:The unedited model gives")
+def test_two_processes(root, model, data, plain, copy, tmp_path):
     shared = {
         "WORLD_SIZE": "2",
         "LOCAL_WORLD_SIZE": "2",
@@ -155,6 +156,7 @@ def test_two_processes(root, plain, tmp_path):
     }
     shared |= {"OMP_NUM_THREADS": "1", "ACCELERATE_USE_CPU": "true"}
     arguments = [sys.executable, "-c", LAUNCHED, (tmp_path / "meeting").as_uri(), *command(root, tmp_path)]
+    arguments += ["--causal", "--causal-photos", "2"]
     envs = [os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
     both = [subprocess.Popen(arguments, env=env, stdout=-1, stderr=-2, text=True) for env in envs]
     try:
@@ -164,7 +166,9 @@ def test_two_processes(root, plain, tmp_path):
             process.kill()
     assert [process.returncode for process in both] == [0, 0], outputs
     assert "5/5" in outputs[0].rpartition("Reading photos")[2][:80]  # its share of the nine
-    assert_same(vl.load_study(tmp_path), plain)
+    alone = vl.dissect(model, data, copy, causal=True, causal_photos=2, **QUICK)
+    assert_same(vl.load_study(tmp_path), alone)
+    pd.testing.assert_frame_equal(vl.load_study(tmp_path).causal_trials, alone.causal_trials, atol=1e-4)
 
 
 def test_later_runs_reuse_the_store(model, data, plain, copy, passes, tmp_path):

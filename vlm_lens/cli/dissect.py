@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # By flag, the reader in `vlm_lens.data` and the other flags that it takes.
 READERS = {
-    "coco": ("coco_panoptic", ()),
+    "coco": ("coco_panoptic", ("drawn_on",)),
     "instances": ("coco_instances", ("annotations", "kinds", "splits", "drawn_on")),
     "masks": ("mask_folders", ("names", "void", "splits", "drawn_on")),
 }
@@ -41,7 +41,7 @@ def dissect(
         tuple[str, str] | None, Option(help="With --instances or --masks: the fitting and held-out splits.")
     ] = None,
     drawn_on: Annotated[
-        str | None, Option(help="With --instances or --masks: 'stored' or 'upright' EXIF-rotated photos.")
+        str | None, Option(help="For EXIF-rotated photos: were masks drawn on them 'stored' or 'upright'?")
     ] = None,
     download: Annotated[bool, Option("--download", help="With --coco: fetch the photos needed.")] = False,
     fit_photos: Annotated[int | None, _count("Fit on a seeded subset that covers rare concepts.")] = None,
@@ -83,10 +83,23 @@ def dissect(
     remote: options.Remote = False,
     remote_set: options.RemoteSettings = None,
     dry_run: options.DryRun = False,
+    causal: Annotated[
+        bool, Option("--causal", help="Also test whether the model's answer uses each detector.")
+    ] = False,
+    causal_sites: Annotated[
+        list[str] | None, Option(help="With --causal. Default: the study's sites outside the tower.")
+    ] = None,
+    causal_photos: Annotated[int | None, _count("With --causal: photos a concept. Default: 8.")] = None,
+    causal_draws: Annotated[int | None, _count("With --causal: random controls an edit. Default: 1.")] = None,
+    causal_question: Annotated[str | None, Option(help="With --causal: a question with {concept}.")] = None,
+    causal_answer: Annotated[
+        str | None, Option(help="With --causal: the word for yes. Default: Yes.")
+    ] = None,
 ) -> None:
     """The concept study: which word finds each labelled concept, site by site. Run it again to resume."""
     from vlm_lens.concepts import presets, run
     from vlm_lens.concepts.processes import Processes
+    from vlm_lens.concepts.questions import causal_settings
     from vlm_lens.concepts.settings import Settings
 
     chosen = presets.preset(preset) if preset else None
@@ -105,10 +118,14 @@ def dissect(
     settings |= {"min_photos": min_photos, "drop_void": drop_void, "drop_unseen": drop_unseen}
     settings |= {"sweeps": sweeps, "draws": draws, "seed": seed, "prompt": prompt}
     Settings(**settings)  # a wrong setting or path shouldn't wait for the model
+    settings |= {"causal_sites": options.site_list(causal_sites), "causal_photos": causal_photos}
+    settings |= {"causal_draws": causal_draws, "causal_question": causal_question}
+    settings |= {"causal_answer": causal_answer}
+    causal_settings(causal, settings)
     processes = Processes()
     sizes = [min(filter(None, (size, limit)), default=None) for size in (fit_photos, heldout_photos)]
     settings |= {"sites": options.site_list(sites), "transports": options.site_list(transports)}
-    settings |= {"plain": plain, "untiled": untiled}
+    settings |= {"plain": plain, "untiled": untiled, "causal": causal}
     details: dict[str, Any] = {
         "annotations": annotations,
         "names": names,
@@ -124,7 +141,7 @@ def dissect(
 
         planned: Any = chosen and replace(chosen, fit_photos=sizes[0] or 0, heldout_photos=sizes[1] or 0)
         if not chosen or ((coco or instances or masks) and not download):
-            planned = read().subset(*sizes, seed=seed)
+            planned, settings["skip_unreadable"] = read().subset(*sizes, seed=seed), skip_unreadable
         print(estimate(options.load_model(model, dtype, device, False, remote=where), planned, **settings))
         return
     if download and coco and processes.is_main:

@@ -24,13 +24,14 @@ from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
+from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.hooks.model import HookedVLM, require_model
 from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.viz.depth import detections_plot
 from vlm_lens.viz.style import Figure
 
 if TYPE_CHECKING:
     from vlm_lens.concepts.study import Study
-    from vlm_lens.hooks.model import HookedVLM
 
 
 @dataclass(repr=False, eq=False)
@@ -48,8 +49,7 @@ class Detections:
     def mask(self, concept: str) -> NDArray[np.bool_]:
         """The pixels where this concept's detector fires: [height, width]."""
         names = self.table["concept"].tolist()
-        _require(concept, names)
-        fires = np.append((self.margins[:, names.index(concept)] >= 0).numpy(), False)
+        fires = np.append((self.margins[:, names.index(_known(concept, names))] >= 0).numpy(), False)
         return fires[pixel_owners(self.boxes, self.photo.height, self.photo.width)]
 
     def plot(self, most: int = 8) -> Figure:
@@ -76,6 +76,7 @@ def apply(
     name: str | None,
     upsampled: bool,
 ) -> Detections:
+    require_model(model)
     name = study.meta["transports"][0] if name is None else name
     transport, factor = study.transport(name), study.meta["upsample"] if upsampled else 1
     transport.check(model, [] if site is None else [site])
@@ -89,7 +90,10 @@ def apply(
     photo, groups = load_photo(photo), table.groupby("site", sort=False).indices
     tokens = {site: torch.tensor(table["token_id"].to_numpy()[rows]) for site, rows in groups.items()}
     reducer = ItemScores({site: transport[site] for site in tokens}, transport.scoring, tokens)
-    with processing(model, study.meta["processor_kwargs"]):
+    with (
+        processing(model, study.meta["processor_kwargs"]),
+        out_of_memory("applying detectors", "Name one site, or load the model with dtype='bfloat16'."),
+    ):
         run = reduce(
             model, [Sample(photo)], {"scores": reducer}, Options(study.meta["prompt"], progress=False)
         )
@@ -117,9 +121,9 @@ def _detectors(
         table = table[table["site"] == site]
     table = table[(table["transport"] == transport) & (table["token_id"] >= 0)]
     if concepts is not None:
-        names = list(dict.fromkeys([concepts] if isinstance(concepts, str) else concepts))
+        typed = [concepts] if isinstance(concepts, str) else concepts
+        names = list(dict.fromkeys(_known(concept, study.meta["concepts"]) for concept in typed))
         for concept in names:
-            _require(concept, study.meta["concepts"])
             if concept not in set(table["concept"]):
                 raise InputError(f"{concept!r} was in no fitting photo, so it has no detector. Fit on more.")
         table = table.set_index("concept").loc[names].reset_index()
@@ -135,7 +139,11 @@ def _areas(boxes: Float[Tensor, "patch 4"], photo: Image.Image) -> Tensor:
     return torch.bincount(owners.flatten(), minlength=len(boxes) + 1)[:-1]
 
 
-def _require(concept: str, names: list[str]) -> None:
-    if concept not in names:
-        nearest = difflib.get_close_matches(str(concept), names, n=1, cutoff=0)
-        raise InputError(f"There is no concept {concept!r} here. Did you mean {nearest[0]!r}?")
+def _known(concept: str, names: list[str]) -> str:
+    """The study's own spelling of a name that may be typed in another case."""
+    typed = str(concept).strip().casefold()
+    alike = [concept] if concept in names else [name for name in names if name.casefold() == typed]
+    if len(alike) == 1:
+        return alike[0]
+    nearest = alike or difflib.get_close_matches(typed, names, n=1, cutoff=0)
+    raise InputError(f"There is no concept {concept!r} here. Did you mean {' or '.join(map(repr, nearest))}?")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from vlm_lens.concepts.questions import MEAN_PHOTOS, REMOTE_QUESTIONS, Causal
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm
 from vlm_lens.hooks.model import HookedVLM
 from vlm_lens.hooks.remote.estimate import CODE_BYTES, Photos, Stage, in_groups
@@ -113,3 +114,28 @@ def readings(arms: Iterable[Arm]) -> list[Arms]:
     for arm in arms:
         found.setdefault((arm.site, arm.transport, arm.control == RANDOM), []).append(arm)
     return list(found.values())
+
+
+def causal_stages(
+    model: HookedVLM, remote: Remote, causal: Causal, fit: Photos, heldout: int, concepts: int
+) -> list[Stage]:
+    """At most: as if every concept counted, and were in enough photos. Each question uploads its photo."""
+    vectors = sum(4 * (model.sites[site].width or 0) for site in causal.sites)
+    variants, questions = 1 + causal.draws, concepts * min(causal.photos, heldout)
+    asked = fit._replace(bytes_each=fit.bytes_each + vectors)
+    words = 4 * concepts * len(causal.sites) * model.adapter.d_model
+    stages = [
+        fit._replace(number=min(fit.number, MEAN_PHOTOS)).stage("Causal test", remote, 0, 3 * vectors, 0),
+        Stage("Causal test", 1, CODE_BYTES, words, 0),
+    ]
+    for start in range(0, questions, REMOTE_QUESTIONS):
+        some = asked._replace(number=min(REMOTE_QUESTIONS, questions - start))
+        stages.append(some.stage("Causal test", remote, 2 * vectors, 0, 0, 8 * variants * len(causal.sites)))
+    return stages
+
+
+def causal_note(causal: Causal, heldout: int, concepts: int) -> str:
+    return (
+        f"The causal test asks at most {concepts * min(causal.photos, heldout):,} questions, each with one whole "
+        f"pass and {2 * (1 + causal.draws) * len(causal.sites)} from an edited site on."
+    )

@@ -103,7 +103,9 @@ def _scores(
     vectors = vectors.double()
     scores = vectors.new_empty(len(vectors), len(features))
     for start in range(0, len(features), BLOCK):
-        scores[:, start : start + BLOCK] = vectors @ features[start : start + BLOCK].to(vectors).T
+        scores[:, start : start + BLOCK] = (
+            vectors @ features[start : start + BLOCK].to(vectors.device).double().T
+        )
     if not bool(scores.isfinite().all()):
         raise FloatingPointError("A patch's score is NaN or infinite. Run the model in bfloat16 or float32.")
     return scores.T

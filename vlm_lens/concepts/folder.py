@@ -3,63 +3,100 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vlm_lens.errors import InputError
-from vlm_lens.results.files import to_json, write_text
+from vlm_lens.results.files import check_format, to_json, write_text
+from vlm_lens.results.outputs import check_output, holds
+from vlm_lens.results.writing import settle, together
 
 RUN, STUDY, PAGE, PLOT, TRANSPORTS = "run.json", "study.json", "index.html", "depth.png", "transports"
-TABLES = ("detectors", "upsampled", "controls", "summary", "best_sites", "overall", "comparisons")
-RESULTS = (STUDY, PAGE, PLOT, *(f"{name}.csv" for name in TABLES))
+CAUSAL_PLOT, CAUSAL_TABLES = "causal.png", ("causal", "causal_trials")
+TABLES = (
+    *("detectors", "upsampled", "controls", "summary", "best_sites", "overall", "comparisons"),
+    *CAUSAL_TABLES,
+)
+RESULTS = (STUDY, PAGE, PLOT, CAUSAL_PLOT, *(f"{name}.csv" for name in TABLES))
 FORMAT = 1
 
 
 def check(out: Path, run: Mapping[str, Any], overwrite: bool) -> bool:
-    """Whether `out` is this run's already. Refuses what is another's."""
+    """Whether `out` is this run's already, or lacks only its causal test. Refuses what is another's."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. A study needs a folder.")
-    old, new = _read(out), json.loads(to_json({"format": FORMAT, **run}))
-    if old == new:
+    check_output(*(out / name for name in (RUN, *RESULTS)), overwrite=True)
+    old, new = _read(out), _document(run)
+    if old is not None and old == {k: v for k, v in new.items() if k != "causal" or k in old}:
         return True
+    if overwrite:
+        return False
     way_out = "Choose another folder, or pass --overwrite (overwrite=True), which reuses what work it can."
-    if old is not None and not overwrite:
-        changes = [
-            _change(name, old.get(name), value) for name, value in new.items() if old.get(name) != value
-        ]
-        raise InputError(f"{out} holds another run: {'; '.join(changes)}. {way_out}")
+    if old is not None:
+        raise InputError(f"{out} holds another run: {'; '.join(_changes(old, new))}. {way_out}")
     taken = [name for name in (RUN, *RESULTS) if (out / name).exists()]
     taken += [f"{TRANSPORTS}/{path.name}" for path in _transports(out, new) if path.exists()]
-    if taken and not overwrite:
-        raise InputError(f"{out} holds {taken[0]}, which this run didn't write. {way_out}")
+    if taken:
+        what = f" ({found})" if (found := holds(out)) else ""
+        raise InputError(f"{out} holds {taken[0]}, which this run didn't write{what}. {way_out}")
     return False
 
 
-def claim(out: Path, run: Mapping[str, Any]) -> None:
-    """Clears the last run's results first: after a kill, they would pass for this run's."""
-    old = _read(out) or {}
-    for path in [*(out / name for name in RESULTS), *_transports(out, old)]:
-        path.unlink(missing_ok=True)
-    write_text(out / RUN, json.dumps(json.loads(to_json({"format": FORMAT, **run})), indent=1))
+def begin(out: Path, run: Mapping[str, Any]) -> None:
+    """Marks a folder that has no results as this run's. Earlier results stay until the new ones are ready."""
+    if not any((out / name).exists() for name in RESULTS):
+        with replacing(out, run):
+            pass
+
+
+def is_begun(out: Path) -> bool:
+    return out.is_dir() and _read(out) is not None
+
+
+@contextmanager
+def replacing(out: Path, run: Mapping[str, Any]) -> Iterator[None]:
+    """What this block writes takes the place of the last run's results all at once, or not at all."""
+    with together(out, stale=[*(out / name for name in RESULTS), *_transports(out, _read(out) or {})]):
+        write_text(out / RUN, json.dumps(_document(run), indent=1))
+        yield
 
 
 def transport_path(out: Path, name: str) -> Path:
     return out / TRANSPORTS / f"{Path(name).name}.safetensors"
 
 
+def _document(run: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(json.loads(to_json({"format": FORMAT, **run})))
+
+
 def _transports(out: Path, run: Mapping[str, Any]) -> list[Path]:
-    return [transport_path(out, name) for name in run.get("transports", ())]
+    return [transport_path(out, str(name)) for name in run.get("transports", ())]
 
 
 def _read(out: Path) -> dict[str, Any] | None:
+    """None if no study owns the folder."""
+    settle(out)
     try:
-        run = json.loads((out / RUN).read_text(encoding="utf-8"))
-    except (FileNotFoundError, ValueError):
+        run = json.loads((out / RUN).read_bytes())
+    except (FileNotFoundError, ValueError, RecursionError):
         return None
-    return run if isinstance(run, dict) and isinstance(run.get("transports"), list) else None
+    if not isinstance(run, dict) or run.get("vlm_lens"):  # as a training run's has
+        return None
+    if isinstance(run.get("format"), int) and run["format"] > FORMAT:
+        check_format(out / RUN, "study run", run["format"], FORMAT)
+    return run if isinstance(run.get("transports"), list) else None
 
 
-def _change(name: str, old: Any, new: Any) -> str:
-    shown = f"{name} was {old!r} and is now {new!r}"
-    return shown if len(shown) <= 120 and "hash" not in name else f"other {name.removesuffix('_hash')}"
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name in {**new, **old}:
+        was, now = old.get(name), new.get(name)
+        if was == now:
+            continue
+        if name == "causal" and isinstance(was, dict):
+            yield from _changes(was, now, "causal_") if now else ["it has a causal test, and this has none"]
+            continue
+        shown = f"{prefix}{name} was {was!r} and is now {now!r}"
+        plain = len(shown) <= 120 and "hash" not in name
+        yield shown if plain else f"other {prefix}{name.removesuffix('_hash')}"

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.errors import NonFiniteError
 from vlm_lens.hooks.head import Head
+from vlm_lens.results.writing import full_disk
 from vlm_lens.stats.search_api import best_detectors
 
 if TYPE_CHECKING:
@@ -128,7 +130,8 @@ class LocalBackend:
         """In half of the memory budget, or else in a file that has no name, so that a kill leaves nothing."""
         if 4 * patches * width <= self.job.memory // 2:
             return torch.empty(patches, width, dtype=torch.float32, device=self.head.device)
-        with tempfile.TemporaryFile(dir=self.job.store.folder) as file:
+        with full_disk(self.job.store.folder), tempfile.TemporaryFile(dir=self.job.store.folder) as file:
+            _reserve(file, 4 * patches * width)
             return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=(patches, width)))
 
     def _features(
@@ -151,3 +154,13 @@ class LocalBackend:
     @cached_property
     def _names(self) -> Any:
         return name_tokens(self.job.model.tokenizer, self.job.data.concepts, len(self.head.rows()))
+
+
+def _reserve(file: IO[bytes], size: int) -> None:
+    """A write to mapped memory that finds the disk full kills the process, so the room is taken first."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+        return
+    for start in range(0, size, 2**24):  # macOS and Windows
+        file.write(bytes(min(2**24, size - start)))
+    file.flush()

@@ -25,6 +25,12 @@ def name_tokens(tokenizer: Any, concepts: Sequence[str], vocabulary: int) -> Int
     return torch.tensor([ids + [-1] * (most - len(ids)) for ids in found])
 
 
+def spoken(name: str) -> str:
+    """As a question has it: "sky" for "sky-other-merged", and "brick wall" for "wall-brick"."""
+    name = re.sub(r"^(wall|floor)-(\w+)$", r"\2 \1", SUFFIXES.sub("", name))
+    return re.sub(r"[_-]+", " ", name)
+
+
 def _items(tokenizer: Any, name: str) -> set[int]:
     """The items that spell any word of the name, or the first piece of a word that none spells."""
     items: set[int] = set()

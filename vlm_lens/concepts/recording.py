@@ -12,7 +12,7 @@ import torch
 
 from vlm_lens.concepts.backend import Job
 from vlm_lens.concepts.settings import make_arms
-from vlm_lens.concepts.store import Parts, Tensors, digest
+from vlm_lens.concepts.store import Parts, Tensors, digest, unless_damaged
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import FileFormatError
@@ -80,7 +80,7 @@ class Recording:
             if self.job.processes.is_main:
                 solved = {name: x for group in groups for name, x in self._solve(*group).items()}
                 for method, transport in self.fitting.transports(gradients, solved).items():
-                    transport.save(self.paths[method])
+                    transport.save(self.paths[method], overwrite=True)
                 for _, parts in groups:
                     parts.remove()
             self.job.processes.wait()
@@ -130,10 +130,9 @@ class Recording:
         return max(model.adapter.d_model, *(model.sites[site].width or 0 for site in self.job.sites))
 
     def _stored(self, method: str) -> Transport | None:
-        try:
+        with unless_damaged():
             return load_transport(self.paths[method])
-        except FileFormatError:
-            return None
+        return None
 
     def _passes(self) -> Iterator[Pass]:
         data, size = self.job.data, self.job.batch_size

@@ -16,11 +16,11 @@ from vlm_lens.concepts.names import name_tokens
 from vlm_lens.concepts.reducers import Group, Key, Reading
 from vlm_lens.concepts.settings import SUPERVISED, make_arms
 from vlm_lens.concepts.split import Layout
-from vlm_lens.concepts.store import Parts, Tensors, digest
+from vlm_lens.concepts.store import Parts, Tensors, digest, unless_damaged
 from vlm_lens.concepts.supervised import probe_rows
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
-from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.errors import InputError
 from vlm_lens.hooks.remote.estimate import MEASURED, Photos
 from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens import remote as fitting
@@ -95,15 +95,14 @@ class RemoteBackend:
         """Read back from the store, where they are mapped from disk and not held in memory."""
         keys = {method: digest(sites, part.settings[method]) for method, sites in part.methods.items()}
         paths = {method: self.folder / f"{method}-{key}.safetensors" for method, key in keys.items()}
-        try:
+        with unless_damaged():
             return {method: load_transport(path) for method, path in paths.items()}
-        except FileFormatError:
-            gradients = self._gradients(whole)
+        gradients = self._gradients(whole)
         with self.model.runner.keeping():
             sums, label = part.sums(gradients), f"Fitting {len(part.sites)} sites"
             solved = self._reduce(label, sums, self.job.data.fit, False) if sums else None
             for method, transport in part.transports(gradients, solved).items():
-                transport.save(paths[method])
+                transport.save(paths[method], overwrite=True)
         return {method: load_transport(path) for method, path in paths.items()}
 
     def _gradients(self, whole: Fitting) -> Tensors | None:

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
 import torch
 
+from vlm_lens.concepts import effects
 from vlm_lens.concepts.backend import Job, Outcomes
+from vlm_lens.concepts.causal import CausalTest
 from vlm_lens.concepts.gallery import Gallery
 from vlm_lens.concepts.intervals import mean_over
 from vlm_lens.concepts.settings import BAR, NO_CONTROL
@@ -36,6 +39,7 @@ def make_study(
     heldout: list[Layout],
     outcomes: Outcomes,
     meta: dict[str, Any],
+    test: CausalTest | None = None,
 ) -> Study:
     word = cache(lambda id: token_text(job.model.tokenizer, [id])[0])
     scores = Scores(job.data.concepts, fit, heldout, job.settings, lambda ids: list(map(word, ids)))
@@ -65,8 +69,20 @@ def make_study(
         "warnings": _warnings(job, scores, transports),
         "seconds": job.seconds,
     }
+    if test:
+        _add_causal(job, test, tables, meta)
     draws = torch.stack([mean_over(iou, scores.common) for iou in scores.iou.values()])
     return Study(meta, tables, draws, gallery.document(), dict(transports))
+
+
+def _add_causal(job: Job, test: CausalTest, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
+    trials, main = test.trials(), meta["transports"][0]
+    tables["detectors"] = effects.with_columns(tables["detectors"], trials, main, job.settings)
+    tables["causal"] = effects.by_site(trials, test.causal.sites, main, job.settings)
+    tables["causal_trials"] = trials
+    meta["notes"].append(effects.note(trials, test.causal))
+    coarse = job.model.hf_model.dtype.itemsize < 4
+    meta["warnings"] += effects.warnings(trials, test.causal, coarse, test.has_thumbnails())
 
 
 def _notes(job: Job, scores: Scores, search: str) -> list[str]:

@@ -7,13 +7,15 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts import folder
 from vlm_lens.concepts.backend import Backend, Job, Outcomes
+from vlm_lens.concepts.causal import CausalTest
 from vlm_lens.concepts.local import LocalBackend
 from vlm_lens.concepts.processes import Processes
+from vlm_lens.concepts.questions import Causal, causal_settings, choose_questions
 from vlm_lens.concepts.report import make_study
 from vlm_lens.concepts.settings import (
     DEFAULT_TRANSPORTS,
@@ -24,20 +26,23 @@ from vlm_lens.concepts.settings import (
     choose_sites,
     make_arms,
 )
+from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import Store, digest, map_hash
 from vlm_lens.concepts.study import Study, load_study
 from vlm_lens.concepts.supervised import PENALTY
+from vlm_lens.concepts.tables import Scores
 from vlm_lens.concepts.views import processing, view_key, view_note
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
+from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.hooks.model import HookedVLM, require_model
+from vlm_lens.hooks.run import Options, check_options
 from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.results.files import PathLike, versions
 
-if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-
 Source = str | os.PathLike[str] | Transport
+LOWER = "Lower memory or batch_size, or load the model with dtype='bfloat16'. Finished work is kept."
 
 
 def dissect(
@@ -54,6 +59,8 @@ def dissect(
     batch_size: int = 1,
     overwrite: bool = False,
     progress: bool = True,
+    skip_unreadable: bool = False,
+    causal: bool = False,
     **settings: Any,
 ) -> Study:
     """For each concept, site and transport: the best word and threshold on `data.fit`, scored on `data.heldout`.
@@ -67,6 +74,9 @@ def dissect(
     store        where activations and finished work are kept, for any run to reuse; by default `out`/store
     memory       bytes for the fitting patches and the search; more patches than fit are mapped from disk
     overwrite    replace another run's results in `out`
+    skip_unreadable  leave out faulty photos, and list them in meta["skipped"]
+    causal       also test whether the answer to "is it in the photo?" rests on each detector's patches and word;
+                 on a finished study, the same call with this adds the test
 
     Settings:
 
@@ -75,7 +85,16 @@ def dissect(
     runners_up   words to list after each winner (3)
     min_photos   a concept counts in means if it is in this many photos of each split (5)
     draws        of the bootstrap (1000); also prompt, drop_void, drop_unseen, sweeps and seed
+
+    With `causal`:
+
+    causal_sites      by default the study's, less the tower's, which cost the most
+    causal_photos     held-out photos for each concept, at most (8)
+    causal_draws      random controls for each edit (1)
+    causal_question   with "{concept}" in it; causal_answer is the model's word for yes ("Yes")
     """
+    require_model(model)
+    test, settings = causal_settings(causal, settings)
     chosen = checked_settings(settings, plain, transports)
     if not isinstance(data, LabelledData):
         raise InputError(
@@ -84,16 +103,7 @@ def dissect(
     if batch_size < 1 or memory < 1:
         raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
     out, adapter = Path(out).expanduser(), model.adapter
-    if hooked := list(model.list_hooks()):
-        raise InputError(
-            f"The model has a hook at {hooked[0]}. A study keeps activations for later runs, which couldn't tell "
-            "hooked ones from clean ones. Call model.reset_hooks(), or leave the `with model.hooks` block."
-        )
-    if "visual" in adapter.placeless:
-        raise UnsupportedModelError(
-            "This model's visual tokens have no place in the photo, so they can't be scored against masks. "
-            "Study a model whose tokens lie on a grid."
-        )
+    _check_model(model)
     names = patch_sites(model, choose_sites(model.sites, sites))
     # Asking a server for this also tells its dtype, which is part of what the store is keyed by.
     if model.remote and model.runner.sandboxed and transports is None and not plain:
@@ -104,12 +114,14 @@ def dissect(
             method for method in FORWARD_TRANSPORTS if any(applies(model, method, s) for s in names)
         ]
     sources = transport_sources(model, names, transports, plain)
-    data = _checked(data, sources)
-    with processing(model, {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}):
+    test = test and test.at(model, main_sites(model, names, sources))
+    data = _checked(data, sources, skip_unreadable)
+    view = {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}
+    with processing(model, view), out_of_memory("running the study", LOWER):
         root = out / "store" if store is None else Path(store).expanduser()
         kept = Store(root, view_key(model, chosen.prompt))
         job = Job(model, data, names, chosen, kept, Processes(), memory, batch_size, progress)
-        return _run(job, sources, out, overwrite)
+        return _run(job, sources, test, out, overwrite)
 
 
 def make_backend(job: Job, sources: Mapping[str, str | Transport]) -> Backend:
@@ -120,12 +132,14 @@ def make_backend(job: Job, sources: Mapping[str, str | Transport]) -> Backend:
     return RemoteBackend(job, sources)
 
 
-def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite: bool) -> Study:
-    run = _describe(job, sources)
+def _run(
+    job: Job, sources: Mapping[str, str | Transport], causal: Causal | None, out: Path, overwrite: bool
+) -> Study:
+    run = _describe(job, sources) | ({"causal": asdict(causal)} if causal else {})
     resumed = folder.check(out, run, overwrite)
     job.processes.wait()
     if job.processes.is_main and not resumed:
-        folder.claim(out, run)
+        folder.begin(out, run)
     job.say(f"{job.data}\n{view_note(job.model)}" + (f"\nResuming the run in {out}." if resumed else ""))
 
     backend = make_backend(job, sources)
@@ -140,6 +154,7 @@ def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite:
     outcomes = Outcomes(job.store, _keys(job, arms, transports, digest(pool) if pool else backend.search))
     with job.stage("Search"):
         backend.fill(outcomes, transports)
+    test = causal and _causal_test(job, causal, transports, fit, heldout, outcomes)
     with job.stage("Report"):
         if job.processes.is_main:
             meta = {
@@ -150,11 +165,36 @@ def _run(job: Job, sources: Mapping[str, str | Transport], out: Path, overwrite:
                 "pool": pool,
                 "versions": versions(),
             }
-            make_study(job, transports, fit, heldout, outcomes, meta).save(out)
+            make_study(job, transports, fit, heldout, outcomes, meta, test).save(out, overwrite)
     study = load_study(out)
     for warning in study.meta["warnings"] if job.processes.is_main else ():
         warnings.warn(warning, stacklevel=3)
     return study
+
+
+def _causal_test(
+    job: Job,
+    causal: Causal,
+    transports: Mapping[str, Transport],
+    fit: list[Layout],
+    heldout: list[Layout],
+    outcomes: Outcomes,
+) -> CausalTest:
+    """Of the main transport's detectors, for the concepts that count in the study's means."""
+    with job.stage("Causal test"):
+        main = next(iter(transports))
+        common = Scores(job.data.concepts, fit, heldout, job.settings, lambda ids: [""] * len(ids)).common
+        found = {site: outcomes[Arm(site, main)] for site in causal.sites}
+        concepts = common.nonzero()[:, 0].tolist()
+        questions = choose_questions(job.data, heldout, found, concepts, causal.photos, job.settings.seed)
+        test = CausalTest(job, causal, transports[main], questions)
+        test.measure()
+    return test
+
+
+def main_sites(model: HookedVLM, sites: list[str], sources: Mapping[str, str | Transport]) -> list[str]:
+    main = next(iter(sources.values()))
+    return [site for site in sites if (applies(model, main, site) if isinstance(main, str) else site in main)]
 
 
 def checked_settings(settings: dict[str, Any], plain: bool, transports: Any) -> Settings:
@@ -204,13 +244,27 @@ def _source(model: HookedVLM, sites: list[str], source: Source) -> str | Transpo
     return source.select(shared)
 
 
-def _checked(data: LabelledData, sources: Mapping[str, str | Transport]) -> LabelledData:
+def _check_model(model: HookedVLM) -> None:
+    if hooked := list(model.list_hooks()):
+        raise InputError(
+            f"The model has a hook at {hooked[0]}. A study keeps activations for later runs, which couldn't tell "
+            "hooked ones from clean ones. Call model.reset_hooks(), or leave the `with model.hooks` block."
+        )
+    check_options(model, Options())  # refuses an open `with model.edited(...)`, which a sweep would obey
+    if "visual" in model.adapter.placeless:
+        raise UnsupportedModelError(
+            "This model's visual tokens have no place in the photo, so they can't be scored against masks. "
+            "Study a model whose tokens lie on a grid."
+        )
+
+
+def _checked(data: LabelledData, sources: Mapping[str, str | Transport], skip: bool) -> LabelledData:
     for name, photos in (("fitting", data.fit), ("held-out", data.heldout)):
         if not photos or len({photo.id for photo in photos}) < len(photos):
             raise InputError(f"The study needs at least one {name} photo, and each with its own id.")
     if len(set(data.concepts)) < len(data.concepts):
         raise InputError("Two concepts have the same name. Give each its own, or merge their masks.")
-    data = data.validate()
+    data = data.validate(skip_unreadable=skip)
     fitted = {concept for photo in data.fit for concept in photo.concepts}
     if all(fitted.isdisjoint(photo.concepts) for photo in data.heldout):
         raise InputError("No concept is in both splits, so nothing can be measured. Use more photos.")

@@ -2,7 +2,7 @@
 
 photos/HASH.safetensors     one photo's activations at every site, read memory-mapped, a site at a time
 fits/HASH/                  transports, and the sums that they are made from
-outcomes/HASH.safetensors   one arm's detectors and held-out counts
+outcomes/HASH.safetensors   one arm's detectors and held-out counts; or the causal test's effects for one question
 """
 
 from __future__ import annotations
@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport
-from vlm_lens.results.files import read_tensors, write_tensors
+from vlm_lens.results.files import NewerFormatError, open_tensors, read_tensors, write_tensors
+from vlm_lens.results.writing import full_disk
 
 FORMAT = 1
 Tensors = dict[str, Tensor]
@@ -49,14 +49,12 @@ class Store:
 
     def held(self, photo: str) -> set[str]:
         """The names that a photo's record has. A damaged file holds nothing, so it is made again."""
-        try:
-            with _opened(self._photo(photo)) as file:
-                return set(file.keys())
-        except FileFormatError:
-            return set()
+        with unless_damaged(), open_tensors(self._photo(photo), "activations", FORMAT) as (file, _):
+            return set(file.keys())
+        return set()
 
     def read(self, photo: str, names: Iterable[str] | None = None) -> Tensors:
-        with _opened(self._photo(photo)) as file:
+        with _advising("Run again"), open_tensors(self._photo(photo), "activations", FORMAT) as (file, _):
             found = {name: file.get_tensor(name) for name in names or file.keys()}
         return {name: x.float() if x.dtype == torch.bfloat16 else x for name, x in found.items()}
 
@@ -73,16 +71,15 @@ class Store:
         return self.folder / "outcomes" / f"{key}.safetensors"
 
     def read_outcome(self, key: str) -> Tensors:
-        try:
+        with _advising("Delete it and run again"):
             return read_tensors(self.outcome_path(key), "outcome", FORMAT)[0]
-        except FileFormatError as error:
-            raise FileFormatError(f"{error} Delete it and run again.") from None
 
     def write_outcome(self, key: str, outcome: Tensors) -> None:
         write_tensors(self.outcome_path(key), "outcome", FORMAT, outcome, {})
 
     def require_space(self, size: int) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+        with full_disk(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
         if size > (free := shutil.disk_usage(self.folder).free):
             raise InputError(
                 f"The study needs about {size / 1e9:.3g} GB more under {self.folder.parent}, and "
@@ -113,23 +110,33 @@ class Parts:
         """Passes over damaged files, and any that repeats a photo, as two runs at once could leave."""
         seen: set[str] = set()
         for path in sorted(self.folder.glob("[!.]*.safetensors")):
-            try:
-                with _opened(path) as file:
-                    photos = json.loads(file.metadata()["header"])
-            except FileFormatError:
-                continue
-            if seen.isdisjoint(photos):
+            photos: list[str] = []
+            with unless_damaged(), open_tensors(path, "part", FORMAT) as (_, header):
+                photos = header
+            if photos and seen.isdisjoint(photos):
                 seen.update(photos)
                 yield path, photos
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def unless_damaged() -> Iterator[None]:
+    """Passes over a missing or damaged file, which will be made again. A later release's file must not be."""
     try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (FileNotFoundError, SafetensorError) as error:
-        raise FileFormatError(f"{path} is missing or damaged ({error}). Run again to make it anew.") from None
+        yield
+    except NewerFormatError:
+        raise
+    except FileFormatError:
+        pass
+
+
+@contextmanager
+def _advising(way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except FileFormatError as error:
+        raise FileFormatError(f"{str(error).removesuffix(' Check the path.')} {way_out}.") from None
 
 
 def _narrow(x: Tensor) -> Tensor:

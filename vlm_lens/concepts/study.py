@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import html
-import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -20,8 +19,9 @@ from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.results.files import PathLike, atomic, to_json, write_csv, write_text
-from vlm_lens.viz.depth import depth_plot, series_name
+from vlm_lens.results.files import PathLike, atomic, read_json, to_json, write_csv, write_text
+from vlm_lens.results.outputs import holds
+from vlm_lens.viz.depth import causal_plot, depth_plot, series_name
 from vlm_lens.viz.explorer import explorer
 from vlm_lens.viz.style import Figure, short_names
 
@@ -42,6 +42,8 @@ class Study:
     best_sites   each concept at its best site on the fitting photos
     overall      means at sites that were chosen on the fitting photos
     comparisons  paired differences between transports, and against controls
+    causal       with `causal=True`: for each site, the effect of removing the detectors' patches or directions
+    causal_trials  the same for each photo and concept
     """
 
     def __init__(
@@ -59,6 +61,7 @@ class Study:
         self.upsampled = every[every["upsample"] > 1].reset_index(drop=True)
         self.controls, self.summary, self.overall = tables["controls"], tables["summary"], tables["overall"]
         self.best_sites, self.comparisons = tables["best_sites"], tables["comparisons"]
+        self.causal, self.causal_trials = (tables.get(name, pd.DataFrame()) for name in folder.CAUSAL_TABLES)
 
     def to_pandas(self) -> pd.DataFrame:
         return self.detectors.copy()
@@ -109,6 +112,12 @@ class Study:
         """Mean held-out IoU against depth, with controls and intervals."""
         return depth_plot(self.summary, self.meta)
 
+    def plot_causal(self) -> Figure:
+        """The causal test against depth: the detectors' effects, their random controls', and the difference."""
+        if self.causal.empty:
+            raise InputError("This study has no causal test. Repeat its call with causal=True (--causal).")
+        return causal_plot(self.causal, self.meta)
+
     def to_html(self) -> str:
         """The explorer, as one page that needs no network. It holds small copies of held-out photos."""
         return explorer(self.meta, self._tables, self._gallery)
@@ -118,15 +127,21 @@ class Study:
         out, run = Path(path).expanduser(), self.meta["run"]
         for name in self._transports:
             self.transport(name)  # before their files can be cleared
-        if not folder.check(out, run, overwrite):
-            folder.claim(out, run)
+        folder.check(out, run, overwrite)
+        with folder.replacing(out, run):
+            self._write(out)
+
+    def _write(self, out: Path) -> None:
         for name in self._transports:
-            self.transport(name).save(folder.transport_path(out, name))
+            self.transport(name).save(folder.transport_path(out, name), overwrite=True)
         for name in folder.TABLES:
             if len(table := getattr(self, name)):
                 write_csv(out / f"{name}.csv", table)
         with atomic(out / folder.PLOT) as scratch:
             self.plot().savefig(scratch, dpi=130)
+        if len(self.causal):
+            with atomic(out / folder.CAUSAL_PLOT) as scratch:
+                self.plot_causal().savefig(scratch, dpi=130)
         write_text(out / folder.PAGE, self.to_html())
         document = {
             **{"vlm_lens": KIND, "format": FORMAT, "meta": self.meta, "gallery": self._gallery},
@@ -158,41 +173,45 @@ class Study:
             f"Study of {meta['model']['name']} on {meta['data']} ({meta['fit_photos']} photos to fit, "
             f"{meta['heldout_photos']} held out). Mean held-out IoU:"
         )
-        return "\n".join([title, table.to_string(float_format="{:.3f}".format, na_rep=""), *meta["notes"]])
+        lines = [title, table.to_string(float_format="{:.3f}".format, na_rep="")]
+        return "\n".join([*lines, *self._causal_lines(names), *meta["notes"]])
+
+    def _causal_lines(self, names: Mapping[str, str]) -> list[str]:
+        if self.causal.empty:
+            return []
+        shown = ["difference", "difference_low", "difference_high", "tested", "silent", "crowded"]
+        table = self.causal.assign(site=self.causal["site"].map(names)).set_index(["edit", "site"])[shown]
+        table.columns = pd.Index([name.removeprefix("difference_") for name in shown])
+        return [
+            f"Change in log P({self.meta['causal']['answer']!r}) without the detectors' patches or direction, less "
+            "that without random ones. Below 0, the answer uses them:",
+            table.to_string(float_format="{:+.4f}".format, na_rep=""),
+        ]
 
 
 def load_study(path: PathLike) -> Study:
     """Reads the folder that `vl.dissect` or `Study.save` wrote."""
     out = Path(path).expanduser()
     out = out.parent if out.name == folder.STUDY else out
-    if not (file := out / folder.STUDY).is_file():
-        hint = (
-            "That run is unfinished: repeat its command."
-            if (out / folder.RUN).exists()
-            else "Check the path."
-        )
+    found, file = holds(out), out / folder.STUDY  # `holds` also finishes a save that was killed
+    if not file.is_file():
+        hint = f"It holds {found}." if found else "Check the path."
+        if folder.is_begun(out):
+            hint = "That run is unfinished: repeat its command."
         raise FileFormatError(f"There is no finished study in {out}. {hint}")
+    document = read_json(file, KIND, FORMAT)
     try:
-        document = json.loads(file.read_bytes())
-        if document["vlm_lens"] != KIND:
-            raise KeyError(KIND)
-        if document["format"] <= FORMAT:
-            tables = {
-                name: pd.DataFrame({c: _decoded(values) for c, values in document["tables"][name].items()})
-                for name in TABLES
-            }
-            meta, draws = document["meta"], [_decoded(row) for row in document["draws"]]
-            transports = {name: folder.transport_path(out, name) for name in meta["transports"]}
-            study = Study(
-                meta, tables, torch.tensor(draws, dtype=torch.float64), document["gallery"], transports
-            )
-            repr(study)  # reads most of it, so that damage shows now
-            return study
+        meta, draws = document["meta"], [_decoded(row) for row in document["draws"]]
+        tables = {
+            name: pd.DataFrame({c: _decoded(values) for c, values in document["tables"][name].items()})
+            for name in (*TABLES, *(folder.CAUSAL_TABLES if "causal" in meta else ()))
+        }
+        transports = {name: folder.transport_path(out, name) for name in meta["transports"]}
+        study = Study(meta, tables, torch.tensor(draws, dtype=torch.float64), document["gallery"], transports)
+        repr(study)  # reads most of it, so that damage shows now
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FileFormatError(f"{file} is damaged, or isn't a study ({error!r:.80}). Run it again.") from None
-    raise FileFormatError(
-        f"{file} has study format {document['format']}, and this release reads up to {FORMAT}. Upgrade vlm_lens."
-    )
+    return study
 
 
 def _encoded(values: list[Any]) -> list[Any]:

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from vlm_lens import __version__
 from vlm_lens.data.samples import Prompt
+from vlm_lens.hooks.placement import parts_of, quantised
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
+ACTIVATIONS = "0.1.0"  # the last release that changed what is stored; raising it orphans every store
 SAMPLED_VALUES = 8192  # of each weight, so that norms, biases and gates count whole
 # What a config says of its files, and not of what the model computes.
 BOOKKEEPING = ("_name_or_path", "_commit_hash", "architectures", "dtype", "transformers_version", "use_cache")
@@ -45,7 +46,7 @@ def view_key(model: HookedVLM, prompt: Prompt) -> dict[str, Any]:
         "dtype": str(model.hf_model.dtype).removeprefix("torch."),
         "prompt": prompt,
         "processor": [built_with | model.adapter.processor_kwargs, processor.chat_template],
-        "release": __version__,
+        "release": ACTIVATIONS,
     }
 
 
@@ -61,7 +62,9 @@ def _weights(model: HookedVLM) -> str:
     for name, weight in sorted(model.hf_model.named_parameters()):
         if weight.is_meta:
             hashed.update(f"{name} of {identity['name']} at {identity['revision']}".encode())
-        else:
-            step = weight.numel() // SAMPLED_VALUES | 1  # odd, or it could stay in a few columns
-            hashed.update(weight.detach().flatten()[::step].float().cpu().contiguous().numpy().tobytes())
+            continue
+        for part in parts_of(weight):
+            step = part.numel() // SAMPLED_VALUES | 1  # odd, or it could stay in a few columns
+            hashed.update(part.detach().flatten()[::step].cpu().float().contiguous().numpy().tobytes())
+    hashed.update("".join(sorted(quantised(model.hf_model))).encode())  # some round only as they run
     return hashed.hexdigest()

@@ -21,6 +21,15 @@ DASHES = {
     "supervised": (),
     "everywhere": (2, 2),
 }
+CAUSAL_EDITS = {
+    "patches": "Ablating the patches that fire",
+    "direction": "Projecting out the word's direction",
+}
+CAUSAL_SERIES = {
+    "effect": ("the detector's", COLOURS[0]),
+    "control": ("random", GREY),
+    "difference": ("paired difference", COLOURS[1]),
+}
 
 
 def series_name(transport: str, control: str) -> str:
@@ -81,6 +90,30 @@ def _curve(ax: Any, rows: pd.DataFrame, sites: list[str], shade: str, control: s
     width = 0 if len(x) > 1 else 4  # the band of a single site is only its edge
     ax.fill_between(x, rows["heldout_low"], rows["heldout_high"], color=shade, alpha=0.12, lw=width)
     return line
+
+
+def causal_plot(causal: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
+    """For patches and for directions: the detectors' effect, their random control's, and the paired difference."""
+    sites, (figure, axes) = meta["causal"]["sites"], panels(1, 2, 5.8, 4.6)
+    for ax, (edit, title) in zip(axes[0], CAUSAL_EDITS.items(), strict=True):
+        rows, lines = causal[causal["edit"] == edit], []
+        for shift, (column, (_, shade)) in enumerate(CAUSAL_SERIES.items(), -1):
+            x = [sites.index(site) + 0.1 * shift for site in rows["site"]]
+            lines += ax.plot(x, rows[column], color=shade, marker="o", markersize=4)
+            ax.vlines(x, rows[f"{column}_low"], rows[f"{column}_high"], color=shade, lw=1)
+        names = [name for name, _ in CAUSAL_SERIES.values()]
+        legend(ax, lines, names, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.16))
+        ax.axhline(0, color="black", lw=0.6)
+        site_axis(ax.xaxis, sites, most=14)
+        ax.set_xlabel("site (V: vision block, proj: projector, L: language layer)")
+        ax.set_ylabel(plain(f"mean change in log P({meta['causal']['answer']})"))
+        ax.set_title(title, fontsize="medium")
+        ax.grid(alpha=0.25)
+    figure.suptitle(
+        plain(f"{meta['model']['name']}, {meta['transports'][0]}: 95% intervals over held-out photos"),
+        fontsize="medium",
+    )
+    return figure
 
 
 def detections_plot(photo: Any, table: pd.DataFrame, masks: Sequence[Any]) -> Figure:

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from vlm_lens.results.files import to_json
-from vlm_lens.viz.depth import DASHES, colour, series_name
+from vlm_lens.viz.depth import CAUSAL_EDITS, CAUSAL_SERIES, DASHES, colour, series_name
 from vlm_lens.viz.html import templates
 from vlm_lens.viz.style import short_names
 
@@ -33,12 +33,15 @@ def explorer(meta: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], galler
         ],
         "examples": gallery["examples"],
     }
+    if "causal" in tables:
+        data["causal"] = {"table": _columns(tables["causal"]), "series": CAUSAL_SERIES, **meta["causal"]}
     hidden = ("concepts", "common", "maps", "notes", "warnings", "run")
     provenance = {name: value for name, value in meta.items() if name not in hidden}
     provenance["model"] = {name: value for name, value in meta["model"].items() if name != "weights"}
     page = templates().get_template("explorer.html")
     return page.render(
         meta=meta,
+        causal_edits=CAUSAL_EDITS,
         data=base64.b64encode(zlib.compress(json.dumps(data).encode())).decode(),
         gallery={"photos": gallery["photos"], "boxes": gallery["boxes"]},
         provenance=json.dumps(json.loads(to_json(provenance)), indent=1, ensure_ascii=False),

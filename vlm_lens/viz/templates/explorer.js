@@ -27,11 +27,40 @@ function drawDepth() {
   const entry = ({ name, colour, dashes }) => {
     const box = html("input", state.hidden.has(name) ? { type: "checkbox" } : { type: "checkbox", checked: "" });
     box.onchange = () => draw(state.hidden[box.checked ? "delete" : "add"](name));
-    const line = svg("line", { x1: 2, x2: 30, y1: 5, y2: 5, ...stroke(colour, dashes) });
-    return html("label", {}, box, svg("svg", { width: 34, height: 10 }, line), name);
+    return html("label", {}, box, swatch(colour, dashes), name);
   };
   byId("legend").replaceChildren(...curves.map(entry));
   draw();
+}
+
+const within = (row, field) => range(row[field], row[`${field}_low`], row[`${field}_high`]);
+
+function drawCausal() {
+  const { sites, answer } = study.causal;
+  const [rows, series] = [records(study.causal.table), Object.entries(study.causal.series)];
+  for (const edit of ["patches", "direction"]) {
+    const curves = series.map(([field, [name, colour]]) => {
+      const points = rows
+        .filter((row) => row.edit === edit && row[field] !== null)
+        .map((row) => ({
+          value: row[field], low: row[`${field}_low`], high: row[`${field}_high`],
+          x: sites.indexOf(row.site), label: ` at ${label(row.site)}`,
+        }));
+      return { name, colour, dashes: [], points };
+    });
+    drawCurves(byId(`causal-${edit}`), sites.map(label), curves, `mean change in log P(${answer})`);
+  }
+  byId("causal-legend").append(...series.map(([, [name, colour]]) => html("span", {}, swatch(colour, []), name)));
+  drawTable(byId("causal"), [
+    ["Removed", (row) => row.edit],
+    ["Site", (row) => label(row.site)],
+    ["The detector's", (row) => number(row.effect)],
+    ["Random", (row) => number(row.control)],
+    ["Difference (95%)", (row) => within(row, "difference")],
+    ["Questions tested", (row) => `${row.tested} of ${row.questions}`],
+    ["Silent", (row) => row.silent],
+    ["Over half", (row) => row.crowded],
+  ], rows);
 }
 
 function drawSummaries() {
@@ -87,7 +116,10 @@ const COLUMNS = [
   numeric("Held-out photos", "heldout_photos", 0),
 ];
 
+const CAUSAL_COLUMNS = [numeric("Causal: patches", "causal_patches"), numeric("Causal: direction", "causal_direction")];
+
 function drawDetectors() {
+  const columns = study.causal ? [...COLUMNS, ...CAUSAL_COLUMNS] : COLUMNS;
   const [query, site, status] = [byId("search").value.trim().toLowerCase(), byId("site").value, byId("status").value];
   const rows = detectors.filter((row) =>
     isShown(row) && (!site || row.site === site) && (!status || row.status === status) &&
@@ -107,8 +139,8 @@ function drawDetectors() {
     };
     return [button, show];
   };
-  drawTable(byId("detectors"), COLUMNS.map(sorter), rows.slice(first, first + PAGE));
-  byId("detectors").rows[0].cells[COLUMNS.findIndex(([, , field]) => field === state.sort)]
+  drawTable(byId("detectors"), columns.map(sorter), rows.slice(first, first + PAGE));
+  byId("detectors").rows[0].cells[columns.findIndex(([, , field]) => field === state.sort)]
     .setAttribute("aria-sort", state.descending ? "descending" : "ascending");
   byId("count").textContent = rows.length ? `${first + 1} to ${Math.min(first + PAGE, rows.length)} of ${rows.length}` : "No detector matches.";
   byId("previous").disabled = !first;
@@ -139,6 +171,11 @@ function drawDetail() {
     drawPhoto(canvas, photo, gallery.boxes[photo.boxes], study.concepts.indexOf(row.concept), bits, row.upsample);
     return html("figure", {}, html("figcaption", {}, `${kinds[place]}: IoU ${number(iou, 2)} on ${photo.id}`), canvas);
   };
+  const causal = !row.causal_photos ? [] : [
+    ...fact("Causal test", `${row.causal_photos} photo(s): silent on ${row.causal_silent}, over half of ${row.causal_crowded}`),
+    ...fact("Patches less random", within(row, "causal_patches")),
+    ...fact("Direction less random", within(row, "causal_direction")),
+  ];
   const key = html("p", { class: "facts" }, html("span", { class: "key fired" }), " fired  ", html("span", { class: "key labelled" }), " labelled");
   byId("detail").replaceChildren(
     html("h3", {}, row.concept, ...(row.token_id < 0 ? [] : [" as ", word(row.token)])),
@@ -149,7 +186,8 @@ function drawDetail() {
       ...fact("Fires", row.threshold === null ? "everywhere" : `at ${scoring} ≥ ${number(row.threshold, 2)}`),
       ...fact("Runners-up", ...JSON.parse(row.runners_up).map(word)),
       ...fact("Own name", word(row.own_name_token), ` ${number(row.own_name_iou)}`),
-      ...fact("Controls", controls.map(([name, value]) => `${name} ${number(value)}`).join(", ") || "–")),
+      ...fact("Controls", controls.map(([name, value]) => `${name} ${number(value)}`).join(", ") || "–"),
+      ...causal),
     ...(examples.length ? [key, ...examples.map(figure)] : []),
   );
   markChosen();
@@ -194,6 +232,7 @@ async function start() {
     if (node && (event.type === "click" || event.key === "Enter")) drawDetail((state.chosen = detectors[node.dataset.id]));
   };
   drawAll();
+  if (study.causal) drawCausal();
   document.body.dataset.ready = "";
 }
 

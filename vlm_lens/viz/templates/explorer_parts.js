@@ -12,7 +12,7 @@ const svg = (tag, attributes = {}, ...children) =>
 
 const number = (value, digits = 3) => (value === null ? "–" : value.toFixed(digits));
 const range = (value, low, high) =>
-  value === null ? "not measured" : `${number(value)} (${number(low)} to ${number(high)})`;
+  value === null ? "not measured" : `${number(value)} (${low === null ? "no interval" : `${number(low)} to ${number(high)}`})`;
 const word = (text) => (text === "" ? "–" : html("span", { class: "word" }, text));
 const records = (table) =>
   table.data.map((row, id) => Object.fromEntries([["id", id], ...table.columns.map((name, i) => [name, row[i]])]));
@@ -33,19 +33,22 @@ function drawTable(table, columns, rows) {
 // A curve is { name, colour, dashes, points }, and a point { x, value, low, high, label }.
 function drawCurves(chart, labels, curves, title) {
   const [left, right, top, bottom] = [58, 710, 10, 280];
-  const highest = Math.max(0.01, ...curves.flatMap((curve) => curve.points.map((point) => point.high ?? point.value)));
-  const step = [0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2].find((step) => highest / step <= 7);
-  const steps = Math.ceil(highest / step);
+  const values = curves.flatMap((curve) => curve.points.flatMap((point) => [point.low ?? 0, point.value, point.high ?? 0]));
+  const lowest = Math.min(0, ...values);
+  const highest = Math.max(0, lowest + 0.01, ...values);
+  const unit = 10 ** Math.floor(Math.log10((highest - lowest) / 7));
+  const step = [1, 2, 5, 10].map((size) => size * unit).find((step) => (highest - lowest) / step <= 7.001);
+  const [first, last] = [Math.floor(lowest / step), Math.ceil(highest / step)];
   const x = (index) => left + ((index + 0.5) / labels.length) * (right - left);
-  const y = (value) => bottom - (value / (steps * step)) * (bottom - top);
+  const y = (value) => bottom - ((value / step - first) / (last - first)) * (bottom - top);
   const text = (content, attributes) => svg("text", { "text-anchor": "middle", fill: "#59636e", ...attributes }, content);
   chart.replaceChildren(
     text(title, { transform: `translate(12 ${(top + bottom) / 2}) rotate(-90)` }),
     text("site (V: vision block, proj: projector, L: language layer)", { x: (left + right) / 2, y: 326 }),
   );
-  for (let i = 0; i <= steps; i++) {
+  for (let i = first; i <= last; i++) {
     chart.append(
-      svg("line", { x1: left, x2: right, y1: y(i * step), y2: y(i * step), stroke: "#e6e9ed" }),
+      svg("line", { x1: left, x2: right, y1: y(i * step), y2: y(i * step), stroke: i || !first ? "#e6e9ed" : "#1c2024" }),
       text(number(i * step, step < 0.01 ? 3 : 2), { x: left - 6, y: y(i * step) + 4, "text-anchor": "end" }),
     );
   }
@@ -73,6 +76,9 @@ function drawCurves(chart, labels, curves, title) {
 const stroke = (colour, dashes) => ({
   fill: "none", stroke: colour, "stroke-width": 2, "stroke-dasharray": dashes.map((dash) => 2 * dash).join(" "),
 });
+
+const swatch = (colour, dashes) =>
+  svg("svg", { width: 34, height: 10 }, svg("line", { x1: 2, x2: 30, y1: 5, y2: 5, ...stroke(colour, dashes) }));
 
 // The photo is dimmed where the detector is silent, outlined where it fires, and tinted where it is labelled.
 async function drawPhoto(canvas, photo, boxes, concept, bits, upsample) {

@@ -1,0 +1,193 @@
+"""The causal test's passes through the model. Every effect is kept in the store as soon as it is known."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from vlm_lens.concepts.backend import Job
+from vlm_lens.concepts.interventions import AblatePatches, RemoveDirection
+from vlm_lens.concepts.questions import (
+    DIRECTION,
+    MEAN_PHOTOS,
+    PATCHES,
+    REMOTE_QUESTIONS,
+    TESTED,
+    Causal,
+    Question,
+    seeded_order,
+)
+from vlm_lens.concepts.store import Tensors, digest, map_hash
+from vlm_lens.data.samples import Sample
+from vlm_lens.edits.directions import _readers, _unit, pulled_back
+from vlm_lens.edits.making import made
+from vlm_lens.edits.recording import record
+from vlm_lens.hooks.decorators import Edit
+from vlm_lens.lens.transport import Transport
+
+
+class Variant(NamedTuple):
+    """One edited pass. Draw 0 is the detector's own, and later ones are its random controls."""
+
+    site: str
+    edit: str
+    draw: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.edit} {self.draw} at {self.site}"
+
+
+class CausalTest:
+    def __init__(self, job: Job, causal: Causal, transport: Transport, questions: list[Question]) -> None:
+        self.job, self.causal, self.transport, self.questions = job, causal, transport, questions
+        self.model, self.store, self.seed = job.model, job.store, job.settings.seed
+        self.others = [job.data.fit[at] for at in seeded_order(job.data.fit, self.seed)[:MEAN_PHOTOS]]
+        self.source = digest([photo.fingerprint() for photo in self.others])
+        self.maps = {site: map_hash(transport, site) for site in causal.sites}
+
+    def measure(self) -> None:
+        """Runs what the store lacks. Here a question at a time, so that no pass is spent on a silent detector."""
+        job = self.job
+        waiting = [question for question in self.questions if self._missing(question)]
+        if waiting and job.processes.is_main:
+            self._record_means()
+        photos = job.processes.share([list(same) for _, same in groupby(waiting, lambda q: q.number)])
+        mine = [question for same in photos for question in same]
+        size = REMOTE_QUESTIONS if self.model.remote else 1
+        with job.bar("Causal test", len(mine), "question") as bar:
+            for start in range(0, len(mine), size):
+                self._sweep(mine[start : start + size])
+                bar.update(len(mine[start : start + size]))
+
+    def trials(self) -> pd.DataFrame:
+        """A row for each question, site and edit. Effects are changes in the answer's log-probability."""
+        rows = []
+        for question in self.questions:
+            held, effects = self._held(question), dict[tuple[str, str], list[Tensor]]()
+            for variant in self._variants(question):
+                effects.setdefault(variant[:2], []).append(held[self._key(question, variant)].double())
+            for site, detector in question.detectors.items():
+                baseline = float(effects[site, DIRECTION][0][0])
+                for edit in (PATCHES, DIRECTION):
+                    own, *controls = [pair[1] for pair in effects.get((site, edit), [])] or [torch.nan]
+                    rows.append(
+                        {
+                            **{"concept": question.concept, "photo": question.photo.id, "site": site},
+                            **{"edit": edit, "status": detector.status if edit == PATCHES else TESTED},
+                            **{"fired": len(detector.fired), "baseline": baseline, "effect": float(own)},
+                            "control": float(torch.stack(controls).mean()) if controls else torch.nan,
+                        }
+                    )
+        return pd.DataFrame(rows)
+
+    def has_thumbnails(self) -> bool:
+        """Whether a photo, among the first few, is shown a second time beside the patches that are scored."""
+        samples = (Sample(q.photo.image(), self.job.settings.prompt) for q in self.questions[:4])
+        return any(self.model.adapter.prepare(one).tokens.patches["visual"].overview.any() for one in samples)
+
+    def _sweep(self, questions: list[Question]) -> None:
+        wanted = [self._missing(question) for question in questions]
+        variants = list(dict.fromkeys(variant for some in wanted for variant in some))
+        samples = [self._sample(*pair) for pair in zip(questions, wanted, strict=True)]
+        edits = {variant.name: self._edit(variant) for variant in variants}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "sweep: ")  # the study has its own notes
+            result = self.model.sweep(samples, edits, by=(), progress=False)
+        effects = result["effect"].transpose("sample", "edit").to_numpy()
+        for question, some, baseline, row in zip(
+            questions, wanted, result["baseline"].to_numpy(), effects, strict=True
+        ):
+            found = {self._key(question, v): torch.tensor([baseline, row[variants.index(v)]]) for v in some}
+            self.store.write_outcome(self._file(question), self._held(question) | found)
+
+    def _variants(self, question: Question) -> Iterator[Variant]:
+        for site, detector in question.detectors.items():
+            for edit in (PATCHES, DIRECTION) if detector.status == TESTED else (DIRECTION,):
+                yield from (Variant(site, edit, draw) for draw in range(1 + self.causal.draws))
+
+    def _sample(self, question: Question, variants: list[Variant]) -> Sample:
+        labels = {
+            one.name: self._patches(question, one)
+            if one.edit == PATCHES
+            else self._directions[one.site][question.detectors[one.site].token]
+            for one in variants
+        }
+        prompt, name = self.causal.asking(question.concept), f"{question.photo.id} ({question.concept})"
+        return Sample(question.photo.image(), prompt, self.causal.answer, id=name, labels=labels)
+
+    def _patches(self, question: Question, variant: Variant) -> Tensor:
+        detector = question.detectors[variant.site]
+        if not variant.draw:
+            return detector.fired
+        key = digest(question.photo.fingerprint(), question.concept, variant.site, variant.draw, self.seed)
+        order = torch.randperm(
+            len(detector.others), generator=torch.Generator().manual_seed(int(key[:15], 16))
+        )
+        return detector.others[order[: len(detector.fired)]]
+
+    def _edit(self, variant: Variant) -> Edit:
+        change: Any
+        if variant.edit == PATCHES:
+            change = AblatePatches(variant.name, self._means[variant.site])
+        else:
+            centre = self.transport[variant.site].parts.get("centre", torch.zeros(())).float()
+            seed = int(digest(self.seed, variant.site, variant.draw)[:8], 16) if variant.draw else None
+            change = RemoveDirection(variant.name, centre, seed)
+        return made(self.model, variant.name, change, [variant.site])
+
+    @cached_property
+    def _directions(self) -> dict[str, dict[int, Tensor]]:
+        """By site and word, as `vl.edits.project_out` makes them, but from one visit to the weights."""
+        ids = sorted({one.token for question in self.questions for one in question.detectors.values()})
+        readers = dict(
+            zip(ids, _readers(self.model, ids, self.transport.scoring == "log_probs"), strict=True)
+        )
+        found: dict[str, dict[int, Tensor]] = {}
+        for site in self.causal.sites:
+            words = {q.detectors[site].token for q in self.questions if site in q.detectors}
+            affine = self.transport[site]
+            found[site] = {id: _unit(pulled_back(affine, readers[id][None])[0], site) for id in words}
+        return found
+
+    @cached_property
+    def _means(self) -> Tensors:
+        return {site: self.store.read_outcome(self._mean_file(site))["mean"] for site in self.causal.sites}
+
+    def _record_means(self) -> None:
+        sites = [s for s in self.causal.sites if not self.store.outcome_path(self._mean_file(s)).exists()]
+        if sites:
+            samples = (Sample(photo.image(), self.job.settings.prompt, id=photo.id) for photo in self.others)
+            options = {"batch_size": self.job.batch_size, "limit": len(self.others)}
+            means = record(self.model, samples, sites, pool=1, progress=self.job.talks, **options).mean
+            for site in sites:
+                self.store.write_outcome(self._mean_file(site), {"mean": means[site]})
+
+    def _mean_file(self, site: str) -> str:
+        return digest("mean", self.source, site)
+
+    def _file(self, question: Question) -> str:
+        asked = self.causal.asking(question.concept)
+        return digest("effects", question.photo.fingerprint(), asked, self.causal.answer)
+
+    def _key(self, question: Question, variant: Variant) -> str:
+        """All that an effect depends on, beyond its file's photo and question."""
+        if variant.edit == PATCHES:
+            return digest(variant.site, self.source, sorted(self._patches(question, variant).tolist()))
+        return digest(variant, self.maps[variant.site], question.detectors[variant.site].token, self.seed)
+
+    def _held(self, question: Question) -> Tensors:
+        """By key, the unedited log-probability and its change."""
+        file = self._file(question)
+        return self.store.read_outcome(file) if self.store.outcome_path(file).exists() else {}
+
+    def _missing(self, question: Question) -> list[Variant]:
+        held = self._held(question)
+        return [variant for variant in self._variants(question) if self._key(question, variant) not in held]

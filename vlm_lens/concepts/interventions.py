@@ -1,0 +1,36 @@
+"""The causal test's edits. Each sample's labels say what to do to it, so one sweep serves many. Travels to NDIF."""
+
+from __future__ import annotations
+
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.edits.changes import Ablate, Steer
+from vlm_lens.edits.selections import Numbered, Selection
+from vlm_lens.hooks.context import Context
+
+
+class AblatePatches:
+    """`labels[name]` numbers the visual tokens that become `mean`. A sample without it is left alone."""
+
+    def __init__(self, name: str, mean: Float[Tensor, " d"]) -> None:
+        self.name, self.mean = name, mean
+
+    def __call__(self, x: Float[Tensor, "token d"], ctx: Context) -> Float[Tensor, "token d"]:
+        if self.name not in ctx.labels:
+            return x
+        where = Numbered(ctx.labels[self.name].tolist())
+        return Ablate(where, "mean", {str(ctx.site): self.mean[None]}, 0)(x, ctx)
+
+
+class RemoveDirection:
+    """`labels[name]` is the unit direction. With a seed, tokens move as far along a random one."""
+
+    def __init__(self, name: str, centre: Tensor, seed: int | None) -> None:
+        self.name, self.centre, self.seed = name, centre, seed
+
+    def __call__(self, x: Float[Tensor, "token d"], ctx: Context) -> Float[Tensor, "token d"]:
+        if self.name not in ctx.labels:
+            return x
+        lines = {str(ctx.site): (ctx.labels[self.name], self.centre)}
+        return Steer(Selection(), "project", lines, 1.0, self.seed)(x, ctx)
