@@ -404,6 +404,7 @@ def test_no_call_replaces_another_run_unasked(write):
         (lambda: vl.paradigms.compare(["study-1"]), "holds a concept study.*load_study"),
         (lambda: results("cka")["cka"].save("cka.PNG"), "savefig"),
         (lambda: results("cka").save("page.html"), "write_html"),
+        (lambda: vl.fit_transport(make.MODEL, make.samples()), r"vl\.load"),
     ],
 )
 def test_a_path_of_the_wrong_kind_is_named(call, words):

@@ -126,6 +126,18 @@ def test_a_study_resumes_from_its_store_without_running_the_model(lost, monkeypa
     assert len(list(Path("study-1/store").iterdir())) == 1
 
 
+@pytest.mark.parametrize("name", named("causal"))
+def test_causal_studies_open_and_resume(name, monkeypatch):
+    opened = vl.load_study(name)
+    for table, columns in expected(name).items():
+        assert make.describe_table(getattr(opened, table)).items() >= columns.items(), table
+    assert opened.causal["effect"].notna().any() and opened.plot_causal().axes
+    Path(name, "study.json").unlink()
+    monkeypatch.setattr(store.Store, "write_outcome", None)  # nothing is measured again
+    resumed = vl.dissect(make.load(), make.labelled(), name, **make.CAUSAL)
+    pd.testing.assert_frame_equal(resumed.causal_trials, opened.causal_trials)
+
+
 @pytest.mark.parametrize("name", named("job"))
 def test_remote_jobs(name):
     assert make.describe_state(checkpoints.load(Path(f"{name}.safetensors"))) == expected(name)

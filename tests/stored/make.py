@@ -37,6 +37,14 @@ STUDY = {
     "controls": "none",
     "progress": False,
 }
+CAUSAL = {
+    **STUDY,
+    "sites": SITES[1:],
+    "transports": ["ridge"],
+    "upsample": 1,
+    "causal": True,
+    "causal_photos": 1,
+}
 TABLES = ("detectors", "upsampled", "controls", "summary", "best_sites", "overall", "comparisons")
 
 
@@ -219,6 +227,21 @@ def study(name):
     }
 
 
+def causal(name):
+    """A study with the causal test, and its store."""
+    from vlm_lens.concepts.study import Study
+
+    made, save = [], Study.save
+    with mock.patch.object(Study, "save", lambda self, *a, **k: made.append(self) or save(self, *a, **k)):
+        vl.dissect(load(), labelled(), name, **CAUSAL)
+    for pattern in ("*.html", "*.png", "*.csv"):
+        for view in Path(name).glob(pattern):
+            view.unlink()
+    return {
+        table: describe_table(getattr(made[-1], table)) for table in ("detectors", "causal", "causal_trials")
+    }
+
+
 def job(name):
     from vlm_lens.hooks.remote import checkpoints
     from vlm_lens.hooks.run import Options, reduce, reducers_of
@@ -245,7 +268,8 @@ def small_study(name):
 
 
 MAKERS = {
-    f.__name__: f for f in (inputs, training, results, result, sweep, transport, study, job, small_study)
+    f.__name__: f
+    for f in (inputs, training, results, result, sweep, transport, study, causal, job, small_study)
 }
 
 if __name__ == "__main__":

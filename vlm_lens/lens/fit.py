@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.photos import pixel_hash
@@ -12,13 +12,11 @@ from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Prompt, Sample, sample_name
 from vlm_lens.errors import InputError, PhotoError, TransportError
 from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.hooks.model import HookedVLM, require_model
 from vlm_lens.hooks.run import OWN_PROMPTS, Options, reduce
 from vlm_lens.lens import methods
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.transport import Transport
-
-if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
 
 RECORD_BYTES = 2**31  # of activations held from the gradients' pass, to spare the model a second one
 LESS_MEMORY = (
@@ -52,6 +50,7 @@ def fit_transport(
 
     With `skip_unreadable`, photos that can't be read are left out, and listed in `meta["skipped"]`.
     """
+    require_model(model)
     method = methods.default_method(model) if method is None else method
     if method == "tuned" and getattr(model, "remote", None) is not None:
         raise TransportError(
