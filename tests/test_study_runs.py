@@ -269,7 +269,7 @@ def test_a_saved_study_stands_alone(model, data, plain, copy, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("{", "damaged"), ("[]", "damaged"), ('{"vlm_lens": "study", "format": 99}', "Upgrade")],
+    [("{", "damaged"), ("[]", "not vlm_lens study"), ('{"vlm_lens": "study", "format": 99}', "Upgrade")],
 )
 def test_unreadable_studies(tmp_path, text, message):
     (tmp_path / "study.json").write_text(text)

@@ -26,7 +26,7 @@ from vlm_lens.concepts.questions import (
 )
 from vlm_lens.concepts.store import Tensors, digest, map_hash
 from vlm_lens.data.samples import Sample
-from vlm_lens.edits.directions import _readers, _unit, pulled_back
+from vlm_lens.edits.directions import pulled_back, unit, word_readers
 from vlm_lens.edits.making import made
 from vlm_lens.edits.recording import record
 from vlm_lens.hooks.decorators import Edit
@@ -148,13 +148,13 @@ class CausalTest:
         """By site and word, as `vl.edits.project_out` makes them, but from one visit to the weights."""
         ids = sorted({one.token for question in self.questions for one in question.detectors.values()})
         readers = dict(
-            zip(ids, _readers(self.model, ids, self.transport.scoring == "log_probs"), strict=True)
+            zip(ids, word_readers(self.model, ids, self.transport.scoring == "log_probs"), strict=True)
         )
         found: dict[str, dict[int, Tensor]] = {}
         for site in self.causal.sites:
             words = {q.detectors[site].token for q in self.questions if site in q.detectors}
             affine = self.transport[site]
-            found[site] = {id: _unit(pulled_back(affine, readers[id][None])[0], site) for id in words}
+            found[site] = {id: unit(pulled_back(affine, readers[id][None])[0], site) for id in words}
         return found
 
     @cached_property

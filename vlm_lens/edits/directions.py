@@ -108,10 +108,10 @@ def _steer(
             f"random is a seed, such as 0, or None for the word's own direction; not {random!r}."
         )
     transport = _transport(model, transport, sites)
-    readers, lines = _readers(model, ids, transport.scoring == "log_probs"), {}
+    readers, lines = word_readers(model, ids, transport.scoring == "log_probs"), {}
     for site, affine in transport.maps.items():
-        units = _unit(pulled_back(affine, readers), site)
-        direction = _unit(units[0] - units[1], site) if how == "swap" else units[0]
+        units = unit(pulled_back(affine, readers), site)
+        direction = unit(units[0] - units[1], site) if how == "swap" else units[0]
         lines[site] = (direction, affine.parts.get("centre", torch.zeros(())).float())
     options: dict[str, Any] = {"transport": transport.method, "strength": strength, "random": random}
     name = called(NAMES[how], *token_text(model.tokenizer, ids), where, **options)
@@ -127,13 +127,13 @@ def pulled_back(affine: Affine, readers: Float[Tensor, "word d_model"]) -> Float
     return readers / affine.parts.get("spread", torch.ones(())).to(readers)
 
 
-def _unit(x: Float[Tensor, "*word d"], site: str) -> Float[Tensor, "*word d"]:
+def unit(x: Float[Tensor, "*word d"], site: str) -> Float[Tensor, "*word d"]:
     if not ((length := x.norm(dim=-1, keepdim=True)) > 0).all():
         raise TransportError(
             f"The transport gives that word no direction of its own at {site}. Use another site."
         )
-    unit: Tensor = x / length
-    return unit
+    scaled: Tensor = x / length
+    return scaled
 
 
 def _transport(model: HookedVLM, transport: Transport | None, sites: Selector | None) -> Transport:
@@ -164,7 +164,7 @@ def _id(model: HookedVLM, word: Any) -> int:
     return first
 
 
-def _readers(model: HookedVLM, ids: list[int], centred: bool) -> Float[Tensor, "word d_model"]:
+def word_readers(model: HookedVLM, ids: list[int], centred: bool) -> Float[Tensor, "word d_model"]:
     """By way of a run on one word, which reaches the weights wherever they are."""
     # The first layer of self-attention, since those of cross-attention don't run without a photo.
     layer = next(site.layer for site in model.sites.values() if site.keys == "sequence")
