@@ -69,7 +69,7 @@ def fired(detections: Any, concept: str, *, cover: float = 0.5, image: int | Non
 def patches(numbers: int | Iterable[int]) -> Selection:
     """Visual tokens by number, as along a sweep's "patch" axis. In the tower, the patches that fall in them."""
     given: Any = numbers.tolist() if hasattr(numbers, "tolist") else numbers
-    listed = [given] if isinstance(given, Real) else list(given)
+    listed: list[Any] = [given] if isinstance(given, Real) else list(given)
     if not listed or not all(
         isinstance(n, Integral) and not isinstance(n, bool) and int(n) >= 0 for n in listed
     ):

@@ -19,13 +19,13 @@ from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.residuals import VLMCache
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.hooks.hookable import Hookable
 
 
 class Cache:
     def __init__(
         self,
-        model: HookedVLM,
+        model: Hookable,
         batch: Batch,
         names_filter: Selector | None,
         device: Any,

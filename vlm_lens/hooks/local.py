@@ -48,7 +48,7 @@ class LocalRunner:
         states = {} if states is None else states
         if plan.needs_grad:
             require_gradients(self.model.hf_model)
-        with self.model.one_run():
+        with self.model._one_run():
             for batch in batches:
                 with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
                     if isinstance(plan, SweepPlan):

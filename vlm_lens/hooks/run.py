@@ -128,7 +128,7 @@ def reduce(
 
 def carry_out(run: Run, data: Any, present: Callable[[Run], Any], export: bool) -> Any:
     """What `present` makes of the finished run. If it stops early, `model.partial` has what was done."""
-    run.model.keep_partial(None)
+    run.model._keep_partial(None)
     counts: list[int] = []
     try:
         with out_of_memory(run.options.label.lower(), LOWER):
@@ -138,7 +138,7 @@ def carry_out(run: Run, data: Any, present: Callable[[Run], Any], export: bool) 
             # A sweep holds the sample that it was working on too.
             done = len(run.states["sweep"][None]) if run.plan.stages else sum(counts)
             part = replace(run, keys=run.keys[:done], stopped=type(error).__name__)
-            run.model.keep_partial(
+            run.model._keep_partial(
                 lambda: present(replace(part, states=run.plan.export(run.states)) if export else part)
             )
             error.add_note(f"`model.partial` has the result for the first {done} sample(s).")

@@ -143,7 +143,7 @@ def _present(done: run.Run, settings: Sweep) -> Result:
         "settings": {
             "edits": {name: repr(edit) for name, edit in settings.named.items()},
             **{name: getattr(settings, name) for name in ("by", "method", "strength")},
-            "objective": settings.objective and getattr(settings.objective, "__name__", "objective"),
+            "objective": getattr(settings.objective, "__name__", "objective") if settings.objective else None,
         },
         # What was scored for each sample: its forced answer, or else its likeliest next token.
         "answers": [

@@ -114,7 +114,7 @@ class SweepPlan(Plan):
         clean = {name: groups[None][0][1] for name, groups in run(0, [{}]).items()}
         patches = sample.patches[self.space] if self.space else Patches(1)
         patches, score = patches[patches.used], clean["score"]
-        shape = [1 + max(cell[axis] for cell in self.cells) for axis in (0, 1)]
+        shape = [1 + max(cell[0] for cell in self.cells), 1 + max(cell[1] for cell in self.cells)]
         effect = torch.full((*shape, len(patches)), torch.nan)
         places = {"boxes": patches.boxes, **{name: getattr(patches, name).long() for name in PLACES}}
         entry = (sample.id, {"effect": effect, **score, **places})

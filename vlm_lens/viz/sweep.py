@@ -68,7 +68,7 @@ def _on_photo(result: Result, sample: int | str, sites: Sequence[str] | None) ->
     photos = result.photos.get(str(data["sample"].item()), [])
     boxes, keys = data["boxes"].to_numpy(), np.stack([data[n] for n in ("image", "frame", "overview")], -1)
     placed = ~np.isnan(boxes).any(-1)
-    views = [tuple(view) for view in np.unique(keys[placed], axis=0)] if photos else []
+    views: list[Any] = [tuple(view) for view in np.unique(keys[placed], axis=0)] if photos else []
     shown = list(product(_cuts(data["effect"], sites), views or [None]))[:MOST_PANELS]
     # One scale for all panels, with no change in its middle.
     reach = max(float(np.abs(np.nan_to_num(effect)).max()) for (_, effect), _ in shown) or 1.0

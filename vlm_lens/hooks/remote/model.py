@@ -20,7 +20,8 @@ from vlm_lens.hooks import caching
 from vlm_lens.hooks.decorators import PassHook
 from vlm_lens.hooks.generation import replies, step_by_step
 from vlm_lens.hooks.head import Head
-from vlm_lens.hooks.model import HookedVLM, Hooks
+from vlm_lens.hooks.hookable import Hooks
+from vlm_lens.hooks.model import HookedVLM
 from vlm_lens.hooks.planning import with_earlier
 from vlm_lens.hooks.remote.client import Client
 from vlm_lens.hooks.remote.hooked import Hooked, Point
