@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
-DOC_TESTS := $(wildcard tests/test_docs.py tests/test_notebooks.py)
+DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
+REMOTE_TESTS := tests/test_remote_server.py tests/test_examples.py tests/test_notebooks.py
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -23,7 +24,7 @@ test: $(INSTALLED)
 	$(PYTEST) -n 2 --dist loadfile -m 'not remote and not wheel' $(DOC_TESTS:%=--ignore %)
 
 test-docs: $(INSTALLED)
-	$(PYTEST) -n 2 --dist worksteal $(DOC_TESTS)
+	$(PYTEST) -n 2 --dist worksteal -m 'not remote' $(DOC_TESTS)
 
 test-wheel: $(INSTALLED)
 	$(BIN)/python -m pytest -q tests/test_wheel.py
@@ -31,7 +32,7 @@ test-wheel: $(INSTALLED)
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)
 	$(BIN)/python -c 'import vlm_lens as vl; vl.load("HuggingFaceTB/SmolVLM-256M-Instruct")'
-	OMP_NUM_THREADS=1 $(BIN)/python tests/ndif/serve.py $(BIN)/python -m pytest -q tests/test_remote_server.py
+	OMP_NUM_THREADS=1 $(BIN)/python tests/ndif/serve.py $(BIN)/python -m pytest -q -m remote $(REMOTE_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

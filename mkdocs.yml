@@ -3,7 +3,9 @@ site_description: Look inside vision-language models.
 site_dir: out/site
 use_directory_urls: false  # so that the built pages open from disk
 strict: true
-exclude_docs: /tools/
+exclude_docs: |
+  /tools/
+  /notebooks/*/
 watch: [README.md, vlm_lens]
 hooks: [docs/tools/pages.py]
 
@@ -78,6 +80,8 @@ nav:
       - A small study: paradigm-study.md
   - Reference:
       - Installing and developing: developing.md
+      - Benchmarks: benchmarks.md
+      - Devices: devices.md
       - Limits: limits.md
       - Stored formats: formats.md
       - Commands: api/commands.md
