@@ -16,11 +16,11 @@ def prune_tokens(model: vl.HookedVLM, after: int, keep: float = 0.5) -> vl.Edit:
     The others are masked as keys, so the text gets what it would if they were removed and the rest kept their
     positions. No time is saved. For models whose visual tokens are in context.
     """
-    if model.adapter.paradigm != "in-ct" or not 0 <= after < model.cfg.n_layers - 1 or not 0 <= keep <= 1:
+    if model.adapter.paradigm != "in-ct" or not 0 <= after < model.adapter.n_layers - 1 or not 0 <= keep <= 1:
         raise InputError("Pruning needs an in-context model, a layer before its last, and 0 <= keep <= 1.")
     image_role, note = vl.ROLES.index("image"), f"pruned after {after} to {keep}"
 
-    @vl.edit([f"blocks.{layer}.attn.hook_pattern" for layer in range(after, model.cfg.n_layers)])
+    @vl.edit([f"blocks.{layer}.attn.hook_pattern" for layer in range(after, model.adapter.n_layers)])
     def prune(x: Float[Tensor, "query head key"], ctx: vl.Context) -> Tensor:
         if ctx.layer == after:
             if ctx.step == 0:  # the choice is made once, and holds through the reply

@@ -31,7 +31,7 @@ SMALL = {
         **{"VARIANTS": ["in-ct", "lw-at", "lw-gc"], "STEPS": 2},
         **{"TRAINING_PICTURES": 16, "HELDOUT_PICTURES": 6, "EDITED_PICTURES": 2},
     },
-    "causal-tests": {**LENS, "LAYERS": [0, 14, 28]},
+    "causal-tests": {**LENS, "LAYERS": [0, 14, 28], "WORD_SITES": ["blocks.7.hook_visual"]},
     "gemma-on-ndif": {**STUDY, "HOST": "local"},
 }
 # In order, what each notebook must show: pictures, tables and pages.
@@ -40,13 +40,11 @@ SHOWN = {
     "writing-a-probe": "picture table picture picture picture picture",
     "concept-study": "picture table page picture picture table picture",
     "comparing-paradigms": "picture table picture picture picture table picture",
-    "causal-tests": "picture picture picture picture picture",
+    "causal-tests": "picture picture picture picture picture picture",
     "gemma-on-ndif": "table picture picture picture table table picture table page",
 }
-# What so few photos, and random weights, are rightly warned of.
-EARNED = (
-    r".*UserWarning: (With only 3 held-out photo|The unedited model gives 'Yes' a mean probability).*\n.*\n"
-)
+# What so few photos, random weights and a newly started server are rightly warned of.
+EARNED = ["With only 3 held-out photo", "The unedited model gives 'Yes'", "so it is asked to load it"]
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +101,7 @@ def shown(output):
 
 def assert_shows(name, outputs):
     stderr = "".join(output.text for output in outputs if output.get("name") == "stderr")
-    assert re.sub(EARNED, "", stderr) == ""
+    assert re.sub(rf".*UserWarning: .*({'|'.join(EARNED)}).*\n.*\n", "", stderr) == ""
     assert list(filter(None, map(shown, outputs))) == SHOWN[name].split()
 
 
