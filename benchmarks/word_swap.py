@@ -8,7 +8,8 @@ import vlm_lens as vl
 QUESTION = "What animal is this? Answer in one sentence."
 SITES = {
     "projector": "vision_projector.hook_out",
-    "language layers": [f"blocks.{layer}.hook_visual" for layer in (3, 7, 15, 23)],
+    "language layer 3": "blocks.3.hook_visual",
+    "language layer 15": "blocks.15.hook_visual",
 }
 
 model = vl.load("HuggingFaceTB/SmolVLM-256M-Instruct", untiled=True)

@@ -184,6 +184,54 @@ def test_selections_combine_and_controls_match_in_number(gemma):
     assert torch.equal(changed(gemma, edits.random_like(one, 3), site="blocks.1.hook_visual"), drawn[3])
 
 
+def test_a_control_keeps_to_its_photo_and_to_whole_tokens_under_any_prompt(tiny):
+    model, pair = tiny("qwen2_5_vl"), [vl.testing.photo(112, 112, seed=seed) for seed in (1, 2)]
+    where = edits.box(0, 0, 56, 56, image=1)
+    control = edits.random_like(where)
+    sites = ["vision_encoder.encoder_layers.0.hook_resid_post", "vision_projector.hook_out", RESID]
+
+    @vl.probe(sites, "image", reduce="none")
+    def owners(x, ctx):
+        assert control(ctx).sum() == where(ctx).sum() and (ctx.patches.image[control(ctx)] == 1).all()
+        assert not (control(ctx) & where(ctx)).any()
+        return ctx.owners()[control(ctx)].unique()
+
+    asked = [vl.Sample(pair, "Which?", "Yes"), vl.Sample(pair, "Why?")]
+    found = model.probe(asked, owners, progress=False)["owners"].data.values
+    np.testing.assert_array_equal(found[0], found[1])
+    tower, projector, language = ({*row[~np.isnan(row)]} for row in found[0])
+    assert projector == language and len(tower & language) > 0.7 * len(language) > 1
+
+
+def test_a_selection_and_its_opposite_leave_nothing_of_the_photo(tiny):
+    model = tiny("mllama")
+    edit = edits.ablate(model, LEFT | ~LEFT, method="zero")
+    assert torch.equal(logits(model, edit), logits(model, edit, photo=B))
+
+
+def test_patching_asks_for_the_prompt_where_tokens_have_seen_it(tiny, gemma):
+    model = tiny("paligemma")
+    with pytest.raises(InputError, match="its prompt="):
+        logits(model, edits.patch(model, A, sites=RESID))
+    assert torch.equal(logits(model, edits.patch(model, A, sites=RESID, prompt=QUESTION)), logits(model))
+    with pytest.raises(InputError, match="its prompt="), gemma.edited(edits.patch(gemma, A, sites=RESID)):
+        gemma(gemma.prepare(A, "x <image>"))
+    with pytest.raises(InputError, match="source's prompt="):
+        edits.patch(gemma, A, sites="blocks.0.hook_resid_post", tokens="last")
+
+
+@pytest.mark.filterwarnings("ignore:No transport ships")
+def test_a_random_direction_acts_at_one_site_at_a_time_and_a_swap_must_swap(gemma):
+    control = edits.project_out(gemma, 70, sites="blocks.[01].hook_visual", random=0)
+    assert gemma.sweep(A, control, progress=False).data.all()
+    for run in (lambda: logits(gemma, control), lambda: gemma.sweep(A, control, by=(), progress=False)):
+        with pytest.raises(InputError, match="only one site at a time"):
+            run()
+    swap = edits.swap_words(gemma, 70, 80, edits.patches(0), RESID, strength=2)
+    with pytest.raises(InputError, match="no chosen token lies further"):
+        logits(gemma, swap, swap)
+
+
 def test_a_box_finds_its_pixels_in_a_tower_that_reorders_them(tiny):
     model, site = tiny("qwen2_5_vl"), "vision_encoder.encoder_layers.0.hook_resid_pre"
     photo = vl.testing.photo(112, 112)

@@ -69,6 +69,21 @@ def test_a_changed_tower_is_run_again(fresh, change):
     assert torch.equal(ask(fresh), plainly(fresh))
 
 
+def test_a_patched_tower_and_one_changed_bfloat16_weight_are_seen(fresh, monkeypatch):
+    fresh.bfloat16()
+    block = first_tower_block(fresh)
+    calls = runs_of(block, monkeypatch)
+    ask(fresh)
+    for row in range(12):
+        block.mlp.fc1.weight.data[row, 21] *= 1.01
+        ask(fresh)
+    assert len(calls) == 13
+    tower = fresh.hf_model.get_submodule(fresh.sites.tower)
+    usual, before = tower.forward, ask(fresh)
+    tower.forward = lambda pixel_values, **kwargs: usual(-pixel_values, **kwargs)
+    assert torch.equal(ask(fresh), plainly(fresh)) and not torch.equal(ask(fresh), before)
+
+
 def test_an_edited_towers_output_is_not_kept_and_gradients_still_reach_it(fresh):
     for site in ("hook_resid_post", "attn.hook_pattern"):
         with fresh.edited(vl.edit(f"vision_encoder.encoder_layers.0.{site}")(lambda x, ctx: x.flip(-1))):

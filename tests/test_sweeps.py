@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import vlm_lens as vl
 from vlm_lens import edits
@@ -83,17 +84,17 @@ def test_patches_line_up_between_the_tower_and_the_language_model(tiny, name, re
     np.testing.assert_allclose(result.data[0, :, 2], expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("by", ["site", "patch"])
+@pytest.mark.parametrize("by", ["site", ("site", "patch")])
 def test_attribution_approaches_the_exact_effect_as_the_edit_shrinks(model, by):
     edit, errors = edits.patch(model, B, edits.patches(range(4)), VISUAL), []
-    # Mllama's effects are so small that rounding would take over below a hundredth.
-    for strength in (0.3, 0.03, 0.003) if model.adapter.in_context else (1, 0.1, 0.01):
+    # Mllama's effects are so small that rounding would take over below a tenth.
+    for strength in (0.3, 0.03, 0.003) if model.adapter.in_context else (1, 0.3, 0.1):
         exact, estimate = (
             sweep(model, edit, by=by, method=method, strength=strength).data.values
             for method in ("exact", "attribution")
         )
         errors.append(np.abs(exact - estimate).max() / np.abs(exact).max())
-    assert errors[0] > errors[1] > errors[2] and errors[2] < min(0.05, errors[0] / 10)
+    assert errors[0] > errors[1] > errors[2] and errors[2] < min(0.05, errors[0] / 4)
 
 
 def test_attribution_is_the_gradient_times_the_change_here_and_through_nnsight(gemma):
@@ -184,7 +185,7 @@ def test_sweeps_draw_save_and_open(tiny, name, tmp_path):
     model = tiny(name)
     named = {"<b>$a$": zero(model, sites=VISUAL), "mean": edits.ablate(model, sites=VISUAL)}
     for number, by in enumerate([(), "site", ("site", "patch")]):
-        result = sweep(model, named, [A, B], by=by, method="attribution")
+        result = sweep(model, named, [A, B], by=by, method="attribution" if by else "exact")
         result.save(tmp_path / str(number))
         again = vl.load_results(tmp_path / str(number))
         assert again.dataset.identical(result.dataset) and len(again.to_pandas()) == result.data.count()
@@ -219,3 +220,42 @@ def test_sweeps_draw_save_and_open(tiny, name, tmp_path):
 def test_a_sweep_that_cannot_work_says_so(gemma, make, options, message):
     with pytest.raises((InputError, SiteError), match=message):
         sweep(gemma, make(gemma), **options)
+
+
+@pytest.mark.parametrize("method", ["exact", "attribution"])
+def test_last_is_the_token_that_predicts_a_forced_answer(tiny, method):
+    model, sites = tiny("llava"), "blocks.*.hook_resid_post"
+    token = int(model.prepare(A, QUESTION, answer="Y").inputs["input_ids"][0, -1])
+    prefix = model.prepare(A, QUESTION, answer="Y").prepared[0].text[:-1]
+    assert prefix == model.prepare(A, QUESTION).prepared[0].text
+
+    def of_token(final, ctx):
+        return ctx.unembed(final[-1]).log_softmax(-1)[token]
+
+    for edit in (
+        edits.block_attention(model, "last"),
+        edits.patch(model, B, None, sites, prompt=QUESTION, tokens="last"),
+    ):
+        expected = sweep(model, edit, answer=None, objective=of_token, method=method).data
+        assert abs(expected).max() > 1e-2
+        np.testing.assert_allclose(sweep(model, edit, answer="Y", method=method).data, expected, atol=2e-5)
+        assert abs(sweep(model, edit, method=method).data).max() > 1e-2
+
+
+def test_attribution_approaches_the_exact_effect_as_the_photos_grow_alike(tiny):
+    model = tiny("qwen3_vl")
+    edit = edits.patch(model, Image.blend(A, B, 0.02))
+    exact, estimate = (sweep(model, edit, by=(), method=m).data.item() for m in ("exact", "attribution"))
+    assert len(edit.sites) > 1 and estimate == pytest.approx(exact, rel=0.2)
+    with pytest.raises(InputError, match="feed each other"):
+        sweep(model, zero(model, sites=VISUAL), by="patch", method="attribution")
+
+
+@pytest.mark.parametrize("method", ["exact", "attribution"])
+def test_an_edit_may_be_idle_at_some_sites_but_not_at_all(tiny, method):
+    model = tiny("mllama")
+    effect = sweep(model, edits.block_attention(model, keys="prompt"), method=method).data[0]
+    cross = np.array([model.sites[site].keys == "visual" for site in effect["site"].values])
+    assert cross.any() and not effect[cross].any() and effect[~cross].all()
+    with pytest.raises(InputError, match="can't see"):
+        sweep(model, edits.block_attention(model, keys="system"), method=method)

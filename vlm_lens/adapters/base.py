@@ -42,6 +42,8 @@ class Adapter:
 
     # Spaces whose tokens have no place in the photo, such as a perceiver's latents.
     placeless: tuple[str, ...] = ()
+    # Whether visual tokens attend to the prompt that follows them.
+    prompt_both_ways: ClassVar[bool] = False
     # Where a padded batch's positions start, or None if the model finds them from its attention mask.
     first_position: ClassVar[int | None] = 0
     # Processor settings that give one untiled view of a photo.

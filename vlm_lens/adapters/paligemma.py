@@ -18,7 +18,7 @@ from vlm_lens.errors import InputError
 
 class PaliGemma(Adapter):
     model_types = ("paligemma",)
-    first_position = 1
+    first_position, prompt_both_ways = 1, True
     reply_fill: ClassVar = {**Adapter.reply_fill, "token_type_ids": 1}
 
     @property

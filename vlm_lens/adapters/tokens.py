@@ -114,6 +114,7 @@ class Tokens:
     """
 
     photo_hashes: tuple[str, ...] = ()
+    scored = 0  # in a sweep, the forced answer's length: "last" is then the tokens that predict it
 
     def __init__(
         self,

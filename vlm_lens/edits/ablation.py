@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.data.samples import Prompt, Sample
+from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt, Sample, as_samples
 from vlm_lens.edits.changes import Ablate, Patch
 from vlm_lens.edits.gathering import Whole
 from vlm_lens.edits.making import called, made, token_sites
@@ -66,7 +66,7 @@ def patch(
     """Puts in the activations of another photo, which is run now. By default that swaps the whole photo.
 
     source  a photo, a list of photos for one prompt, or a `vl.Sample`; its tokens must lie as the target's do
-    prompt  the source's; it matters where its tokens have seen text: after layer 0, if text comes first
+    prompt  the source's; it is asked for wherever the patched tokens have seen text
     tokens  other kinds than "image", such as "last", patch the text
     """
     kinds = token_kinds(tokens)
@@ -76,12 +76,20 @@ def patch(
             "To patch text, name the sites, such as 'blocks.10.hook_resid_post', and tokens of the prompt."
         )
     chosen = None if where is None else as_selection(where)
-    sample = source if isinstance(source, Sample | dict) else Sample(source)
-    run = reduce(
-        model, [sample], {"rows": Whole(names, kinds)}, Options(prompt, list(model.edits), progress=False)
-    )
-    ((name, found),) = run.states["rows"][None]
-    change = Patch(chosen, {site: found[site] for site in names}, {s: found[f"layout {s}"] for s in names})
+    sample = next(as_samples([source if isinstance(source, Sample | dict) else Sample(source)], prompt)[0])
+    defaulted, both_ways = prompt is None and sample.prompt is DEFAULT_PROMPT, model.adapter.prompt_both_ways
+    if kinds != ("image",) and (defaulted or ("last" in kinds and sample.answer is not None)):
+        raise InputError("To patch text, give the source's prompt=, and for 'last' no answer after it.")
+    options = Options(edits=list(model.edits), progress=False)
+    ((name, found),) = reduce(model, [sample], {"rows": Whole(names, kinds, both_ways)}, options).states[
+        "rows"
+    ][None]
+    later = [
+        site.name
+        for site in model.sites.select(names)
+        if site.name not in model.sites.visual_inputs and "sequence" in (site.space, site.gather)
+    ]
+    change = Patch(chosen, found, later if defaulted else [], both_ways, kinds == ("last",))
     edit = made(model, called("patch", name, where), change, names, kinds)
     edit.identity = model.identity
     return edit

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from vlm_lens.adapters.tokens import IMAGE, role_mask
+from vlm_lens.adapters.tokens import ANSWER, IMAGE, role_mask
 from vlm_lens.edits.selections import Selection, candidates
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks.context import Context
@@ -53,23 +53,45 @@ class Ablate(Change):
 
 
 class Patch:
-    """`where` is None for every row that the edit's `tokens` give, which may be text."""
+    """`source` is what `Whole` gathered. `where` is None for every row that the edit gets, which may be text.
+
+    At the sites in `prompted`, the source's tokens saw a prompt that nobody chose, so it must be the target's too.
+    """
 
     def __init__(
-        self, where: Selection | None, values: dict[str, Tensor], layouts: dict[str, Tensor]
+        self,
+        where: Selection | None,
+        source: dict[str, Tensor],
+        prompted: list[str],
+        both_ways: bool,
+        last: bool,
     ) -> None:
-        self.where, self.values, self.layouts = where, values, layouts
+        self.where, self.source, self.prompted, self.both_ways, self.last = (
+            where,
+            source,
+            prompted,
+            both_ways,
+            last,
+        )
 
     def __call__(self, x: Rows, ctx: Context) -> Rows:
         if ctx.step:  # the source has no reply
             return x
-        ours, theirs = layout(ctx), self.layouts[str(ctx.site)]
+        rows = 1 if self.last else len(x)  # in a sweep "last" goes on through the answer
+        ours, theirs = layout(ctx)[:rows], self.source[f"layout {ctx.site}"]
         if not torch.equal(ours, theirs):
             raise InputError(
                 f"At {ctx.site}, the source's {len(theirs)} tokens don't line up with the {len(ours)} of "
                 f"{ctx.sample_id}. Resize the source to that photo's size, and for text give it a prompt as long."
             )
-        source = self.values[str(ctx.site)].to(x)
+        if ctx.site in self.prompted and not torch.equal(
+            seen_by_image(ctx, self.both_ways), self.source["seen"]
+        ):
+            raise InputError(
+                f"At {ctx.site} the visual tokens have seen the prompt, and the source was run with another. Give "
+                "patch(...) its prompt=."
+            )
+        source = torch.cat([self.source[str(ctx.site)].to(x), x[rows:]])
         return source if self.where is None else torch.where(_along(self.where(ctx), x), source, x)
 
 
@@ -95,6 +117,8 @@ class Steer(Change):
         amount = (x - centre).norm(dim=-1) if self.how == "add" else -(x - centre) @ direction
         if self.how == "swap":  # a reflection, of one side only: the next site would otherwise undo it
             amount = 2 * amount.clamp(max=0)
+            if not amount[chosen].any():
+                ctx.idle = "no chosen token lies further along the old word than the new one. Try add_word."
         if self.seed is not None:
             direction = torch.randn(len(direction), generator=ctx.generator(self.seed, shared=True)).to(x)
             direction = direction / direction.norm()
@@ -173,6 +197,13 @@ def layout(ctx: Context) -> Int[Tensor, "token 7"]:
     patches = ctx.patches
     fields = [getattr(patches, name).long() for name in ("image", "frame", "tile", "row", "column", "used")]
     return torch.stack([*fields, ctx.mask("image").cpu().long()], -1)
+
+
+def seen_by_image(ctx: Context, both_ways: bool) -> Int[Tensor, " pos"]:
+    """The ids that visual tokens attend to: up to the last of them, or if the prompt attends both ways, all of it."""
+    roles = ctx.sample.roles
+    seen = roles != ANSWER if both_ways else (roles == IMAGE).flip(0).cumsum(0).flip(0) > 0
+    return ctx.sample.ids[seen]
 
 
 def _along(chosen: Tensor, x: Tensor) -> Tensor:

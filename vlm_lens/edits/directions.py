@@ -117,6 +117,11 @@ def _steer(
     name = called(NAMES[how], *token_text(model.tokenizer, ids), where, **options)
     edit = made(model, name, Steer(chosen, how, lines, strength, random), transport.sites)
     edit.identity = model.identity
+    in_series = any(model.sites[site].gather != "visual" for site in transport.sites)
+    if random is not None and how != "add" and in_series:
+        edit.only_singly = (
+            "a control leaves the word in, so at later sites it would move further than the real edit."
+        )
     return edit
 
 

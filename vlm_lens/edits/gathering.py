@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.edits.changes import layout
+from vlm_lens.edits.changes import layout, seen_by_image
 from vlm_lens.edits.selections import candidates
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.hooks.context import Context
@@ -20,14 +20,15 @@ class Whole(Measuring):
 
     reduce, sees_padding = "none", True
 
-    def __init__(self, sites: list[str], tokens: Any) -> None:
-        self.sites, self.tokens = sites, tokens
+    def __init__(self, sites: list[str], tokens: Any, both_ways: bool) -> None:
+        self.sites, self.tokens, self.both_ways = sites, tokens, both_ways
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
         return {f"{ctx.site}": x, f"layout {ctx.site}": layout(ctx)}
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        return {name: value for reading in readings.values() for name, value in reading.items()}
+        found = {name: value for reading in readings.values() for name, value in reading.items()}
+        return {**found, "seen": seen_by_image(ctx, self.both_ways)}
 
 
 class Pool:

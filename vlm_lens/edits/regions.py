@@ -78,7 +78,10 @@ def patches(numbers: int | Iterable[int]) -> Selection:
 
 
 def random_like(where: Selection, seed: int = 0, *, others: bool = True) -> Selection:
-    """A control: as many tokens as `where` has, drawn from the others, and the same in every layer."""
+    """A control: as many tokens as `where` has in each photo, frame and thumbnail, drawn from the others there.
+
+    The draw is the same in every layer and under every prompt. In the tower it takes whole visual tokens' patches.
+    """
     return RandomLike(as_selection(where), seed, others)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import Patches
@@ -58,7 +58,7 @@ class Combined(Selection):
         # Each part must choose something: the opposite of a box that missed would be everything.
         chosen = [part(ctx).cpu() for part in self.parts]
         if self.sign == "~":
-            return ~chosen[0] & candidates(ctx)
+            return ~chosen[0] & ctx.mask("image").cpu()
         return chosen[0] & chosen[1] if self.sign == "&" else chosen[0] | chosen[1]
 
 
@@ -191,15 +191,28 @@ class RandomLike(Selection):
         self.name = f"random_like({like}, seed={seed}{'' if others else ', others=False'})"
 
     def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
-        theirs, rows = self.like(ctx).cpu(), candidates(ctx)
-        rows = (rows & ~theirs if self.others else rows).nonzero()[:, 0]
-        if len(rows) < (count := int(theirs.sum())):
-            raise InputError(
-                f"{self.like} has {count} tokens of {ctx.sample_id}, and only {len(rows)} others are left. Leave "
-                "that photo out, or pass others=False to draw from all."
-            )
-        drawn = torch.randperm(len(rows), generator=ctx.generator(self.seed, shared=True))[:count]
-        return torch.zeros_like(theirs).index_fill(0, rows[drawn], True)
+        theirs, patches, order = self.like(ctx).cpu(), ctx.patches, self._order(ctx)
+        free = candidates(ctx) & ~theirs if self.others else candidates(ctx)
+        views = torch.stack([patches.image, patches.frame, patches.overview.long()], -1)
+        chosen = torch.zeros_like(theirs)
+        for view in views[theirs].unique(dim=0):
+            within = (views == view).all(-1)
+            rows, count = order[(free & within)[order]], int((theirs & within).sum())
+            if len(rows) < count:
+                raise InputError(
+                    f"{self.like} has {count} tokens of {ctx.sample_id}, and only {len(rows)} others are left. Leave "
+                    "that photo out, or pass others=False to draw from all."
+                )
+            chosen[rows[:count]] = True
+        return chosen
+
+    def _order(self, ctx: Context) -> Int[Tensor, " token"]:
+        """The rows by the lot that their visual token drew, which depends on the photos and not on the prompt."""
+        key = sum(int(digest[:15], 16) for digest in ctx.sample.photo_hashes) + self.seed * 0x9E3779B97F4A7C15
+        generator, owners = torch.Generator().manual_seed(key % (2**61 - 1)), ctx.owners()
+        lots = torch.rand(len(ctx.sample.patches["visual"]), generator=generator)
+        own = torch.rand(len(owners), generator=generator)  # for rows that fall in no visual token
+        return torch.where(owners >= 0, lots[owners], own).argsort(stable=True)
 
 
 def candidates(ctx: Context) -> Bool[Tensor, " token"]:

@@ -88,6 +88,7 @@ class Edit:
     """`apply(x, ctx)` returns what the model goes on with, for one sample's chosen tokens."""
 
     identity: dict[str, Any] | None = None  # of the one model that it suits, if it holds that model's vectors
+    only_singly: str | None = None  # why it mustn't act at several of its sites in one pass
 
     def __init__(
         self, apply: Callable[..., Tensor], sites: Selector, tokens: Kinds = "all", *, name: str | None = None

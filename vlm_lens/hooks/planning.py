@@ -27,7 +27,10 @@ def make_plan(
     early_stop: bool = True,
 ) -> Plan:
     readers = {name: _reader(sites, name, reducer) for name, reducer in reducers.items()}
-    changes = [change_of(sites, edit) for edit in edits]
+    changes = []
+    for edit in edits:
+        changes.append(change_of(sites, edit))
+        require_singly(edit, changes[-1][2])
     names = {site.name for reader in readers.values() for site, _ in reader.requests}
     edited = [site for _, _, requests in changes for site, _ in requests]
     names |= {site.name for site in edited}
@@ -79,18 +82,25 @@ def _reader(sites: Sites, name: str, reducer: Any) -> Reader:
     return Reader(reducer, requests(sites, reducer.sites, getattr(reducer, "tokens", "all")))
 
 
-def change_of(sites: Sites, edit: Any, through_reply: bool = True) -> tuple[str, Any, list[Request]]:
+def change_of(sites: Sites, edit: Any) -> tuple[str, Any, list[Request]]:
     if not hasattr(edit, "apply"):
         raise InputError(f"{edit!r} isn't an edit. Decorate a function with @vl.edit(sites=...).")
     wanted = requests(sites, edit.sites, getattr(edit, "tokens", "all"))
     for site, _ in wanted:
         if not site.writable:
             raise SiteError(f"{site.name} is read-only. `model.sites` shows the sites that take edits.")
-    if through_reply:  # an edit of every token, or of the text, goes on through it
-        wanted = [
-            (site, (*kinds, "generated") if {"all", "text"} & {*kinds} else kinds) for site, kinds in wanted
-        ]
+    # An edit of every token, or of the text, goes on through the reply.
+    wanted = [
+        (site, (*kinds, "generated") if {"all", "text"} & {*kinds} else kinds) for site, kinds in wanted
+    ]
     return getattr(edit, "name", type(edit).__name__), edit.apply, wanted
+
+
+def require_singly(edit: Any, wanted: list[Request]) -> None:
+    if len(wanted) > 1 and (reason := getattr(edit, "only_singly", None)):
+        raise InputError(
+            f"{edit.name} can act at only one site at a time: {reason} Name one, or sweep by site."
+        )
 
 
 def _generation(settings: Any) -> dict[str, Any]:

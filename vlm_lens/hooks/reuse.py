@@ -85,7 +85,7 @@ class TowerCache:
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves, shape = tree_flatten((args, {name: x for name, x in kwargs.items() if name not in UNREAD}))
-        if not self._may_reuse(leaves):
+        if _is_patched(self.tower, forward) or not self._may_reuse(leaves):
             return forward(*args, **kwargs)
         self._check_state()
         device = next((x.device.type for x in leaves if isinstance(x, Tensor)), "cpu")
@@ -118,7 +118,13 @@ class TowerCache:
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
             return False
         inner = list(self.tower.modules())[1:]
-        return not any(module.training or _has_hooks(module) or is_listened_to(module) for module in inner)
+        return not any(
+            module.training
+            or _has_hooks(module)
+            or is_listened_to(module)
+            or _is_patched(module, module.forward)
+            for module in inner
+        )
 
     def _check_state(self) -> None:
         if not self._checked:
@@ -135,6 +141,13 @@ def _digest(x: Any) -> Any:
     return x.dtype, x.device, x.shape, hashlib.sha256(data).digest()
 
 
+def _is_patched(module: nn.Module, forward: Any) -> bool:
+    """Whether someone other than accelerate gave it a forward of their own, which may depend on anything."""
+    if hasattr(module, "_hf_hook") and isinstance(forward, partial):
+        forward = module._old_forward
+    return getattr(forward, "__func__", None) is not type(module).forward
+
+
 def _has_hooks(module: nn.Module) -> bool:
     """transformers leaves hooks of its own, which only fill the output."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
@@ -145,7 +158,7 @@ def _state_of(tower: nn.Module) -> list[Any]:
     """Settings and weights. Values are looked at too, since a change through `.data` leaves no other trace."""
     state: list[Any] = [repr(vars(config)) if (config := getattr(tower, "config", None)) else None]
     for module in tower.modules():
-        state += [type(module).forward, None if module is tower else vars(module).get("forward")]
+        state.append(type(module).forward)
         settings = {name: x for name, x in vars(module).items() if not name.startswith("_output_capturing")}
         state += [_setting(x) for name, x in settings.items() if name not in ("forward", *_TORCH_OWN)]
     for weight in (*tower.parameters(), *tower.buffers()):
@@ -164,13 +177,16 @@ def _setting(value: Any) -> Any:
 
 def _summary(weight: Tensor) -> Tensor:
     """One number a row, which moves if any weight changes or two change places."""
-    if weight.ndim < 2:
+    if weight.ndim < 2 or not weight.is_floating_point():
         return weight.clone()
     rows = weight.flatten(1)
-    if not weight.is_floating_point():
-        return torch.stack([part.sum() for part in rows.chunk(64)])
     with torch.autocast(weight.device.type, enabled=False):
-        return rows @ torch.arange(1, rows.shape[1] + 1, device=rows.device).sin().to(rows.dtype)
+        mixed = rows @ (2 + torch.arange(rows.shape[1], device=rows.device).sin()).to(rows.dtype)
+    if weight.element_size() != 2:
+        return mixed
+    # Half precision would round one weight's change away, so the bits are summed too.
+    bits = rows.contiguous().view(torch.int16).sum(-1, dtype=torch.int32)
+    return torch.stack([mixed.view(torch.int16).int(), bits])
 
 
 def _same(a: list[Any], b: list[Any]) -> bool:

@@ -116,7 +116,7 @@ def _choose(sample: Tokens, space: str, tokens: tuple[str, ...], step: int) -> I
         wanted = "generated" in tokens or "last" in tokens
         return torch.tensor([len(sample) + step - 1]) if wanted else torch.arange(0)
     chosen = role_mask(sample.roles, [name for name in tokens if name != "last"])
-    chosen[-1] |= "last" in tokens
+    chosen[slice(-sample.scored - 1, -1) if sample.scored else -1] |= "last" in tokens
     return chosen.nonzero()[:, 0]
 
 

@@ -90,8 +90,9 @@ class Run:
     def annotated(self, result: Result) -> Result:
         """Adds the run's caveats to the result's notes, and warns of them all."""
         if self.stopped:
+            rest = ", of which the last may be unfinished" if self.plan.stages else ""
             result.notes.append(
-                f"A partial result: {self.stopped} stopped it after {len(self.keys)} sample(s)."
+                f"A partial result: {self.stopped} stopped it after {len(self.keys)} sample(s){rest}."
             )
         if self.skipped:
             result.notes.append(

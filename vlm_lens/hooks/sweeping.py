@@ -15,7 +15,7 @@ from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks import run
 from vlm_lens.hooks.decorators import Edit
 from vlm_lens.hooks.plan import Plan, Request
-from vlm_lens.hooks.planning import change_of, make_plan
+from vlm_lens.hooks.planning import change_of, make_plan, require_singly
 from vlm_lens.hooks.variants import PLACES, Change, Score, SweepPlan, Varied
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -68,7 +68,7 @@ def sweep(model: HookedVLM, data: Any, settings: Sweep, options: run.Options) ->
 
 def make_sweep(model: HookedVLM, settings: Sweep, options: run.Options) -> SweepPlan:
     run.check_options(model, options, settings.named.values())
-    changes = [change_of(model.sites, edit, through_reply=False) for edit in settings.named.values()]
+    changes = [_checked(model.sites, edit, settings) for edit in settings.named.values()]
     space = _patch_space(model, [site for *_, wanted in changes for site, _ in wanted], settings)
     columns, grad = _site_names(model, settings), settings.method == "attribution"
     score = Score(model.adapter.final_site.name, settings.objective)
@@ -88,6 +88,21 @@ def make_sweep(model: HookedVLM, settings: Sweep, options: run.Options) -> Sweep
         stage.skips = _before(model.sites, {site.name for site in stage.sites} | hooked)
     clean.keeps = {path: last for stage in stages for path, last in stage.skips.items()}
     return SweepPlan([clean, *stages], cells, space, options.batch_size)
+
+
+def _checked(sites: Sites, edit: Any, settings: Sweep) -> tuple[str, Any, list[Request]]:
+    name, apply, wanted = change_of(sites, edit)
+    # Nothing is generated in a sweep.
+    wanted = [(site, tuple(kind for kind in kinds if kind != "generated") or kinds) for site, kinds in wanted]
+    if "site" not in settings.by:
+        require_singly(edit, wanted)
+        apart = all(site.name in sites.visual_inputs or site.is_pattern or site.ungated for site, _ in wanted)
+        if settings.method == "attribution" and len(wanted) > 1 and not apart:
+            raise InputError(
+                f"The sites of {name!r} feed each other, so attribution would count one change again at each. "
+                "Add 'site' to `by`, or use method='exact'."
+            )
+    return name, apply, wanted
 
 
 def _by_name(wanted: list[Request]) -> dict[str, tuple[str, ...]]:

@@ -35,6 +35,9 @@ class Varied:
     def __call__(self, x: Float[Tensor, "token ..."], ctx: Context) -> Float[Tensor, "token ..."]:
         new = edited(self.name, self.apply, x.clone(), ctx)
         new = new if self.strength == 1 else x + self.strength * (new - x)
+        if "idle" in ctx.scratch:  # an edit may be idle at some sites, so the sweep judges this over all
+            ctx.scratch["idle"].append(ctx.idle)
+            ctx.idle = None
         if (patch := ctx.scratch.get("patch")) is None:
             return new
         return torch.where((self.owners(ctx) == patch).to(x.device).view(-1, *[1] * (x.ndim - 1)), new, x)
@@ -88,8 +91,7 @@ class Change(Measuring):
         return by_token.new_zeros(count).index_add(0, owners[owners >= 0], by_token[owners >= 0]), ctx.idle
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        if all(reasons := [idle for _, idle in readings.values()]):
-            raise InputError(f"The edit {self.edit.name!r} did nothing for {ctx.sample_id}: {reasons[0]}")
+        _require_work(self.edit.name, [idle for _, idle in readings.values()], ctx.sample_id)
         return {site: value for site, (value, _) in readings.items()}
 
 
@@ -111,6 +113,8 @@ class SweepPlan(Plan):
         """Adds the sample to `states` at once, with NaN effects that are then filled in one by one."""
         if self.space and not sample.sizes:
             raise InputError(f"{sample.id} has no photo, so it has no patches to sweep.")
+        if self.stages[0].readers["score"].reducer.given is None:
+            sample.scored = int((sample.roles == ANSWER).flip(0).cumprod(0).sum())
         clean = {name: groups[None][0][1] for name, groups in run(0, [{}]).items()}
         patches = sample.patches[self.space] if self.space else Patches(1)
         patches, score = patches[patches.used], clean["score"]
@@ -119,6 +123,7 @@ class SweepPlan(Plan):
         places = {"boxes": patches.boxes, **{name: getattr(patches, name).long() for name in PLACES}}
         entry = (sample.id, {"effect": effect, **score, **places})
         states.setdefault("sweep", {}).setdefault(None, []).append(entry)
+        idle: dict[int, list[str | None]] = {}
         for number, (edit, column, sites) in enumerate(self.cells):
             if not self.needs_grad:
                 tell(f"{number + 1} of {len(self.cells)}: {sites[0]}")
@@ -132,7 +137,10 @@ class SweepPlan(Plan):
                     run, number + 1, change.nonzero()[:, 0].tolist(), score, effect[edit, column]
                 )
             else:
-                effect[edit, column] = _scores(run, number + 1, [None], score) - score["baseline"]
+                reasons = idle.setdefault(edit, [])
+                effect[edit, column] = _scores(run, number + 1, [None], score, reasons) - score["baseline"]
+                if number + 1 == len(self.cells) or self.cells[number + 1][0] != edit:
+                    _require_work(self.stages[number + 1].edits[-1][0], reasons, sample.id)
 
     def _each_patch(
         self, run: RunStage, stage: int, patches: list[int], clean: Any, effect: Float[Tensor, " patch"]
@@ -142,7 +150,7 @@ class SweepPlan(Plan):
         waiting = [NO_PATCH, *patches] if size > 1 else patches
         for start in range(0, len(waiting), max(size, 1)):
             chunk = waiting[start : start + size]
-            scores = _scores(run, stage, chunk + [NO_PATCH] * (size - len(chunk)), clean)
+            scores = _scores(run, stage, chunk + [NO_PATCH] * (size - len(chunk)), clean, [])
             for patch, score in zip(chunk, scores, strict=False):
                 if patch == NO_PATCH:
                     baseline = score
@@ -150,8 +158,15 @@ class SweepPlan(Plan):
                     effect[patch] = score - baseline
 
 
-def _scores(run: RunStage, stage: int, patches: list[Any], clean: Any) -> Float[Tensor, " variant"]:
-    states = run(stage, [{"patch": patch, "token_id": clean["token_id"]} for patch in patches])
+def _require_work(name: str, reasons: list[str | None], sample: str) -> None:
+    if all(reasons):
+        raise InputError(f"The edit {name!r} did nothing for {sample}: {reasons[0]}")
+
+
+def _scores(
+    run: RunStage, stage: int, patches: list[Any], clean: Any, idle: list[Any]
+) -> Float[Tensor, " variant"]:
+    states = run(stage, [{"patch": patch, "token_id": clean["token_id"], "idle": idle} for patch in patches])
     return torch.stack([fields["baseline"] for _, fields in states["score"][None]])
 
 

@@ -44,8 +44,9 @@ def _curves(result: Result) -> Figure:
     error = (((effect - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1)) ** 0.5
     names = [str(name) for name in effect["edit"].to_numpy()] if "edit" in effect.coords else [""]
     figure, ((ax,),) = panels(1, 1, 6.4, 4)
+    fewest, most = int(count.where(count > 0, count.max()).min()), int(count.max())
     label = _label(result) + (
-        f", mean ± s.e. of {effect.sizes['sample']}" if effect.sizes["sample"] > 1 else ""
+        f", mean ± s.e. of {f'{fewest} to ' * (fewest < most)}{most}" if most > 1 else ""
     )
     if "site" in effect.dims:
         lines = [line(ax, mean.isel(edit=i), error.isel(edit=i)) for i in range(len(names))]
