@@ -154,3 +154,9 @@ def test_on_a_real_gpu(on_cpu, tmp_path, monkeypatch, where, case):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the patch embedding is a convolution
     found = cases.numbers(case, placed("gemma3", where), tmp_path / "out")
     cases.assert_same(found, on_cpu("gemma3", case), tolerance=1e-2)
+
+
+def test_a_remote_model_has_a_config_without_a_head():
+    hf_model, processor = vl.testing.tiny("gemma3")
+    model = vl.wrap(hf_model.to("meta"), processor, remote="http://127.0.0.1:9")
+    assert model.cfg.n_layers == 4 and model.cfg.device.type == "meta"

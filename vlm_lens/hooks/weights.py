@@ -40,7 +40,7 @@ class Weights:
             n_key_value_heads=getattr(text, "num_key_value_heads", None),
             normalization_type="LN" if isinstance(self.ln_final, nn.LayerNorm) else "RMS",
             attn_only=False,
-            device=self.head.device,
+            device=device_of(self.unembed),  # as the head's, but a remote model has no head
             dtype=self.hf_model.dtype,
         )
 
