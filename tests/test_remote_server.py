@@ -131,6 +131,17 @@ def test_a_study_agrees(name, local, data, sandbox, tmp_path):
     assert_same_detectors(tmp_path / "local", tmp_path / "remote")
 
 
+def test_a_causal_test_in_the_sandbox_agrees(name, local, data, tmp_path):
+    options = {**STUDY, "transports": "identity", "controls": "none", "causal": True, "causal_photos": 1}
+    here, there = (
+        vl.dissect(model, data, tmp_path / out, **options).causal_trials
+        for out, model in (("here", local), ("there", served(name, True)))
+    )
+    assert there["status"].equals(here["status"]) and here["effect"].abs().max() > 1e-2
+    for column in ("baseline", "effect", "control"):
+        assert there[column].tolist() == pytest.approx(here[column].tolist(), abs=1e-4, nan_ok=True)
+
+
 def test_gates_and_cross_attention_agree_in_the_sandbox(samples):
     name = checkpoint("gated", family="mllama")
     probes = {"gates": vl.probes.Gates(), "mass": vl.probes.AttentionMass(), "cka": vl.probes.CKA()}

@@ -220,8 +220,9 @@ def test_it_resumes_and_grows_and_the_tower_runs_once_a_photo(gemma, data, root,
 
     with pytest.raises(InputError, match=r"other causal_sites|causal_sites was"):
         vl.dissect(gemma, data, out, **STUDY, **CAUSAL)
+    assert vl.dissect(gemma, data, out, **STUDY).causal.equals(resumed.causal)
     with pytest.raises(InputError, match="it has a causal test"):
-        vl.dissect(gemma, data, out, **STUDY)
+        vl.load_study(root / "plain").save(out)
     grown = vl.dissect(gemma, data, out, **STUDY, **CAUSAL, overwrite=True)
     assert all(VISION in name for _, edits in sweeps[10:] for name in edits)
     pd.testing.assert_frame_equal(grown.causal, vl.load_study(root / "causal").causal, atol=1e-5)

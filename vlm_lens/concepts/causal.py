@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import groupby
+from math import nan
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -69,24 +70,22 @@ class CausalTest:
 
     def trials(self) -> pd.DataFrame:
         """A row for each question, site and edit. Effects are changes in the answer's log-probability."""
-        rows = []
-        for question in self.questions:
-            held, effects = self._held(question), dict[tuple[str, str], list[Tensor]]()
-            for variant in self._variants(question):
-                effects.setdefault(variant[:2], []).append(held[self._key(question, variant)].double())
-            for site, detector in question.detectors.items():
-                baseline = float(effects[site, DIRECTION][0][0])
-                for edit in (PATCHES, DIRECTION):
-                    own, *controls = [pair[1] for pair in effects.get((site, edit), [])] or [torch.nan]
-                    rows.append(
-                        {
-                            **{"concept": question.concept, "photo": question.photo.id, "site": site},
-                            **{"edit": edit, "status": detector.status if edit == PATCHES else TESTED},
-                            **{"fired": len(detector.fired), "baseline": baseline, "effect": float(own)},
-                            "control": float(torch.stack(controls).mean()) if controls else torch.nan,
-                        }
-                    )
-        return pd.DataFrame(rows)
+        return pd.DataFrame(row for question in self.questions for row in self._trials(question))
+
+    def _trials(self, question: Question) -> Iterator[dict[str, Any]]:
+        held, draws = self._held(question), range(1 + self.causal.draws)
+        found = {one: held[self._key(question, one)].tolist() for one in self._variants(question)}
+        for site, detector in question.detectors.items():
+            for edit, status in ((PATCHES, detector.status), (DIRECTION, TESTED)):
+                own, *controls = (
+                    found[Variant(site, edit, n)][1] if status == TESTED else nan for n in draws
+                )
+                yield {
+                    **{"concept": question.concept, "photo": question.photo.id, "site": site, "edit": edit},
+                    **{"status": status, "fired": len(detector.fired)},
+                    "baseline": found[Variant(site, DIRECTION, 0)][0],
+                    **{"effect": own, "control": sum(controls) / len(controls)},
+                }
 
     def has_thumbnails(self) -> bool:
         """Whether a photo, among the first few, is shown a second time beside the patches that are scored."""
@@ -165,7 +164,7 @@ class CausalTest:
         sites = [s for s in self.causal.sites if not self.store.outcome_path(self._mean_file(s)).exists()]
         if sites:
             samples = (Sample(photo.image(), self.job.settings.prompt, id=photo.id) for photo in self.others)
-            options = {"batch_size": self.job.batch_size, "limit": len(self.others)}
+            options: dict[str, Any] = {"batch_size": self.job.batch_size, "limit": len(self.others)}
             means = record(self.model, samples, sites, pool=1, progress=self.job.talks, **options).mean
             for site in sites:
                 self.store.write_outcome(self._mean_file(site), {"mean": means[site]})

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from vlm_lens.concepts.questions import Causal
 from vlm_lens.errors import InputError
 from vlm_lens.results.files import check_format, to_json, write_text
 from vlm_lens.results.outputs import check_output, holds
@@ -49,6 +50,14 @@ def begin(out: Path, run: Mapping[str, Any]) -> None:
     if not any((out / name).exists() for name in RESULTS):
         with replacing(out, run):
             pass
+
+
+def causal_of(out: Path) -> Causal | None:
+    """The settings of the folder's causal test, if it has one."""
+    try:
+        return Causal(**(_read(out) or {})["causal"])
+    except (KeyError, TypeError, OSError):  # `check` says what is wrong with such a folder
+        return None
 
 
 def is_begun(out: Path) -> bool:

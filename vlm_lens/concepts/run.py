@@ -135,6 +135,8 @@ def make_backend(job: Job, sources: Mapping[str, str | Transport]) -> Backend:
 def _run(
     job: Job, sources: Mapping[str, str | Transport], causal: Causal | None, out: Path, overwrite: bool
 ) -> Study:
+    if not causal and not overwrite:  # repeating a study's first command keeps a test that was added since
+        causal = folder.causal_of(out)
     run = _describe(job, sources) | ({"causal": asdict(causal)} if causal else {})
     resumed = folder.check(out, run, overwrite)
     job.processes.wait()
@@ -154,7 +156,7 @@ def _run(
     outcomes = Outcomes(job.store, _keys(job, arms, transports, digest(pool) if pool else backend.search))
     with job.stage("Search"):
         backend.fill(outcomes, transports)
-    test = causal and _causal_test(job, causal, transports, fit, heldout, outcomes)
+    test = _causal_test(job, causal, transports, fit, heldout, outcomes) if causal else None
     with job.stage("Report"):
         if job.processes.is_main:
             meta = {
