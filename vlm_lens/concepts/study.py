@@ -184,7 +184,7 @@ class Study:
         table.columns = pd.Index([name.removeprefix("difference_") for name in shown])
         return [
             f"Change in log P({self.meta['causal']['answer']!r}) without the detectors' patches or direction, less "
-            "that without random ones. Below 0, the answer uses them:",
+            "that without random ones:",
             table.to_string(float_format="{:+.4f}".format, na_rep=""),
         ]
 

@@ -104,6 +104,7 @@ def causal_plot(causal: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
         names = [name for name, _ in CAUSAL_SERIES.values()]
         legend(ax, lines, names, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.16))
         ax.axhline(0, color="black", lw=0.6)
+        ax.set_xlim(-0.5, len(sites) - 0.5)
         site_axis(ax.xaxis, sites, most=14)
         ax.set_xlabel("site (V: vision block, proj: projector, L: language layer)")
         ax.set_ylabel(plain(f"mean change in log P({meta['causal']['answer']})"))

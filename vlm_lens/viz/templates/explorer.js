@@ -59,7 +59,7 @@ function drawCausal() {
     ["Difference (95%)", (row) => within(row, "difference")],
     ["Questions tested", (row) => `${row.tested} of ${row.questions}`],
     ["Silent", (row) => row.silent],
-    ["Over half", (row) => row.crowded],
+    ["Crowded", (row) => row.crowded],
   ], rows);
 }
 
@@ -172,7 +172,7 @@ function drawDetail() {
     return html("figure", {}, html("figcaption", {}, `${kinds[place]}: IoU ${number(iou, 2)} on ${photo.id}`), canvas);
   };
   const causal = !row.causal_photos ? [] : [
-    ...fact("Causal test", `${row.causal_photos} photo(s): silent on ${row.causal_silent}, over half of ${row.causal_crowded}`),
+    ...fact("Causal test", `${row.causal_photos} photo(s): silent on ${row.causal_silent}, crowded on ${row.causal_crowded}`),
     ...fact("Patches less random", within(row, "causal_patches")),
     ...fact("Direction less random", within(row, "causal_direction")),
   ];
