@@ -100,9 +100,14 @@ def test_only_a_few_photos_are_kept_and_reuse_can_be_turned_off(fresh, monkeypat
     for seed in (0, 1, 2, 3, 4, 4, 0):
         ask(fresh, photo=vl.testing.photo(40, 40, seed=seed))
     assert len(calls) == 6
+    many = [vl.testing.photo(40, 40, seed=seed) for seed in (5, 6, 7, 8, 9, 9)]
+    fresh.probe(many, vl.probes.CKA(), progress=False)
+    assert len(calls) == 11
+    ask(fresh, photo=many[-1]), ask(fresh, photo=many[-3])
+    assert len(calls) == 12  # a long run kept only its latest
     fresh.reuse = False
     ask(fresh), ask(fresh)
-    assert len(calls) == 8
+    assert len(calls) == 14
 
 
 class Stops:

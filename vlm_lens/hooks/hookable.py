@@ -173,9 +173,9 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
 
     # Plumbing
 
-    def _one_run(self) -> AbstractContextManager[Any]:
+    def _one_run(self, samples: int | None) -> AbstractContextManager[Any]:
         """A block in which the weights don't change."""
-        return kept.one_run() if (kept := self._tower_cache()) else nullcontext()
+        return kept.one_run(samples) if (kept := self._tower_cache()) else nullcontext()
 
     def _tower_cache(self) -> TowerCache | None:
         if not self.reuse or self.sites.tower is None:

@@ -48,14 +48,13 @@ class LocalRunner:
         states = {} if states is None else states
         if plan.needs_grad:
             require_gradients(self.model.hf_model)
-        with self.model._one_run():
-            for batch in batches:
-                with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
-                    if isinstance(plan, SweepPlan):
-                        self._sweep(plan, batch, states)
-                        advance(1)
-                    else:
-                        self._batch(plan, batch, states, advance)
+        for batch in batches:
+            with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
+                if isinstance(plan, SweepPlan):
+                    self._sweep(plan, batch, states)
+                    advance(1)
+                else:
+                    self._batch(plan, batch, states, advance)
         return plan.export(states) if export else states
 
     def _batch(self, plan: Plan, batch: Batch, states: States, advance: Callable[[int], Any]) -> None:

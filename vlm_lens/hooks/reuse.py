@@ -73,15 +73,16 @@ class TowerCache:
         self._entries: list[Entry] = []
         self._state: list[Any] = []
         self._checked: bool | None = None  # within `one_run`: whether the weights have been looked at
+        self._passing = False
 
     @contextmanager
-    def one_run(self) -> Iterator[None]:
-        """Looks at the weights once for all of a run's samples."""
-        self._checked = False
+    def one_run(self, samples: int | None) -> Iterator[None]:
+        """Looks at the weights once for all the samples. If they are too many to keep, it keeps just the latest."""
+        self._checked, self._passing = False, samples is None or samples > MOST_ENTRIES
         try:
             yield
         finally:
-            self._checked = None
+            self._checked, self._passing = None, False
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves, shape = tree_flatten((args, {name: x for name, x in kwargs.items() if name not in UNREAD}))
@@ -94,6 +95,8 @@ class TowerCache:
         if entry := next((entry for entry in self._entries if _same(entry.inputs, inputs)), None):
             self._entries = [*(other for other in self._entries if other is not entry), entry]
             return repeated(entry.output, 1)
+        if self._passing:
+            self._entries = []
         output = forward(*args, **kwargs)
         self._keep(inputs, output)
         return output

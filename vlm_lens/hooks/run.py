@@ -182,7 +182,8 @@ def _execute(run: Run, data: Any, export: bool, counts: list[int]) -> None:
     samples, total = checked_samples(
         data, options.prompt, options.limit, options.skip_unreadable, model.adapter.check_prompt
     )
-    with tqdm(total=total, desc=options.label, unit="sample", disable=not options.progress) as bar:
+    bar = tqdm(total=total, desc=options.label, unit="sample", disable=not options.progress)
+    with bar, model._one_run(total):
 
         def advance(count: int) -> None:
             counts.append(count)
