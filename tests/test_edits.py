@@ -153,6 +153,7 @@ def test_a_box_a_mask_a_file_and_a_label_choose_the_same_tokens(model, tmp_path)
     assert 0 < expected.sum() < len(expected)
     for where in (edits.box(41, 0, 90, 37), edits.mask(pixels), edits.mask(tmp_path / "mask.png")):
         assert torch.equal(changed(model, where, photo, site), expected)
+        assert torch.equal(where.of(model.prepare(photo), site), expected)
     sample = vl.Sample(photo, labels={"Pizza": pixels}, metadata={"concept": "pizza"})
     for where in (edits.concept("pizza"), edits.concept()):
         assert torch.equal(changed(model, where, sample, site), expected)
@@ -292,9 +293,10 @@ def test_projecting_out_removes_just_the_words_direction(gemma, lens, scoring):
     )
 
 
-def test_adding_and_swapping_words(gemma, lens):
+def test_adding_and_swapping_words(gemma, lens, tmp_path):
     transport, direction, centre = lens
-    before, after = seen(gemma, edits.add_word(gemma, 70, transport=transport, strength=0.5))
+    transport.save(file := tmp_path / "transport.safetensors")
+    before, after = seen(gemma, edits.add_word(gemma, 70, transport=file, strength=0.5))
     step = 0.5 * (before - centre).norm(dim=-1, keepdim=True) * direction(70)
     torch.testing.assert_close(after, before + step, atol=1e-4, rtol=1e-4)
     pair, swapped = torch.stack([direction(70), direction(80)]), 0

@@ -402,7 +402,6 @@ def test_no_call_replaces_another_run_unasked(write):
         (lambda: vl.load_results("study-1"), "holds a concept study"),
         (lambda: vl.load_transport("study-1"), "holds a concept study"),
         (lambda: vl.paradigms.compare(["study-1"]), "holds a concept study.*load_study"),
-        (lambda: results("cka")["cka"].save("cka.PNG"), "savefig"),
         (lambda: results("cka").save("page.html"), "write_html"),
         (lambda: vl.fit_transport(make.MODEL, make.samples()), r"vl\.load"),
     ],
@@ -427,10 +426,29 @@ def test_a_runs_page_is_renewed_only_from_that_run():
     other["norm"].data.values[:] += 1
     for _ in range(2):
         ours.write_html("results-1/index.html")
-    with pytest.raises(InputError, match="holds another run's results"):
+    page = Path("results-1/index.html").read_text()
+    with pytest.warns(UserWarning, match="holds another run's results"):
         other.write_html("results-1/index.html")
+    assert Path("results-1/index.earlier-1.html").read_text() == page
     other.write_html("results-1/index.html", "Another", overwrite=True)
     assert "Another" in Path("results-1/index.html").read_text()
+
+
+def test_a_rerun_may_replace_its_results_from_an_earlier_release():
+    again = vl.load_results("results-1")
+    for result in again.values():
+        result.meta |= {"skipped": {}, "stopped": None}
+    again["norm"].data.values[:] *= 1 + 1e-7
+    again.save("results-1")
+    again["norm"].data.values[:] *= 1.001
+    with pytest.raises(InputError, match="another run's results"):
+        again.save("results-1")
+
+
+def test_a_folder_named_like_a_picture_is_noted():
+    with pytest.warns(UserWarning, match="savefig"):
+        results("cka").save("cat.PNG")
+    assert "cka" in vl.load_results("cat.PNG")
 
 
 def test_a_transport_that_is_replaced_unasked_is_kept_beside():

@@ -49,8 +49,9 @@ def test_panoptic_masks_drawn_either_way(tmp_path, orientation):
         assert np.array_equal(photo.image(), pixels)
         return photo.mask()
 
-    with pytest.raises(InputError, match="fits it either way"):
-        read()
+    with pytest.warns(UserWarning, match="fits it either way"):
+        assumed = read()
+    assert np.array_equal(assumed, read(drawn_on="stored"))
     assert np.array_equal(read(drawn_on="upright"), expected)
     stored.save(mask_file, exif=tag(orientation))  # a mask with its own tag is turned once
     assert np.array_equal(read(), expected) and np.array_equal(read(drawn_on="stored"), expected)
@@ -66,7 +67,7 @@ def test_polygons_follow_the_rotation(tmp_path):
     Image.new("L", (8, 6), 1).save(tmp_path / "val2017/a.png", exif=tag(6))
     assert np.array_equal(STORED[6](coco_instances(tmp_path).heldout[0].mask()), drawn)
     Image.new("L", (8, 6), 1).save(tmp_path / "val2017/a.png", exif=tag(3))
-    with pytest.raises(InputError, match="fits it either way"):
+    with pytest.warns(UserWarning, match="fits it either way"):
         coco_instances(tmp_path).validate()
     assert np.array_equal(coco_instances(tmp_path, drawn_on="stored").heldout[0].mask()[::-1, ::-1], drawn)
     assert np.array_equal(coco_instances(tmp_path, drawn_on="upright").heldout[0].mask(), drawn)
@@ -95,9 +96,7 @@ def test_a_mask_with_its_own_tag_is_turned_once(tmp_path, orientation, form):
         "CLASS_NAMES",
         "Scene:",
         "scene\n=====",
-        "Cityscapes",
         "scene\n",
-        "street scenes 2024",
     ],
 )
 def test_a_title_never_shifts_the_names(tmp_path, title):
@@ -106,8 +105,9 @@ def test_a_title_never_shifts_the_names(tmp_path, title):
         mask_folders(tmp_path)
 
 
-def test_a_title_that_looks_like_a_name_is_noted(tmp_path):
-    (write(tmp_path) / "names.txt").write_text("voc\nsky\nroad\ncat\n")
+@pytest.mark.parametrize("first", ["voc", "Background", "traffic light"])
+def test_a_title_that_looks_like_a_name_is_noted(tmp_path, first):
+    (write(tmp_path) / "names.txt").write_text(f"{first}\nsky\nroad\ncat\n")
     with pytest.warns(UserWarning, match="No mask holds 3, which is 'cat'"):
         mask_folders(tmp_path)
 
@@ -121,6 +121,31 @@ def test_lists_without_a_title_are_read(tmp_path, text):
     (write(tmp_path) / "names.txt").write_text(text)
     data = mask_folders(tmp_path)
     assert [name.lower() for name in data.concepts[:3]] == ["sky", "road", "cat"]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [("object", "road", "cat"), ("sky", "road", "---")])
+def test_odd_names_are_kept_where_the_masks_bear_them_out(tmp_path, names):
+    (write(tmp_path) / "names.txt").write_text("\n".join(names))
+    assert mask_folders(tmp_path).concepts == names
+
+
+@pytest.mark.parametrize("greys", [[0, 255], [255]])
+def test_an_optimisers_palette_never_turns_void_into_a_class(tmp_path, greys):
+    path = next((write(tmp_path) / "val/masks").iterdir())
+    image = Image.fromarray((np.asarray(Image.open(path)) % len(greys)).astype(np.uint8), "P")
+    image.putpalette([grey for grey in greys for _ in range(3)])
+    image.save(path)
+    with pytest.raises(InputError, match="palette of greys"):
+        mask_folders(tmp_path).validate()
+
+
+def test_a_users_own_columns_stay_metadata():
+    record = {"image": "a.png", "images": [], "Question": "Q7", "Answer": "yes", "Video": "none"}
+    with pytest.warns(UserWarning, match="stays metadata"):
+        (sample,) = as_samples([record], "Describe it.")[0]
+    assert (sample.images, sample.prompt, sample.answer) == ("a.png", "Describe it.", None)
+    assert sample.metadata.items() >= {"Question": "Q7", "Answer": "yes", "Video": "none"}.items()
 
 
 def test_names_with_an_extra_key_or_no_order():

@@ -250,14 +250,30 @@ def test_folders_with_strays_links_and_other_scripts(tmp_path):
     for name in ["a.png", "b/c/猫 1.TIFF", decomposed, os.fsdecode(b"f\xe9.png"), "../more/x.webp", *strays]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         CLEAN.save(root / name, "PNG")
-    links = {"linked": "../more", "again": "b", "b/loop": "..", "up": "..", "../more/loop": "."}
+    links = {
+        "linked": "../more",
+        "twice": "../more",
+        "again": "b",
+        "b/loop": "..",
+        "up": "..",
+        "../more/loop": ".",
+    }
     for name, target in links.items():
         (root / name).symlink_to(target)
-    assert ids(root) == ["a.png", "b/c/猫 1.TIFF", "f\\udce9.png", "linked/x.webp", "é.JPEG"]
+    with pytest.warns(UserWarning, match="linked is a link"):
+        assert ids(root) == ["a.png", "b/c/猫 1.TIFF", "f\\udce9.png", "linked/x.webp", "é.JPEG"]
     for sample in as_samples(root)[0]:
         assert_shows(sample.images, PIXELS)
     (root / "gone.png").symlink_to("nowhere.png")
     assert "gone.png" in ids(root)  # to be named as missing, not dropped
+
+
+def test_a_depth_map_beside_photos_is_left_out_and_noted(tmp_path):
+    CLEAN.convert("L").save(tmp_path / "depth.pgm")
+    assert ids(tmp_path) == ["depth.pgm"]
+    CLEAN.save(tmp_path / "a.ppm")
+    with pytest.warns(UserWarning, match=r"depth\.pgm are left out"):
+        assert ids(tmp_path) == ["a.ppm"]
 
 
 def test_photos_in_formats_that_pillow_lacks_are_not_dropped_in_silence(tmp_path):

@@ -2,6 +2,7 @@
 
 import html
 import os
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -81,3 +82,18 @@ def test_the_demo_runs_with_the_shipped_transport(home):
     run(home / ".venv/bin/vlm-lens", "demo", "--limit", "1", cwd=home)
     page = (home / "out/demo/index.html").read_text(encoding="utf-8")
     assert "data:image/" in page and '"source": "shipped"' in html.unescape(page)
+
+
+def test_a_git_url_installs_the_same_files(wheel, tmp_path):
+    """From a repository of the files that git doesn't ignore, so that a rule in .gitignore can't hide one."""
+    repository, target = tmp_path / "repository", tmp_path / "installed"
+    shutil.copytree(ROOT / "vlm_lens", repository / "vlm_lens")
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, repository)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "All"]):
+        run(*git, *command, cwd=repository)
+    run(*UV, "pip", "install", "--no-deps", "--target", target, f"git+{repository.as_uri()}", cwd=tmp_path)
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if name.startswith("vlm_lens/")]
+        assert names and all((target / name).read_bytes() == archive.read(name) for name in names)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,12 @@ def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
     for place, record in json_items(path):
         if not isinstance(record, dict):
             raise InputError(f'{path}, {place}: expected an object such as {{"image": "cat.jpg"}}.')
-        yield place, _anchored(known_keys(record, FIELDS), path.parent)
+        yield place, _anchored(spelt(record), path.parent)
+
+
+def spelt(record: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Fields may be in any letter case, unless the photo's is in ours: "Answer" is then the user's own column."""
+    return dict(record) if {*MEDIA, "messages"} & set(record) else known_keys(record, FIELDS)
 
 
 def media_parts(prompt: Any) -> list[dict[str, Any]]:

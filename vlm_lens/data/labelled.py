@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class LabelledPhoto:
     `drawn_on` says whether the mask of a photo with an EXIF rotation lies on its pixels as stored or
     as shown. It is consulted only where the mask's size doesn't tell. `mask_file` is the image that
     `read_mask` reads, if it reads one: where that has a rotation tag too, `read_mask` gives it upright.
+    Where nothing tells, that is an error, or with `assume_stored` a warning.
     """
 
     def __init__(
@@ -48,10 +50,11 @@ class LabelledPhoto:
         concepts: Iterable[int] | None = None,
         drawn_on: DrawnOn | None = None,
         mask_file: Place | None = None,
+        assume_stored: bool = False,
     ) -> None:
         if drawn_on not in (None, "stored", "upright"):
             raise InputError(f'drawn_on is "stored" or "upright", not {drawn_on!r}.')
-        self.id, self.file = id, file
+        self.id, self.file, self._assume_stored = id, file, assume_stored
         self._read_mask, self._drawn_on, self._mask_file = read_mask, drawn_on, mask_file
         self._concepts = None if concepts is None else frozenset(concepts)
         self._photo_hash: str | None = None
@@ -82,11 +85,14 @@ class LabelledPhoto:
         turned = None if turn is None else turned_upright(mask, turn)
         if turned is not None and turned.shape == shape:
             if mask.shape == shape and self._drawn_on is None:
-                raise LabellingError(
+                doubt = (
                     f"{self.file} has an EXIF rotation, and its mask fits it either way. Pass "
                     'drawn_on="upright" if masks were drawn on photos as shown, or drawn_on="stored" (--drawn-on).'
                 )
-            if mask.shape != shape or self._drawn_on == "stored":
+                if not self._assume_stored:
+                    raise LabellingError(doubt)
+                warnings.warn(f'{doubt} Until then, "stored" is assumed.', stacklevel=2)
+            if mask.shape != shape or self._drawn_on != "upright":
                 return turned
         if mask.shape != shape:
             raise PhotoError(

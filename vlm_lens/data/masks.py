@@ -189,7 +189,8 @@ def _check_palette(file: Place, values: NDArray[Any], palette: list[int], index:
     used = np.flatnonzero(np.bincount(values.ravel()))
     greys = colours[used, 0].tolist()
     # Black and white are how two classes are usually shown.
-    if greys != used.tolist() and set(greys) <= set(index) and not set(greys) <= {0, 255}:
+    two_classes = sum(concept != VOID for concept in index.values()) <= 2 and greys == (used * 255).tolist()
+    if greys != used.tolist() and set(greys) <= set(index) and not two_classes:
         raise LabellingError(
             f"{file} has a palette of greys, and either they ({greys[:5]}) or its indices ({used[:5].tolist()}) "
             "could be the classes. Save the masks as greyscale."

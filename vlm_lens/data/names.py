@@ -29,7 +29,7 @@ NUMBER_THEM = 'Start a title with "#", or number the lines, as in "0,sky".'
 
 
 class FirstLine(NamedTuple):
-    """Of an unnumbered file. It `stands_apart` if it is set off as a title would be."""
+    """Of an unnumbered file. It `stands_apart` if it is worded or set off as a title would be."""
 
     text: str
     stands_apart: bool
@@ -69,12 +69,11 @@ def first_line(names: Names) -> FirstLine | None:
     path = Path(names).expanduser()
     if len(lines := _lines(path)) < 2 or _from_table(lines) is not None or _numbered(lines[0]):
         return None
-    first, *rest = lines
+    first = lines[0]
     raw = [line.rstrip() for line in read_lines(path)]
     gaps = [not raw[raw.index(line) + 1].strip() for line in lines[:-1][:2]]
-    capitals = not first.islower() and all(line == line.lower() for line in rest)
-    longest = len(first.split()) > max(len(line.split()) for line in rest)
-    return FirstLine(first.strip(), capitals or longest or (gaps[0] and gaps[1:] != [True]))
+    titles = [bool(_TITLE.fullmatch(line.strip())) for line in lines]
+    return FirstLine(first.strip(), (titles[0] and not all(titles)) or (gaps[0] and gaps[1:] != [True]))
 
 
 def _from_file(path: Path) -> Iterable[tuple[Any, Any]]:
@@ -114,8 +113,7 @@ def _from_text(lines: list[str], suffix: str) -> Iterable[tuple[Any, Any]]:
         raise ValueError('a table needs columns headed "id" and "name"')
     if all(re.search(rf"[,;:=\t]\s*{_NUMBER}\b", line) for line in lines):
         raise ValueError("each line has a number after the name")
-    titles = [bool(_TITLE.fullmatch(line.strip())) for line in lines]
-    if (titles[0] and not all(titles)) or any(map(_UNDERLINE.fullmatch, lines)):
+    if len(lines) > 1 and _UNDERLINE.fullmatch(lines[1]):
         raise _TitleError(lines[0].strip())
     return enumerate(lines)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
@@ -11,8 +12,8 @@ from pathlib import Path
 
 from vlm_lens.errors import InputError
 
-# Copies and thumbnails that macOS, Synology drives and Windows leave behind.
-_STRAY = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "system volume information"}
+# Copies and thumbnails that macOS, Synology drives, Linux and Windows leave behind.
+_STRAY = {"__macosx", "@eadir", "$recycle.bin", "#recycle", "lost+found", "system volume information"}
 
 
 def is_stray(name: str) -> bool:
@@ -61,13 +62,22 @@ def _listing(folder: Path, modified: int) -> dict[str, str]:
 def files_under(root: Path) -> list[Path]:
     """Every file that isn't hidden, sorted. Links are followed, unless they lead back to the same files."""
 
-    def refuse(error: OSError) -> None:
-        raise InputError(f"{error.filename} can't be listed ({error.strerror}). Mend or move it.")
+    def unlisted(error: OSError) -> None:
+        fault = f"{error.filename} can't be listed ({error.strerror})"
+        if Path(error.filename) == root:
+            raise InputError(f"{fault}. Mend or move it.")
+        warnings.warn(f"{fault}, so its files are left out.", stacklevel=2)
 
     found, top = [], root.resolve()
-    for folder, folders, files in os.walk(root, onerror=refuse, followlinks=True):
-        here = Path(folder)
-        folders[:] = [name for name in folders if not (is_stray(name) or _repeats(here / name, top))]
+    seen: set[Path] = set()
+    for folder, folders, files in os.walk(root, onerror=unlisted, followlinks=True):
+        if (real := (here := Path(folder)).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        if here != root and here.is_symlink():
+            warnings.warn(f"{printable(here)} is a link to a folder, whose files are read too.", stacklevel=2)
+        folders[:] = sorted(name for name in folders if not (is_stray(name) or _repeats(here / name, top)))
         found += [here / name for name in files if not is_stray(name)]
     return sorted(found, key=lambda path: (Path(printable(path)), path))
 

@@ -19,21 +19,8 @@ from vlm_lens.data.images import check_size, naming_damage, opened, upright
 from vlm_lens.data.paths import files_under, locate, printable
 from vlm_lens.errors import InputError, PhotoError
 
-SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".jp2",
-    ".png",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".gif",
-    ".avif",
-}
-SUFFIXES |= {".ppm", ".pgm"}
+SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".ppm"}
+RARE = {".jpe", ".jp2", ".pgm"}  # beside other photos, these are as likely to be depth maps or masks
 # Photos that Pillow reads only through a plugin.
 FOREIGN = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
 _CONVERT = "Convert to JPEG or PNG, or first register a Pillow plugin such as pillow-heif"
@@ -97,6 +84,13 @@ def find_photos(folder: Path) -> list[Path]:
     files = files_under(folder)
     readable = SUFFIXES | (FOREIGN & Image.registered_extensions().keys())
     found = [path for path in files if path.suffix.lower() in readable]
+    rare = [path for path in files if path.suffix.lower() in RARE]
+    if rare and found:
+        warnings.warn(
+            f"{len(rare):,} file(s) such as {printable(rare[0])} are left out. To use them, give a list of paths.",
+            stacklevel=2,
+        )
+    found = found or rare
     stems = {path.with_suffix("") for path in found}  # cameras save a raw file beside each JPEG
     if left := [p for p in files if p.suffix.lower() in FOREIGN and p.with_suffix("") not in stems]:
         note = (
@@ -106,7 +100,7 @@ def find_photos(folder: Path) -> list[Path]:
             raise InputError(note)
         warnings.warn(f"{note} They are left out.", stacklevel=2)
     if not found:
-        raise InputError(f"No photos under {folder}. Looked for {' '.join(sorted(SUFFIXES))}.")
+        raise InputError(f"No photos under {folder}. Looked for {' '.join(sorted(SUFFIXES | RARE))}.")
     return found
 
 

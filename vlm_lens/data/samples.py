@@ -167,9 +167,15 @@ def _as_sample(item: Any) -> Sample:
         return item
     if not isinstance(item, Mapping):
         return Sample(item)
-    fields = known_keys(item, jsonl.FIELDS)
-    if fields.get("image") is not None and fields.get("images") is not None:
-        raise InputError("A record has both 'image' and 'images'. Keep one.")
+    fields = jsonl.spelt(item)
+    if unread := sorted({"prompt", "question", "answer"} & {*known_keys(fields, jsonl.FIELDS)} - {*fields}):
+        warnings.warn(
+            f"A record's field is read as the {unread[0]} only if it is spelt {unread[0]!r}, so it stays metadata.",
+            stacklevel=2,
+        )
+    one, several = fields.get("image"), Sample(fields.get("images")).image_list
+    if one is not None and any(x is not one and not (isinstance(x, str) and x == one) for x in several):
+        raise InputError("A record has both 'image' and 'images', and they differ. Keep one.")
     named = {"image", "images"} & set(fields)
     images, prompt = _pop(fields, "image", "images"), _pop(fields, "messages", "prompt", "question")
     if videos := _videos(fields):

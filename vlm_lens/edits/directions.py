@@ -6,6 +6,7 @@ the norm's rescaling that is linear in x, along T'(g * u), where g is the final 
 
 from __future__ import annotations
 
+import os
 import warnings
 from numbers import Integral
 from typing import Any
@@ -27,8 +28,9 @@ from vlm_lens.hooks.model import HookedVLM, require_model
 from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.defaults import at_sites, default_transport
-from vlm_lens.lens.transport import Transport
+from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.lens.words import token_text, word_ids
+from vlm_lens.results.files import PathLike
 
 Word = str | int  # or a token's id
 NAMES = {"project": "project_out", "add": "add_word", "swap": "swap_words"}
@@ -40,7 +42,7 @@ def project_out(
     where: Selection | None = None,
     sites: Selector | None = None,
     *,
-    transport: Transport | None = None,
+    transport: Transport | PathLike | None = None,
     strength: float = 1.0,
     random: int | None = None,
 ) -> Edit:
@@ -48,7 +50,7 @@ def project_out(
 
     word       text, or a token's id
     sites      by default all of the transport's
-    transport  by default the one that `vl.probes.Lens` uses
+    transport  a `Transport` or its file; by default the one that `vl.probes.Lens` uses
     random     a seed, for a control: each token moves just as far, but along a random direction
     """
     return _steer("project", model, [word], where, sites, transport, strength, random)
@@ -60,7 +62,7 @@ def add_word(
     where: Selection | None = None,
     sites: Selector | None = None,
     *,
-    transport: Transport | None = None,
+    transport: Transport | PathLike | None = None,
     strength: float = 1.0,
     random: int | None = None,
 ) -> Edit:
@@ -78,7 +80,7 @@ def swap_words(
     where: Selection | None = None,
     sites: Selector | None = None,
     *,
-    transport: Transport | None = None,
+    transport: Transport | PathLike | None = None,
     strength: float = 1.0,
     random: int | None = None,
 ) -> Edit:
@@ -95,7 +97,7 @@ def _steer(
     words: list[Word],
     where: Selection | None,
     sites: Selector | None,
-    transport: Transport | None,
+    transport: Transport | PathLike | None,
     strength: float,
     random: int | None,
 ) -> Edit:
@@ -141,7 +143,7 @@ def unit(x: Float[Tensor, "*word d"], site: str) -> Float[Tensor, "*word d"]:
     return scaled
 
 
-def _transport(model: HookedVLM, transport: Transport | None, sites: Selector | None) -> Transport:
+def _transport(model: HookedVLM, transport: Transport | PathLike | None, sites: Selector | None) -> Transport:
     if transport is None:
         transport, reason = default_transport(model, sites)
         if reason:
@@ -151,8 +153,10 @@ def _transport(model: HookedVLM, transport: Transport | None, sites: Selector | 
                 stacklevel=caller_level(),
             )
         return transport
+    if isinstance(transport, str | os.PathLike):
+        transport = load_transport(transport)
     if not isinstance(transport, Transport):
-        raise InputError(f"transport takes a vl.Transport, not {transport!r:.60}. See vl.load_transport.")
+        raise InputError(f"transport takes a vl.Transport or its file, not {transport!r:.60}.")
     return at_sites(transport, model, sites)
 
 

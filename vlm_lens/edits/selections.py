@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from vlm_lens.adapters.tokens import Patches
+from vlm_lens.adapters.tokens import IMAGE, Patches
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.context import Context
 
@@ -33,6 +33,17 @@ class Selection:
                 f"{self.name} selects no token at {ctx.site} in {ctx.sample_id}. {self.hint}".strip()
             )
         return chosen.to(ctx.device)
+
+    def of(self, batch: Any, site: str, sample: int = 0) -> Bool[Tensor, " token"]:
+        """For each row of `batch.boxes(site)[sample]`, without running the model. `vl.overlay` draws it."""
+        tokens, where = batch.samples[sample], batch.sites[site]
+        batch.patches(site)  # refuses a site that has no visual tokens
+        rows = (
+            tokens.roles == IMAGE
+            if where.space == "sequence"
+            else torch.ones(len(tokens.patches[where.space]))
+        )
+        return self.choose(Context(tokens, None, {}, where, rows.nonzero()[:, 0]))
 
     def __invert__(self) -> Selection:
         return Combined("~", [self])

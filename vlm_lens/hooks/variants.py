@@ -6,7 +6,7 @@ Attribution patching needs the clean pass alone: an edit's effect is taken as gr
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -124,27 +124,27 @@ class SweepPlan(Plan):
         entry = (sample.id, {"effect": effect, **score, **places})
         states.setdefault("sweep", {}).setdefault(None, []).append(entry)
         idle: dict[int, list[str | None]] = {}
-        for number, (edit, column, sites) in enumerate(self.cells):
-            if not self.needs_grad:
-                tell(f"{number + 1} of {len(self.cells)}: {sites[0]}")
+        for stage, (edit, column, sites) in enumerate(self.cells, 1):
+            status = f"{stage} of {len(self.cells)}: {sites[0]}"
             if self.needs_grad or self.space:
                 change = torch.stack([clean[str(edit)][site] for site in sites]).sum(0)
             if self.needs_grad:
                 effect[edit, column] = change
             elif self.space:
                 effect[edit, column, change == 0] = 0  # no need to run what changes nothing
-                self._each_patch(
-                    run, number + 1, change.nonzero()[:, 0].tolist(), score, effect[edit, column]
-                )
+                for patch, value in self._each_patch(run, stage, change.nonzero()[:, 0].tolist(), score):
+                    effect[edit, column, patch] = value
+                    tell(f"{status}, patch {patch + 1} of {len(patches)}")
             else:
+                tell(status)
                 reasons = idle.setdefault(edit, [])
-                effect[edit, column] = _scores(run, number + 1, [None], score, reasons) - score["baseline"]
-                if number + 1 == len(self.cells) or self.cells[number + 1][0] != edit:
-                    _require_work(self.stages[number + 1].edits[-1][0], reasons, sample.id)
+                effect[edit, column] = _scores(run, stage, [None], score, reasons) - score["baseline"]
+                if stage == len(self.cells) or self.cells[stage][0] != edit:
+                    _require_work(self.stages[stage].edits[-1][0], reasons, sample.id)
 
     def _each_patch(
-        self, run: RunStage, stage: int, patches: list[int], clean: Any, effect: Float[Tensor, " patch"]
-    ) -> None:
+        self, run: RunStage, stage: int, patches: list[int], clean: Any
+    ) -> Iterator[tuple[int, Tensor]]:
         size, baseline = min(self.batch_size, len(patches)), clean["baseline"]
         # Rounding depends on a batch's shape, so all are full, and the first row measures the baseline again.
         waiting = [NO_PATCH, *patches] if size > 1 else patches
@@ -155,7 +155,7 @@ class SweepPlan(Plan):
                 if patch == NO_PATCH:
                     baseline = score
                 else:
-                    effect[patch] = score - baseline
+                    yield patch, score - baseline
 
 
 def _require_work(name: str, reasons: list[str | None], sample: str) -> None:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-import shutil
 import warnings
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,8 +17,8 @@ from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError
 from vlm_lens.hooks.identity import difference
 from vlm_lens.lens.affine import PARTS, Affine
-from vlm_lens.results.files import PathLike, atomic, read_tensors, to_json, versions, write_tensors
-from vlm_lens.results.outputs import check_output
+from vlm_lens.results.files import PathLike, read_tensors, to_json, versions, write_tensors
+from vlm_lens.results.outputs import check_output, copy_aside
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
@@ -167,9 +165,7 @@ def _keep_earlier(path: Path, new: Transport, tensors: dict[str, Tensor]) -> Non
         raise InputError(f"{error} Choose another path, or pass overwrite=True to replace it.") from None
     same = old.keys() == tensors.keys() and all(old[name].equal(x.cpu()) for name, x in tensors.items())
     if not same or not isinstance(header, dict) or header.get("sites") != new.sites:
-        names = (path.with_name(f"{path.stem}.earlier-{n}{path.suffix}") for n in count(1))
-        with atomic(aside := next(name for name in names if not name.exists())) as scratch:
-            shutil.copyfile(path, scratch)
+        aside = copy_aside(path)
         warnings.warn(
             f"{path} held another transport, which is now {aside.name}. With overwrite=True it isn't kept.",
             stacklevel=3,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 from vlm_lens.errors import InputError
 from vlm_lens.results import store
 from vlm_lens.results.files import PathLike, write_text
-from vlm_lens.results.outputs import check_page, is_index
+from vlm_lens.results.outputs import MARKS, check_page, copy_aside, holds, is_index
 from vlm_lens.results.result import Result
 
 
@@ -25,11 +26,18 @@ class Results(dict[str, Result]):
         store.save(self, path, overwrite, single=False)
 
     def write_html(self, path: PathLike, title: str = "Probe results", overwrite: bool = False) -> None:
-        """One self-contained page. The index.html of another run's folder is kept unless `overwrite`."""
+        """One self-contained page. Another run's index.html is copied aside or kept, unless `overwrite`."""
         from vlm_lens.viz.html import report
 
         path = Path(path).expanduser()
-        check_page(path, overwrite or (is_index(path) and store.is_saved_in(path.parent, self)))
+        beside_results = is_index(path) and holds(path.parent) == MARKS[store.FILE]
+        check_page(path, overwrite or beside_results)
+        if beside_results and not overwrite and not store.is_saved_in(path.parent, self):
+            warnings.warn(
+                f"{path.parent} holds another run's results, whose page is now {copy_aside(path).name}. Save these "
+                "results there too, or choose another path.",
+                stacklevel=2,
+            )
         write_text(path, report(self, title))
 
     def _repr_html_(self) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import shutil
+from itertools import count
 from pathlib import Path
 
 from vlm_lens.errors import InputError
-from vlm_lens.results.writing import PathLike, settle
+from vlm_lens.results.writing import PathLike, atomic, settle
 
 PAGE, STUDY = "index.html", "study.json"
 # The file that tells each kind of folder.
@@ -44,6 +46,14 @@ def check_output(*paths: PathLike, overwrite: bool = False) -> None:
 def check_page(path: PathLike, overwrite: bool = False) -> None:
     """A page that is asked for by name may replace an earlier one, but not the index of a run's folder."""
     check_output(path, overwrite=overwrite or not is_index(path))
+
+
+def copy_aside(path: Path) -> Path:
+    """To NAME.earlier-1.SUFFIX, or the next number that is free."""
+    names = (path.with_name(f"{path.stem}.earlier-{n}{path.suffix}") for n in count(1))
+    with atomic(aside := next(name for name in names if not name.exists())) as scratch:
+        shutil.copyfile(path, scratch)
+    return aside
 
 
 def is_index(path: PathLike) -> bool:

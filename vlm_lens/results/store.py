@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,9 @@ FIELDS = ("kind", "main", "notes", "meta", "photos")
 def save(results: Mapping[str, Result], path: PathLike, overwrite: bool, single: bool) -> None:
     file = _file(path)
     if file.parent.suffix.lower() in VIEWS and not file.parent.is_dir():
-        raise InputError(
-            f"`save` writes a folder or a .safetensors file, not {file.parent.name}. For that, use "
-            f"{VIEWS[file.parent.suffix.lower()]}."
+        warnings.warn(
+            f"`save` makes {file.parent.name} a folder. For such a file, use {VIEWS[file.parent.suffix.lower()]}.",
+            stacklevel=3,
         )
     check_output(file, overwrite=True)
     before = load(file)[0] if file.exists() and not overwrite else {}
@@ -98,7 +99,17 @@ def _file(path: PathLike) -> Path:
 
 
 def _same_run(old: Result, new: Result) -> bool:
-    return bool(old.meta == json.loads(to_json(new.meta))) and old.dataset.equals(new.dataset)
+    """Up to rounding, and to provenance that is empty in one and absent in the other."""
+    metas = (
+        {k: v for k, v in json.loads(to_json(r.meta)).items() if v not in (None, {})} for r in (old, new)
+    )
+    if next(metas) != next(metas):
+        return False
+    try:
+        xr.testing.assert_allclose(old.dataset, new.dataset, rtol=1e-5, atol=1e-7)
+    except (AssertionError, TypeError):
+        return bool(old.dataset.equals(new.dataset))
+    return True
 
 
 def _stems(names: list[str]) -> list[str]:

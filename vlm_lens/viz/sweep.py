@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 from collections.abc import Sequence
 from itertools import product
 from typing import TYPE_CHECKING, Any
@@ -22,9 +24,15 @@ MOST_SITES, MOST_PANELS, COLUMNS = 8, 16, 4
 def plot(result: Result, sample: int | str = 0, sites: Sequence[str] | None = None) -> Figure:
     """By patch, one `sample` (a number or an id) at some `sites`. Otherwise the mean over samples."""
     figure = _on_photo(result, sample, sites) if "patch" in result.data.dims else _curves(result)
-    edits = list(result.meta["settings"]["edits"].values())
-    name = edits[0].removeprefix("Edit(").rpartition(" at ")[0][:90] + "; " if len(edits) == 1 else ""
-    figure.suptitle(plain(f"{name}{result.meta['settings']['method']} effects"), fontsize="medium")
+    edits, method = list(result.meta["settings"]["edits"].values()), result.meta["settings"]["method"]
+    name = edits[0].removeprefix("Edit(").rpartition(" at ")[0] if len(edits) == 1 else ""
+    lines = textwrap.wrap(re.sub(r", [0-9a-f]{16}\b", "", name), int(11 * figure.get_figwidth()), max_lines=2)
+    shown = _one_sample(result.dataset, sample) if "patch" in result.data.dims else result.dataset
+    baseline = shown["baseline"].to_numpy()
+    own = result.meta["settings"]["objective"]
+    level = f"{baseline.mean():.3g}" if own else f"p = {np.exp(baseline).mean():.2g}"
+    lines.append(f"{method} effects; unedited{', on average,' * (baseline.size > 1)} {level}")
+    figure.suptitle("\n".join(map(plain, lines)), fontsize="medium")
     return figure
 
 
