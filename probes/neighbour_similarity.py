@@ -10,7 +10,7 @@ import vlm_lens as vl
 
 
 def neighbour_similarity(sites: str | list[str] = "blocks.*.hook_visual") -> vl.Probe:
-    """The mean cosine between tokens that share an edge, after taking away their grid's mean.
+    """The mean cosine between tokens that share an edge, after taking away their grid's mean direction.
 
     It is about 0 for tokens in a random order, and -1 for a chequerboard. Each tile is a grid of its own.
     """
@@ -18,6 +18,7 @@ def neighbour_similarity(sites: str | list[str] = "blocks.*.hook_visual") -> vl.
     @vl.probe(sites, tokens="image")
     def neighbours(x: Float[Tensor, "token d"], ctx: vl.Context) -> Tensor:
         cosines = []
+        x = x / x.norm(dim=-1, keepdim=True)  # or one sink token would be the mean, and align all the others
         for grid in ctx.grids:
             centred = x[grid] - x[grid].mean((0, 1))
             unit = centred / centred.norm(dim=-1, keepdim=True)

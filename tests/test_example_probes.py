@@ -58,6 +58,12 @@ def test_neighbour_similarity_of_patterns(gemma, pattern, expected):
     assert found.data == pytest.approx(expected, abs=1e-6)
 
 
+def test_a_sink_token_does_not_make_noise_look_smooth(gemma):
+    tokens = torch.randn(16, 32, generator=torch.Generator().manual_seed(0))
+    tokens[5] *= 100
+    assert abs(measured_on(gemma, EXAMPLES["neighbour_similarity"](SITE), tokens).data) < 0.15
+
+
 def test_object_heads_agrees_with_the_models_own_attention():
     model, sample = eager("gemma3"), labelled(prompt="Hi")
     batch = model.prepare(sample)

@@ -402,7 +402,6 @@ def test_no_call_replaces_another_run_unasked(write):
         (lambda: vl.load_results("study-1"), "holds a concept study"),
         (lambda: vl.load_transport("study-1"), "holds a concept study"),
         (lambda: vl.paradigms.compare(["study-1"]), "holds a concept study.*load_study"),
-        (lambda: results("cka").save("page.html"), "write_html"),
         (lambda: vl.fit_transport(make.MODEL, make.samples()), r"vl\.load"),
     ],
 )

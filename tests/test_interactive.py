@@ -14,6 +14,14 @@ from vlm_lens.errors import PhotoError
 A, B = vl.testing.photo(64, 48, seed=1), vl.testing.photo(64, 48, seed=2)
 
 
+@pytest.fixture(autouse=True)
+def interruptible():
+    """A process that was started in the background ignores interrupts."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
 @pytest.fixture
 def fresh():
     return vl.wrap(*vl.testing.tiny("gemma3"))

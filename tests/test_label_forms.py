@@ -132,7 +132,7 @@ def test_odd_names_are_kept_where_the_masks_bear_them_out(tmp_path, names):
 
 @pytest.mark.parametrize("greys", [[0, 255], [255]])
 def test_an_optimisers_palette_never_turns_void_into_a_class(tmp_path, greys):
-    path = next((write(tmp_path) / "val/masks").iterdir())
+    path = next((write(tmp_path) / "val/masks").glob("[!.]*.[pP][nN][gG]"))
     image = Image.fromarray((np.asarray(Image.open(path)) % len(greys)).astype(np.uint8), "P")
     image.putpalette([grey for grey in greys for _ in range(3)])
     image.save(path)

@@ -31,7 +31,11 @@ SMALL = {
         **{"VARIANTS": ["in-ct", "lw-at", "lw-gc"], "STEPS": 2},
         **{"TRAINING_PICTURES": 16, "HELDOUT_PICTURES": 6, "EDITED_PICTURES": 2},
     },
-    "causal-tests": {**LENS, "LAYERS": [0, 14, 28], "WORD_SITES": ["blocks.7.hook_visual"]},
+    "causal-tests": {
+        **LENS,
+        "LAYERS": [0, 14, 28],
+        "WORD_SITES": ["blocks.3.hook_visual", "blocks.7.hook_visual"],
+    },
     "gemma-on-ndif": {**STUDY, "HOST": "local"},
 }
 # In order, what each notebook must show: pictures, tables and pages.
@@ -52,7 +56,7 @@ def hub(tmp_path_factory):
     root = tmp_path_factory.mktemp("hub")
     write_models(root)
     model = vl.load(root / SMOLVLM, untiled=True)
-    sites = ["vision_projector.hook_out", "blocks.7.hook_visual", "blocks.29.hook_visual"]
+    sites = ["vision_projector.hook_out", *(f"blocks.{layer}.hook_visual" for layer in (3, 7, 29))]
     transport = vl.fit_transport(model, vl.data.example_photos(), "ridge", sites, progress=False)
     transport.save(root / LENS["TRANSPORT"])
     return root

@@ -230,6 +230,13 @@ def test_it_resumes_and_grows_and_the_tower_runs_once_a_photo(gemma, data, root,
     assert not list(out.glob("causal*"))
 
 
+@pytest.mark.parametrize("changed", [{"causal_answer": "No"}, {"causal_question": "Any {concept}?"}])
+def test_stored_effects_are_not_reused_for_another_question(gemma, data, root, study, tmp_path, changed):
+    out = shutil.copytree(root / "causal", tmp_path / "s")
+    other = vl.dissect(gemma, data, out, **STUDY, **{**CAUSAL, **changed}, overwrite=True)
+    assert (other.causal_trials["baseline"] != study.causal_trials["baseline"]).all()
+
+
 def test_through_nnsight_and_its_dry_run(gemma, data, study, tmp_path):
     model = vl.wrap(gemma.hf_model, gemma.processor, remote=vl.Remote("local"))
     options = {**STUDY, "transports": {"blend_forward": study.transport()}}

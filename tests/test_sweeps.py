@@ -87,14 +87,15 @@ def test_patches_line_up_between_the_tower_and_the_language_model(tiny, name, re
 @pytest.mark.parametrize("by", ["site", ("site", "patch")])
 def test_attribution_approaches_the_exact_effect_as_the_edit_shrinks(model, by):
     edit, errors = edits.patch(model, B, edits.patches(range(4)), VISUAL), []
-    # Mllama's effects are so small that rounding would take over below a tenth.
-    for strength in (0.3, 0.03, 0.003) if model.adapter.in_context else (1, 0.3, 0.1):
+    # Mllama's effects are so small that rounding would take over below a hundredth.
+    for strength in (0.3, 0.03, 0.003) if model.adapter.in_context else (1, 0.1, 0.01):
         exact, estimate = (
             sweep(model, edit, by=by, method=method, strength=strength).data.values
             for method in ("exact", "attribution")
         )
         errors.append(np.abs(exact - estimate).max() / np.abs(exact).max())
-    assert errors[0] > errors[1] > errors[2] and errors[2] < min(0.05, errors[0] / 4)
+    # Rounding leaves a floor of about 1%, which the last step may already stand on.
+    assert errors[1] < errors[0] / 2 and errors[2] < min(0.05, errors[0] / 5), errors
 
 
 def test_attribution_is_the_gradient_times_the_change_here_and_through_nnsight(gemma):

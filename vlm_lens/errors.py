@@ -1,7 +1,5 @@
 """Errors that a user can mend. The command line prints these without a traceback."""
 
-import sys
-
 
 class VLMLensError(Exception):
     """The base of every error that names its cause and the way out."""
@@ -49,11 +47,3 @@ class RemoteError(VLMLensError, RuntimeError):
 
 class TravelError(VLMLensError, ValueError):
     """Code or data in a probe or edit can't be sent to a server."""
-
-
-def caller_level() -> int:
-    """The `stacklevel` at which a warning points at the user's own line."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("vlm_lens."):
-        frame, level = frame.f_back, level + 1
-    return level

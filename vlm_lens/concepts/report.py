@@ -83,6 +83,11 @@ def _add_causal(job: Job, test: CausalTest, tables: dict[str, pd.DataFrame], met
     meta["notes"].append(effects.note(trials, test.causal))
     coarse = job.model.hf_model.dtype.itemsize < 4
     meta["warnings"] += effects.warnings(trials, test.causal, coarse, test.has_thumbnails())
+    if job.model.adapter.prompt_both_ways:
+        meta["warnings"].append(
+            "This model's visual tokens see the question, but the causal test's patches and mean were found under "
+            "the study's prompt. At language sites the detector may fire elsewhere under the question."
+        )
 
 
 def _notes(job: Job, scores: Scores, search: str) -> list[str]:

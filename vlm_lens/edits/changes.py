@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -174,8 +173,9 @@ class Block:
     def _keys(self, ctx: Context) -> Bool[Tensor, " key"]:
         roles = ctx.key_roles
         if not isinstance(self.keys, tuple):
-            visual = copy.copy(ctx)
-            visual.space, visual.index = "visual", torch.arange(len(ctx.sample.patches["visual"]))
+            every = torch.arange(len(ctx.sample.patches["visual"]))
+            visual = Context(ctx.sample, None, ctx.scratch, ctx.where, every, ctx.step)
+            visual.space = "visual"
             image, chosen = (roles == IMAGE).nonzero()[:, 0], self.keys(visual).cpu()
             # The hybrid has its visual tokens twice, and a self-attention layer of LW-GC has none.
             return (

@@ -15,6 +15,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens._callers import caller_level
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import Sample
 from vlm_lens.edits.changes import Steer
@@ -22,7 +23,7 @@ from vlm_lens.edits.gathering import Readers
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.edits.selections import Selection
-from vlm_lens.errors import InputError, TransportError, caller_level
+from vlm_lens.errors import InputError, TransportError
 from vlm_lens.hooks.decorators import Edit
 from vlm_lens.hooks.model import HookedVLM, require_model
 from vlm_lens.hooks.run import Options, reduce

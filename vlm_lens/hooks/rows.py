@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
@@ -103,8 +102,8 @@ def extended(sample: Tokens, generated: Int[Tensor, " token"]) -> Tokens:
     sequence = Patches.join([sample.patches["sequence"], Patches(len(generated))])
     ids, roles = torch.cat([sample.ids, generated]), torch.cat([sample.roles, generated * 0 + GENERATED])
     patches = {**sample.patches, "sequence": sequence}
-    longer = copy.copy(sample)
-    longer.ids, longer.roles, longer.patches = ids, roles, patches
+    longer = Tokens(sample.id, sample.key, ids, roles, patches, sample.sizes, sample.metadata, sample.labels)
+    longer.photo_hashes = sample.photo_hashes
     return longer
 
 

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
+from vlm_lens._callers import caller_level
 from vlm_lens.adapters.batch import Batch, Prepared
 from vlm_lens.adapters.tokens import ANSWER
 from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Prompt, Sample, sample_name
-from vlm_lens.errors import InputError, PhotoError, caller_level
+from vlm_lens.errors import InputError, PhotoError
 from vlm_lens.hooks.identity import difference, label
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.placement import quantised

@@ -5,7 +5,6 @@ Attribution patching needs the clean pass alone: an edit's effect is taken as gr
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -175,8 +174,5 @@ def repeated(value: Any, copies: int) -> Any:
     if isinstance(value, Tensor):
         return value.clone() if copies == 1 or not value.ndim else torch.cat([value] * copies)
     if isinstance(value, dict):  # transformers' outputs too
-        result = copy.copy(value)
-        for name, part in value.items():
-            result[name] = repeated(part, copies)
-        return result
+        return type(value)(**{name: repeated(part, copies) for name, part in value.items()})
     return type(value)(repeated(part, copies) for part in value) if type(value) in (list, tuple) else value

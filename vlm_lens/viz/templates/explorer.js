@@ -116,7 +116,13 @@ const COLUMNS = [
   numeric("Held-out photos", "heldout_photos", 0),
 ];
 
-const CAUSAL_COLUMNS = [numeric("Causal: patches", "causal_patches"), numeric("Causal: direction", "causal_direction")];
+// A detector's own effect may rest on one photo, so the count stands beside it.
+const causalColumn = (heading, field, photos) =>
+  [heading, (row) => (row[field] == null ? "" : `${number(row[field])} (${photos(row)})`), field];
+const CAUSAL_COLUMNS = [
+  causalColumn("Causal: patches (photos)", "causal_patches", (row) => row.causal_photos - row.causal_silent - row.causal_crowded),
+  causalColumn("Causal: direction (photos)", "causal_direction", (row) => row.causal_photos),
+];
 
 function drawDetectors() {
   const columns = study.causal ? [...COLUMNS, ...CAUSAL_COLUMNS] : COLUMNS;
