@@ -205,5 +205,6 @@ def test_the_causal_test(study, data, out, gemma, visit, tmp_path):
     assert dots.count() == 3 and all(10 <= float(dot.get_attribute("cy")) <= 280 for dot in dots.all())
     page.get_by_role("button", name="Causal: direction").click()
     expected = tested.detectors["causal_direction"].dropna().sort_values(ascending=False).tolist()
-    assert list(map(float, column(page, 12)[:-1])) == pytest.approx(expected, abs=6e-4)
+    values, counts = zip(*(text.split() for text in column(page, 12)[:-1]), strict=True)
+    assert list(map(float, values)) == pytest.approx(expected, abs=6e-4) and set(counts) == {"(2)"}
     assert "2 photo(s): silent on" in page.inner_text("#detail")

@@ -13,7 +13,7 @@ from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.reducers import Measuring
 from vlm_lens.lens.affine import Affine
 
-CHUNK = 128  # patches whose scores over the whole vocabulary are held at once
+CHUNK = 96  # patches whose scores over the whole vocabulary are held at once
 BLOCK = 128  # vocabulary items that `_top` passes over together
 MOST_APPEARING_VALUES = 4_000_000  # for one sample, over sites, patches and words
 PLACES = ("image", "frame", "tile", "row", "column", "overview")
@@ -39,7 +39,7 @@ class LensReducer(Measuring):
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
         moved = torch.stack([x.to(ctx.head.device) for x in readings.values()])
         absent = moved.isnan().all(-1).cpu()  # no patch of a finer site falls on this token
-        moved = moved.masked_fill(absent[..., None].to(moved.device), 1)
+        moved.masked_fill_(absent[..., None].to(moved.device), 1)
 
         def joined(parts: Any, fill: float) -> Tensor:
             return (
