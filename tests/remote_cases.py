@@ -35,7 +35,7 @@ def built_in_edits(model, other):
     ]
     if model.adapter.paradigm == "lw-gc":
         return [*kinds, edits.scale_gates(model, 0.5, part="both")]
-    return [*kinds, edits.swap_words(model, "a", "b", sites="blocks.1.hook_visual")]
+    return [*kinds, edits.swap_words(model, "b", "a", sites="blocks.1.hook_visual")]
 
 
 def summary(x, ctx):
