@@ -15,7 +15,7 @@ from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks import run
 from vlm_lens.hooks.decorators import Edit
 from vlm_lens.hooks.plan import Plan, Request
-from vlm_lens.hooks.planning import change_of, make_plan, require_singly
+from vlm_lens.hooks.planning import change_of, make_plan, require_singly, with_earlier
 from vlm_lens.hooks.variants import PLACES, Change, Score, SweepPlan, Varied
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -131,9 +131,8 @@ def _patch_space(model: HookedVLM, sites: list[Site], settings: Sweep) -> str | 
 
 def _before(sites: Sites, tapped: set[str]) -> dict[str, str]:
     """The modules that end before any of these sites, each with its last site: the tower, then blocks."""
-    tapped = tapped | {since for name in tapped if (since := sites[name].since)}
     order = list(sites.values())
-    first = min(place for place, site in enumerate(order) if site.name in tapped)
+    first = order.index(with_earlier(sites, tapped)[0])
     blocks = {site.module: site.name for site in order[:first] if site.name.endswith("resid_post")}
     blocks.pop(order[first].module, None)  # in context, hook_visual lies on its block's output too
     inside = [site for site in order if sites.tower and f"{site.module}.".startswith(f"{sites.tower}.")]
