@@ -8,7 +8,7 @@ from typing import Any
 
 from vlm_lens.data.jsonl import media_parts
 from vlm_lens.data.photos import check_photo
-from vlm_lens.data.samples import Prompt, Sample, read_samples, sample_name
+from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, read_samples, sample_name
 from vlm_lens.data.text import first_few
 from vlm_lens.data.video import Video, as_video, is_video
 from vlm_lens.errors import InputError, PhotoError
@@ -20,6 +20,9 @@ def checked_samples(
     limit: int | None = None,
     skip_unreadable: bool = False,
     check: Callable[[Sample], object] | None = None,
+    *,
+    columns: Columns | None = None,
+    image_folder: Folder | None = None,
 ) -> tuple[Iterator[Sample], int | None]:
     """The first `limit` samples and their number. Streams aside, their files' headers are read first.
 
@@ -28,7 +31,7 @@ def checked_samples(
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit must be at least 1, not {limit}.")
-    samples, total, listed = read_samples(data, prompt)
+    samples, total, listed = read_samples(data, prompt, columns, image_folder)
     if limit is not None:
         samples, total = islice(samples, limit), limit if total is None else min(total, limit)
     if not listed:
@@ -45,9 +48,18 @@ def checked_samples(
     return iter(chosen), total
 
 
-def readable_samples(data: Any, prompt: Prompt | None = None, limit: int | None = None) -> list[Sample]:
+def readable_samples(
+    data: Any,
+    prompt: Prompt | None = None,
+    limit: int | None = None,
+    *,
+    columns: Columns | None = None,
+    image_folder: Folder | None = None,
+) -> list[Sample]:
     """Those that `skip_unreadable` would keep, as far as headers tell: what a dry run plans for."""
-    samples, _ = checked_samples(data, prompt, limit, skip_unreadable=True)
+    samples, _ = checked_samples(
+        data, prompt, limit, skip_unreadable=True, columns=columns, image_folder=image_folder
+    )
     return [sample for sample in samples if _fault(sample) is None]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,9 @@ DEFAULT_PROMPT = "Describe the image."
 _MAYBE_PROMPTS = ("text", "instruction", "query", "conversations", "prompts", "questions")
 _TABLES = {".csv", ".tsv", ".txt", ".xlsx", ".parquet"}
 Prompt = str | list[dict[str, Any]]
+Answer = str | Sequence[int] | Sequence[str | Sequence[int]]  # text, token ids, or several spellings
+Columns = Mapping[str, str]  # from the user's name for a field to ours
+Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Sample:
 
     images: Any = None
     prompt: Prompt | None = None
-    answer: str | None = None
+    answer: Answer | None = None
     id: str | None = None
     metadata: Mapping[str, Any] = field(default_factory=dict)
     labels: Any = None
@@ -48,13 +51,23 @@ class Sample:
         return list(self.images) if isinstance(self.images, list | tuple) else [self.images]
 
 
-def as_samples(data: Any, prompt: Prompt | None = None) -> tuple[Iterator[Sample], int | None]:
+def as_samples(
+    data: Any,
+    prompt: Prompt | None = None,
+    *,
+    columns: Columns | None = None,
+    image_folder: Folder | None = None,
+) -> tuple[Iterator[Sample], int | None]:
     """Samples, read lazily, and their number if it is known. `prompt` serves those without their own."""
-    return read_samples(data, prompt)[:2]
+    return read_samples(data, prompt, columns, image_folder)[:2]
 
 
-def read_samples(data: Any, prompt: Prompt | None) -> tuple[Iterator[Sample], int | None, bool]:
+def read_samples(
+    data: Any, prompt: Prompt | None, columns: Columns | None, image_folder: Folder | None
+) -> tuple[Iterator[Sample], int | None, bool]:
     """The same, and whether they are all listed in memory, so that going through them costs nothing."""
+    if columns or image_folder is not None:
+        raise InputError("columns= and image_folder= aren't read yet. Rename the records' fields.")
     items = _items(data)
     total = len(items) if isinstance(items, Sized) else None
     return _samples(_rows(items), prompt), total, isinstance(items, list | tuple)
