@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -63,6 +64,7 @@ class Adapter:
         self.config, self.processor = config, processor
         self.text_config = config.get_text_config()
         self.processor_kwargs = dict(processor_kwargs or {})
+        self.template_kwargs: dict[str, Any] = {}  # variables of the chat template
 
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
         """One sample's tokens in each space ("tower", "projector", "visual"), in that space's order.
@@ -174,9 +176,23 @@ class Adapter:
         marks = {self.placeholder: "image", "<image>": "image"}
         return marks | ({self.processor.video_token: "video", "<video>": "video"} if self.takes_video else {})
 
+    @property
+    def chat_template(self) -> Any:
+        """The processor's, or else the tokenizer's, where trainers often leave it. A base model has none."""
+        return self.processor.chat_template or self.processor.tokenizer.chat_template
+
+    def set_template_kwargs(self, variables: Mapping[str, Any]) -> None:
+        """Gives the chat template these variables, such as `enable_thinking`, which it must read."""
+        for name in variables:
+            if not re.search(rf"\b{re.escape(name)}\b", str(self.chat_template or "")):
+                raise InputError(f"This model's chat template has no setting {name!r}. Leave it out.")
+        self.template_kwargs = dict(variables)
+
     def template(self, messages: prompts.Messages, open_reply: bool) -> str:
-        if self.processor.chat_template:
-            options = {"tokenize": False, "add_generation_prompt": open_reply}
+        if self.chat_template:
+            options = {**self.template_kwargs, "tokenize": False, "add_generation_prompt": open_reply}
+            if not self.processor.chat_template:
+                options["chat_template"] = self.processor.tokenizer.get_chat_template()
             return str(self.processor.apply_chat_template(messages, **options))
         return "\n".join(map(self.plain_text, messages))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -49,6 +50,8 @@ class Options:
     label: str = "Probing"
     skip_unreadable: bool = False
     answer: str | None = None  # for samples without their own
+    columns: Mapping[str, str] | None = None
+    image_folder: str | os.PathLike[str] | None = None
 
 
 @dataclass
