@@ -16,7 +16,9 @@ from safetensors.torch import load_file, save_file
 from stored import make
 
 import vlm_lens as vl
-from vlm_lens.concepts import store, views
+from vlm_lens.concepts import views
+from vlm_lens.concepts.backend import Outcomes
+from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME
 from vlm_lens.errors import FileFormatError, LimitError
 from vlm_lens.hooks.remote import checkpoints
 from vlm_lens.paradigms import study as small
@@ -110,31 +112,46 @@ def test_studies(name):
     assert "data:image/webp" in Path("again/index.html").read_text()
 
 
+@pytest.fixture
+def searched(monkeypatch):
+    """The control of each arm that is searched. Own names were once scored otherwise, so those always are."""
+    controls = []
+    keep = Outcomes.__setitem__
+
+    def note(self, arm, outcome):
+        controls.append(arm.control)
+        keep(self, arm, outcome)
+
+    monkeypatch.setattr(Outcomes, "__setitem__", note)
+    return controls
+
+
 @pytest.mark.parametrize("lost", [(), ("outcomes/*", "fits/*/*.safetensors")], ids=["searched", "recorded"])
-def test_a_study_resumes_from_its_store_without_running_the_model(lost, monkeypatch):
+def test_a_study_resumes_from_its_store_without_running_the_model(lost, searched, monkeypatch):
     before = vl.load_study("study-1")
     for pattern in ("study.json", *(f"store/*/{pattern}" for pattern in lost)):
         for path in Path("study-1").glob(pattern):
             path.unlink()
     monkeypatch.setattr("vlm_lens.concepts.recording.reduce", None)  # activations and gradients are there,
     monkeypatch.setattr("vlm_lens.lens.sums.Sums.add", None)  # and so are the regressions' sums
-    if not lost:
-        monkeypatch.setattr(store.Store, "write_outcome", None)
     after = vl.dissect(make.load(), make.labelled(), "study-1", **make.STUDY)
+    assert set(searched) == ({NO_CONTROL, OWN_NAME} if lost else {OWN_NAME})
     columns = ["concept", "site", "transport", "fit_iou"] + ([] if lost else ["token_id", "heldout_iou"])
     pd.testing.assert_frame_equal(after.detectors[columns], before.detectors[columns], atol=1e-4)
     assert len(list(Path("study-1/store").iterdir())) == 1
 
 
 @pytest.mark.parametrize("name", named("causal"))
-def test_causal_studies_open_and_resume(name, monkeypatch):
+def test_causal_studies_open_and_resume(name, searched):
     opened = vl.load_study(name)
     for table, columns in expected(name).items():
         assert make.describe_table(getattr(opened, table)).items() >= columns.items(), table
     assert opened.causal["effect"].notna().any() and opened.plot_causal().axes
     Path(name, "study.json").unlink()
-    monkeypatch.setattr(store.Store, "write_outcome", None)  # nothing is measured again
+    before = set(Path(name).glob("store/*/outcomes/*"))
     resumed = vl.dissect(make.load(), make.labelled(), name, **make.CAUSAL)
+    assert searched == [OWN_NAME]
+    assert len(set(Path(name).glob("store/*/outcomes/*")) - before) == 1  # no effect is measured again
     pd.testing.assert_frame_equal(resumed.causal_trials, opened.causal_trials)
 
 

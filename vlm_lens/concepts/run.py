@@ -20,6 +20,7 @@ from vlm_lens.concepts.report import make_study
 from vlm_lens.concepts.settings import (
     DEFAULT_TRANSPORTS,
     FORWARD_TRANSPORTS,
+    OWN_NAME,
     PLAIN_TRANSPORTS,
     Arm,
     Settings,
@@ -302,7 +303,10 @@ def _keys(job: Job, arms: Sequence[Arm], transports: Mapping[str, Transport], se
     settings = job.settings
     shared = (job.data.fingerprint(), search, settings.runners_up, settings.drop_void, settings.drop_unseen)
     maps = {(site, name): map_hash(one, site) for name, one in transports.items() for site in one.sites}
-    return {
-        arm: digest(shared, settings.seed, arm.site, maps.get(arm[:2], PENALTY), arm.control, arm.upsample)
-        for arm in arms
-    }
+
+    def key(arm: Arm) -> str:
+        # Release 0.1.0 scored a name by single tokens, and its outcomes must not be read as those of whole names.
+        control = "own name, whole" if arm.control == OWN_NAME else arm.control
+        return digest(shared, settings.seed, arm.site, maps.get(arm[:2], PENALTY), control, arm.upsample)
+
+    return {arm: key(arm) for arm in arms}
