@@ -199,11 +199,6 @@ def test_ambiguous_pixels_are_refused(pixels, words):
         load_photo(pixels)
 
 
-def test_twelve_bits_in_sixteen_are_noted():
-    with pytest.warns(UserWarning, match="12-bit"):
-        load_photo(PIXELS * np.uint16(16))
-
-
 def test_a_videos_array_has_one_scale():
     frames = np.stack([PIXELS % 2, PIXELS]).astype(np.float32)
     for source in (frames, torch.tensor(frames).permute(0, 3, 1, 2)):

@@ -7,19 +7,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, TiffImagePlugin, UnidentifiedImageError
 
 from vlm_lens import limits
 from vlm_lens.errors import LimitError, PhotoError, VLMLensError
 
 # What each EXIF orientation asks for: whether to mirror, then quarter turns anticlockwise.
 Turn = tuple[int, int]
-_TURNS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
+TURNS = {2: (1, 0), 3: (0, 2), 4: (1, 2), 5: (1, 1), 6: (0, 3), 7: (1, 3), 8: (0, 1)}
 _LOCK = threading.RLock()
 
 
 class PixelLimitError(LimitError, PhotoError):
     """One picture is over `vl.limits.pixels`. It can be skipped, since a damaged header may claim any size."""
+
+
+class UnusualTiffError(PhotoError):
+    """A TIFF that Pillow can't open."""
 
 
 def check_size(width: int, height: int, name: object) -> None:
@@ -46,14 +50,25 @@ def opened(file: IO[bytes], name: object) -> Iterator[Image.Image]:
     It takes a file and not a path, from which Pillow would map a sideways TIFF with the wrong width.
     """
     with naming_damage(name), ExitStack() as stack:
-        with _our_limit():
-            image = Image.open(file)
+        image = _open(file, name)
         check_size(*image.size, name)
         if image.format in ("EPS", "WMF"):  # programs, which Pillow would hand to an interpreter
             raise PhotoError(f"{name} is a drawing in {image.format}, not a photo. Export it as PNG.")
         if image.width * image.height > (Image.MAX_IMAGE_PIXELS or limits.pixels):
             stack.enter_context(_our_limit())  # some formats check again as they decode
         yield image
+
+
+def _open(file: IO[bytes], name: object) -> Image.Image:
+    try:
+        with _our_limit():
+            return Image.open(file)
+    except UnidentifiedImageError:
+        if file.seekable() and file.seek(0) == 0 and file.read(4) in TiffImagePlugin.PREFIXES:
+            raise UnusualTiffError(
+                f"{name} can't be read: it is a damaged TIFF, or one of an unusual depth. Export it as PNG."
+            ) from None
+        raise
 
 
 @contextmanager
@@ -72,7 +87,7 @@ def turn_of(image: Image.Image) -> Turn | None:
     if image.format == "PNG" and "exif" not in image.info:
         image.load()  # the tag may follow the pixels, and damage to those must not pass for a bad tag
     try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return None
 
@@ -80,14 +95,18 @@ def turn_of(image: Image.Image) -> Turn | None:
 def upright_size(image: Image.Image) -> tuple[int, int]:
     turn = turn_of(image)
     # Pillow reports a TIFF's size as turned.
-    turned = ExifTags.Base.Orientation in getattr(image, "tag_v2", ())
-    return (image.height, image.width) if turn and turn[1] % 2 and not turned else image.size
+    swapped = ExifTags.Base.Orientation in getattr(image, "tag_v2", ())
+    return (image.height, image.width) if turn and turn[1] % 2 and not swapped else image.size
 
 
 def upright(image: Image.Image) -> Image.Image:
     """The decoded pixels as shown. `ImageOps.exif_transpose` also rewrites the EXIF, and fails on odd tags."""
     image.load()  # which turns a TIFF, and removes its tag
-    mirror, quarters = turn_of(image) or (0, 0)
+    return turned(image, turn_of(image))
+
+
+def turned(image: Image.Image, turn: Turn | None) -> Image.Image:
+    mirror, quarters = turn or (0, 0)
     if mirror:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     return image.rotate(90 * quarters, expand=True) if quarters else image

@@ -8,14 +8,17 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageCms, ImageMode
 
-from vlm_lens.data.arrays import from_array, to_bytes
-from vlm_lens.data.images import check_size, naming_damage, opened, upright
+from vlm_lens.data.arrays import from_array
+from vlm_lens.data.deep import in_eight_bits, read_tiff
+from vlm_lens.data.images import UnusualTiffError, check_size, naming_damage, opened
+from vlm_lens.data.layouts import without_masks
 from vlm_lens.data.paths import files_under, locate, printable
 from vlm_lens.errors import InputError, PhotoError
 
@@ -25,43 +28,72 @@ RARE = {".jpe", ".jp2", ".pgm"}  # beside other photos, these are as likely to b
 FOREIGN = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"}
 _CONVERT = "Convert to JPEG or PNG, or first register a Pillow plugin such as pillow-heif"
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}
-_BITS_PER_SAMPLE, _SUBFILE_TYPE = 258, 254  # TIFF tags
+_SUBFILE_TYPE = 254  # a TIFF tag
 
 
-def load_photo(source: Any) -> Image.Image:
-    """A path, open file, file's bytes, PIL image, array or tensor as RGB, turned as its EXIF tag says."""
+@dataclass(frozen=True)
+class MissingPhoto:
+    """Stands for a photo that a record has lost. Reading it raises `PhotoError`, so it can be skipped."""
+
+    reason: str
+
+
+def load_photo(source: Any, *, bits: int | None = None) -> Image.Image:
+    """Read a photo as 8-bit RGB, turned as its EXIF tag says.
+
+    Args:
+        source: A path, an open file, a file's bytes, a PIL image, an array or a tensor.
+        bits: The depth of a photo that is held in wider integers, such as 12 for values up to 4095 in a
+            16-bit file. It changes nothing for 8-bit photos and floats.
+
+    Returns:
+        What a model's processor gets for this photo.
+
+    Raises:
+        PhotoError: If it is missing or damaged, or if its layout or depth could be read in two ways.
+    """
+    if bits is not None and bits not in range(8, 17):
+        raise InputError(f"bits is a whole number from 8 to 16, not {bits!r}.")
     source = _unwrapped(source)
     if is_file(source):
         with _file(source) as (file, name):
-            return read_photo(file, name)
+            return read_photo(file, name, bits)
     if isinstance(source, Image.Image):
         name = printable(os.fsdecode(getattr(source, "filename", "") or "A PIL image"))
         check_size(*source.size, name)
         with naming_damage(name):
-            return _to_rgb(source, name)
+            return _to_rgb(source, name, bits)
     if hasattr(source, "shape"):
-        return _to_rgb(from_array(source), "An array")
+        return _to_rgb(from_array(source, bits), "An array")
     raise InputError(f"A photo is a path, PIL image or array, but got {type(source).__name__}.")
 
 
-def read_photo(file: IO[bytes], name: object) -> Image.Image:
-    with opened(file, name) as image:
-        _require_one_page(image, name)
-        if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
-            warnings.warn(
-                f"{name} is animated, and only its first frame is shown. vl.Video shows more.", stacklevel=2
-            )
-        return _to_rgb(image, name)
+def read_photo(file: IO[bytes], name: object, bits: int | None = None) -> Image.Image:
+    try:
+        with opened(file, name) as image:
+            _require_one_page(image, name)
+            if image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False):
+                warnings.warn(
+                    f"{name} is animated, and only its first frame is shown. vl.Video shows more.",
+                    stacklevel=2,
+                )
+            return _to_rgb(image, name, bits)
+    except UnusualTiffError:
+        return _to_rgb(read_tiff(file, name, bits), name)
 
 
 def check_photo(source: Any) -> None:
-    """Refuse a file that is missing, no image, too large or cut short. A sound one isn't decoded."""
+    """Refuse a file that is missing, no image, too large or cut short. A sound one is seldom decoded."""
     if not is_file(source := _unwrapped(source)) or hasattr(source, "read"):
         return
-    with _file(source) as (file, name), opened(file, name) as image:
-        _require_one_page(image, name)
-        if _may_be_cut(image, file):
-            image.load()
+    with _file(source) as (file, name):
+        try:
+            with opened(file, name) as image:
+                _require_one_page(image, name)
+                if _may_be_cut(image, file):
+                    image.load()
+        except UnusualTiffError:
+            read_tiff(file, name, None)
 
 
 def _may_be_cut(image: Any, file: IO[bytes]) -> bool:
@@ -80,8 +112,8 @@ def is_file(source: Any) -> bool:
 
 
 def find_photos(folder: Path) -> list[Path]:
-    """Every photo under a folder, sorted. Hidden files and other kinds of file are passed over."""
-    files = files_under(folder)
+    """Every photo under a folder, sorted. Masks, hidden files and other kinds of file are passed over."""
+    files = without_masks(files_under(folder), folder)
     readable = SUFFIXES | (FOREIGN & Image.registered_extensions().keys())
     found = [path for path in files if path.suffix.lower() in readable]
     rare = [path for path in files if path.suffix.lower() in RARE]
@@ -100,7 +132,10 @@ def find_photos(folder: Path) -> list[Path]:
             raise InputError(note)
         warnings.warn(f"{note} They are left out.", stacklevel=2)
     if not found:
-        raise InputError(f"No photos under {folder}. Looked for {' '.join(sorted(SUFFIXES | RARE))}.")
+        raise InputError(
+            f"No photos under {folder}. Looked for {' '.join(sorted(SUFFIXES | RARE))}, but not in zips or among "
+            "the masks of COCO and other labelled data."
+        )
     return found
 
 
@@ -111,6 +146,8 @@ def pixel_hash(photo: Image.Image) -> str:
 
 def _unwrapped(source: Any) -> Any:
     """The datasets library's undecoded images are {"bytes": ..., "path": ...}."""
+    if isinstance(source, MissingPhoto):
+        raise PhotoError(source.reason)
     return (source.get("bytes") or source.get("path") or source) if isinstance(source, dict) else source
 
 
@@ -150,13 +187,11 @@ def _require_one_page(image: Any, name: object) -> None:
     image.seek(0)
 
 
-def _to_rgb(source: Image.Image, name: object) -> Image.Image:
+def _to_rgb(source: Image.Image, name: object, bits: int | None = None) -> Image.Image:
     if 0 in source.size:
         raise PhotoError(f"{name} has no pixels. Replace or remove it.")
-    photo = upright(source)
-    if photo.mode.startswith("I") or photo.mode == "F":  # convert() would clip these at 255
-        photo = _from_deep(np.asarray(photo), source, name)
-    elif photo.mode == "CMYK" and (profile := source.info.get("icc_profile")):
+    photo = in_eight_bits(source, name, bits)
+    if photo.mode == "CMYK" and (profile := source.info.get("icc_profile")):
         photo = _from_inks(photo, profile, name)
     if photo.has_transparency_data:
         photo = photo.convert("LA") if photo.mode == "La" else photo
@@ -164,16 +199,6 @@ def _to_rgb(source: Image.Image, name: object) -> Image.Image:
     photo = photo.convert("RGB")
     photo.info = {}  # or it would be turned again, here or by transformers
     return photo
-
-
-def _from_deep(values: np.ndarray, source: Image.Image, name: object) -> Image.Image:
-    if source.format == "PPM" and source.mode == "I":  # Pillow's mode for 16-bit PGM
-        values = values.astype(np.uint16)
-    elif getattr(source, "tag_v2", {}).get(_BITS_PER_SAMPLE) == (12,):
-        values = values / 4095
-    grey = to_bytes(values, name)
-    clear = source.info.get("transparency")
-    return Image.fromarray(grey if clear is None else np.where(values == clear, np.uint8(255), grey))
 
 
 def _from_inks(photo: Image.Image, profile: bytes, name: object) -> Image.Image:
