@@ -49,9 +49,8 @@ def test_panoptic_masks_drawn_either_way(tmp_path, orientation):
         assert np.array_equal(photo.image(), pixels)
         return photo.mask()
 
-    with pytest.warns(UserWarning, match="fits it either way"):
-        assumed = read()
-    assert np.array_equal(assumed, read(drawn_on="stored"))
+    with pytest.raises(InputError, match="fits it either way"):
+        read()
     assert np.array_equal(read(drawn_on="upright"), expected)
     stored.save(mask_file, exif=tag(orientation))  # a mask with its own tag is turned once
     assert np.array_equal(read(), expected) and np.array_equal(read(drawn_on="stored"), expected)
@@ -67,7 +66,7 @@ def test_polygons_follow_the_rotation(tmp_path):
     Image.new("L", (8, 6), 1).save(tmp_path / "val2017/a.png", exif=tag(6))
     assert np.array_equal(STORED[6](coco_instances(tmp_path).heldout[0].mask()), drawn)
     Image.new("L", (8, 6), 1).save(tmp_path / "val2017/a.png", exif=tag(3))
-    with pytest.warns(UserWarning, match="fits it either way"):
+    with pytest.raises(InputError, match="fits it either way"):
         coco_instances(tmp_path).validate()
     assert np.array_equal(coco_instances(tmp_path, drawn_on="stored").heldout[0].mask()[::-1, ::-1], drawn)
     assert np.array_equal(coco_instances(tmp_path, drawn_on="upright").heldout[0].mask(), drawn)
@@ -105,10 +104,10 @@ def test_a_title_never_shifts_the_names(tmp_path, title):
         mask_folders(tmp_path)
 
 
-@pytest.mark.parametrize("first", ["voc", "Background", "traffic light"])
-def test_a_title_that_looks_like_a_name_is_noted(tmp_path, first):
+@pytest.mark.parametrize("first", ["voc", "traffic light"])
+def test_a_title_that_looks_like_a_name_is_refused(tmp_path, first):
     (write(tmp_path) / "names.txt").write_text(f"{first}\nsky\nroad\ncat\n")
-    with pytest.warns(UserWarning, match="No mask holds 3, which is 'cat'"):
+    with pytest.raises(InputError, match="No mask holds 3, which is 'cat'"):
         mask_folders(tmp_path)
 
 

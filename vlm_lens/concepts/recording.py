@@ -36,7 +36,8 @@ class Recording:
     def __init__(self, job: Job, methods: Sequence[str]) -> None:
         self.job, self.store, settings = job, job.store, job.settings
         photos = {photo.id: photo.fingerprint() for photo in job.data.fit}
-        options = (photos, settings.prompt, settings.seed, settings.sweeps)
+        signatures = [photo.signature() for photo in job.data.fit]
+        options = (photos, settings.prompt, settings.seed, settings.sweeps, signatures)
         whole = Fitting(job.model, methods, job.sites, *options)
         self.folder = self.store.folder / "fits" / digest(photos)
         self.paths = {

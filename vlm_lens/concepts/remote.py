@@ -42,8 +42,16 @@ class RemoteBackend:
 
     def transports(self, methods: Sequence[str]) -> dict[str, Transport]:
         job, settings, found = self.job, self.job.settings, dict[str, Transport]()
+        signatures = [photo.signature() for photo in job.data.fit]
         whole = Fitting(
-            self.model, methods, job.sites, self.photos, settings.prompt, settings.seed, settings.sweeps
+            self.model,
+            methods,
+            job.sites,
+            self.photos,
+            settings.prompt,
+            settings.seed,
+            settings.sweeps,
+            signatures,
         )
         fitting.require_gradients(whole)
         with job.stage("Transports"):

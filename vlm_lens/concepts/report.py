@@ -109,11 +109,17 @@ def _warnings(job: Job, scores: Scores, transports: Mapping[str, Transport]) -> 
         warnings.append(f"No concept is in {job.settings.min_photos} photos of each split. Use more photos.")
     if job.data.skipped:
         warnings.append(
-            f"{len(job.data.skipped)} unreadable photo(s) were left out. meta['skipped'] lists them."
+            f"{len(job.data.skipped)} unreadable photo(s) or copies were left out. meta['skipped'] lists them."
         )
+    fitting = {photo.fingerprint() for photo in job.data.fit}
     for name, transport in transports.items():
         if transport.method not in ("identity", "published") and not transport.photos:
             warnings.append(
                 f"The transport {name!r} names no fitting photos, so overlap couldn't be checked."
+            )
+        elif "signatures" not in transport.meta and not fitting.issuperset(transport.photos):
+            warnings.append(
+                f"The transport {name!r} knows its fitting photos only by their exact pixels, so resized or "
+                "recompressed copies of them couldn't be looked for."
             )
     return warnings

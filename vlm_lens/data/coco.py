@@ -96,7 +96,7 @@ def file_name(entry: dict[str, Any]) -> str:
 
 
 def orientation(image: dict[str, Any], drawn_on: DrawnOn | None) -> DrawnOn | None:
-    """COCO's own labels lie on the stored pixels. Tools that export its format differ, so others get a warning."""
+    """COCO's own labels lie on the stored pixels. Tools that export its format differ, so others must say."""
     own = any(host in str(image.get("coco_url")) for host in ("cocodataset.org", "mscoco.org"))
     return drawn_on or ("stored" if own else None)
 

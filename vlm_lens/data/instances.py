@@ -47,7 +47,7 @@ def coco_instances(
         kinds: "instances", "stuff" or both. By default, those that are there.
         splits: The split to fit on, and the one to hold out.
         drawn_on: Whether shapes on EXIF-rotated photos lie on their pixels as "stored" or "upright".
-            Where sizes don't tell, "stored" is assumed: with a warning, unless the files are COCO's own.
+            It is needed where sizes don't tell, unless the files are COCO's own.
     """
     folder, labels = folder_at(root), folder_at(root if annotations is None else annotations)
     places = {(kind, split): find(labels, f"{kind}_{split}.json") for kind in KINDS for split in splits}
@@ -105,7 +105,6 @@ def _split(
             partial(_paint, name, height, width, shapes[id]),
             (shape.concept for shape in shapes[id]),
             orientation(listed[id], drawn_on),
-            assume_stored=True,
         )
         for id, (name, height, width) in images[0].items()
     )

@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import ExifTags, Image
 
+from vlm_lens.data.copies import find_copies, signature
+from vlm_lens.data.deep import has_deep_colour, is_min_is_white
 from vlm_lens.data.images import Turn, opened, turn_of, upright, upright_size
 from vlm_lens.data.photos import pixel_hash, read_photo
 from vlm_lens.data.places import Place
@@ -33,13 +34,19 @@ class LabellingError(InputError):
     """One photo shows that all the labels may be misread, so skipping that photo would hide the fault."""
 
 
+class Fitted(Protocol):
+    """A transport, as far as it records the photos that it was fitted on."""
+
+    meta: dict[str, Any]
+
+
 class LabelledPhoto:
     """A photo and its mask, read from their files only when asked for.
 
     `drawn_on` says whether the mask of a photo with an EXIF rotation lies on its pixels as stored or
     as shown. It is consulted only where the mask's size doesn't tell. `mask_file` is the image that
     `read_mask` reads, if it reads one: where that has a rotation tag too, `read_mask` gives it upright.
-    Where nothing tells, that is an error, or with `assume_stored` a warning.
+    Where nothing tells, that is an error.
     """
 
     def __init__(
@@ -50,14 +57,15 @@ class LabelledPhoto:
         concepts: Iterable[int] | None = None,
         drawn_on: DrawnOn | None = None,
         mask_file: Place | None = None,
-        assume_stored: bool = False,
     ) -> None:
         if drawn_on not in (None, "stored", "upright"):
             raise InputError(f'drawn_on is "stored" or "upright", not {drawn_on!r}.')
-        self.id, self.file, self._assume_stored = id, file, assume_stored
+        self.id = id
+        self.file = file
         self._read_mask, self._drawn_on, self._mask_file = read_mask, drawn_on, mask_file
         self._concepts = None if concepts is None else frozenset(concepts)
         self._photo_hash: str | None = None
+        self._signature = ""
         self._mask_hash: str | None = None
 
     def __repr__(self) -> str:
@@ -85,13 +93,10 @@ class LabelledPhoto:
         turned = None if turn is None else turned_upright(mask, turn)
         if turned is not None and turned.shape == shape:
             if mask.shape == shape and self._drawn_on is None:
-                doubt = (
+                raise LabellingError(
                     f"{self.file} has an EXIF rotation, and its mask fits it either way. Pass "
                     'drawn_on="upright" if masks were drawn on photos as shown, or drawn_on="stored" (--drawn-on).'
                 )
-                if not self._assume_stored:
-                    raise LabellingError(doubt)
-                warnings.warn(f'{doubt} Until then, "stored" is assumed.', stacklevel=2)
             if mask.shape != shape or self._drawn_on != "upright":
                 return turned
         if mask.shape != shape:
@@ -104,8 +109,15 @@ class LabelledPhoto:
     def fingerprint(self) -> str:
         """A hash of the photo's pixels, equal for the same pixels in any file or format."""
         if self._photo_hash is None:
-            self._photo_hash = pixel_hash(self.image())
+            image = self.image()
+            self._signature = signature(image)
+            self._photo_hash = pixel_hash(image)
         return self._photo_hash
+
+    def signature(self) -> str:
+        """Thumbnails as text, by which a resized or recompressed copy of the photo is known."""
+        self.fingerprint()
+        return self._signature
 
     def _hashes(self) -> tuple[str, str]:
         photo_hash = self.fingerprint()
@@ -121,6 +133,8 @@ class LabelledPhoto:
         """Empty for a faulty mask, which `validate` names or skips if its photo is chosen."""
         try:
             return self.concepts
+        except LabellingError:
+            raise
         except InputError:
             return frozenset()
 
@@ -138,7 +152,7 @@ class LabelledPhoto:
 class LabelledData:
     """Concept names, and labelled photos to `fit` on and to keep `heldout`.
 
-    `skipped` gives the id and fault of each photo that `validate(skip_unreadable=True)` left out.
+    `skipped` gives the id and fault of each photo that `validate` was told to leave out.
     """
 
     name: str
@@ -176,7 +190,14 @@ class LabelledData:
 
         Photos are first chosen so that every concept is in `cover` of them, as far as the size allows, and
         then at random. With one seed, a smaller subset is part of every larger one.
+
+        Raises:
+            InputError: If any mask, chosen or not, shows that the labels may be misread.
         """
+        # One rare class may be all that shows a list of names to be shifted, so every mask is looked at.
+        unread = [photo for photo in (*self.fit, *self.heldout) if photo._concepts is None]
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(LabelledPhoto._readable_concepts, unread))
 
         def choose(photos: Sequence[LabelledPhoto], size: int | None) -> Sequence[LabelledPhoto]:
             if size is None or size >= len(photos):
@@ -187,11 +208,34 @@ class LabelledData:
 
         return replace(self, fit=choose(self.fit, fit), heldout=choose(self.heldout, heldout))
 
-    def validate(self, *, skip_unreadable: bool = False) -> LabelledData:
-        """Read every photo and mask, name the faulty ones, and `check_disjoint`. Take a subset first.
+    def validate(
+        self, *, skip_unreadable: bool = False, skip_copies: bool = False, transports: Iterable[Fitted] = ()
+    ) -> LabelledData:
+        """Read every photo and mask, and check that the held-out photos are new. Take a subset first.
 
-        With `skip_unreadable`, the data that is returned leaves them out and lists them in `skipped`.
+        Args:
+            skip_unreadable: Leave out photos that are missing or damaged, or whose masks are.
+            skip_copies: Leave out held-out photos that are copies of fitting ones, exact or not.
+            transports: Transports whose photos count as fitting photos too.
+
+        Returns:
+            The data without the photos that were left out, which `skipped` lists.
+
+        Raises:
+            InputError: For such photos if they aren't to be left out, and for labels that may be misread.
         """
+        data = self._readable(skip_unreadable)
+        fitted = [transport.meta for transport in transports]
+        copies = data._copies(
+            [fingerprint for meta in fitted for fingerprint in meta["photos"]],
+            [one for meta in fitted for one in meta.get("signatures", ())],
+        )
+        heldout = tuple(photo for photo in data.heldout if photo.id not in copies)
+        if not (skip_copies and heldout):
+            _refuse_copies(copies)
+        return replace(data, heldout=heldout, skipped={**data.skipped, **copies})
+
+    def _readable(self, skip_unreadable: bool) -> LabelledData:
         photos = [*self.fit, *self.heldout]
         faults = {photo.id: fault for photo in photos if (fault := photo._missing())}
         # Missing files are reported at once, without waiting for all the others to be decoded.
@@ -211,25 +255,42 @@ class LabelledData:
                     else ", or skip them with skip_unreadable=True (--skip-unreadable)."
                 )
             )
-        usable = replace(self, fit=fit, heldout=heldout, skipped={**self.skipped, **faults})
-        usable.check_disjoint()
-        return usable
+        return replace(self, fit=fit, heldout=heldout, skipped={**self.skipped, **faults})
 
     def check_disjoint(self, transport_fingerprints: Iterable[str] = ()) -> None:
-        """Refuse a held-out photo whose pixels are also a fitting photo's, or were seen by a transport."""
-        seen = dict.fromkeys(transport_fingerprints, "a photo that a transport was fitted on")
-        seen |= {photo.fingerprint(): f"the fitting photo {photo.id}" for photo in self.fit}
-        leaks = [f"{p.id} is {seen[p.fingerprint()]}." for p in self.heldout if p.fingerprint() in seen]
-        if leaks:
-            raise InputError(
-                f"Held-out photos must be new, but by their pixels:{first_few(leaks)}\n"
-                "Remove each from one side, or the held-out scores would be too high."
-            )
+        """Refuse a held-out photo that is a copy of a fitting photo, or that has one of these pixel hashes."""
+        _refuse_copies(self._copies(transport_fingerprints, ()))
+
+    def _copies(self, fingerprints: Iterable[str], signatures: Sequence[str]) -> dict[str, str]:
+        """By id, what each held-out photo is a copy of. The arguments tell of transports' photos."""
+        elsewhere = "a photo that a transport was fitted on"
+        names = [f"the fitting photo {photo.id}" for photo in self.fit]
+        same = dict.fromkeys(fingerprints, elsewhere)
+        same |= {photo.fingerprint(): name for photo, name in zip(self.fit, names, strict=True)}
+        originals = [*(photo.signature() for photo in self.fit), *signatures]
+        names += [elsewhere] * len(signatures)
+        alike = find_copies([photo.signature() for photo in self.heldout], originals)
+        copies = {}
+        for index, photo in enumerate(self.heldout):
+            if photo.fingerprint() in same:
+                copies[photo.id] = f"{photo.id} is {same[photo.fingerprint()]}."
+            elif index in alike:
+                copies[photo.id] = f"{photo.id} is a near copy of {names[alike[index]]}."
+        return copies
 
     def fingerprint(self) -> str:
         """A hash of the concept names and of every photo's id, pixels and mask, in order."""
         splits = [[(photo.id, *photo._hashes()) for photo in split] for split in (self.fit, self.heldout)]
         return hashlib.sha256(json.dumps([self.concepts, splits]).encode()).hexdigest()
+
+
+def _refuse_copies(copies: Mapping[str, str]) -> None:
+    if copies:
+        raise InputError(
+            f"Held-out photos must be new, but by their pixels:{first_few(list(copies.values()))}\n"
+            "Their scores would be too high. Remove each from one side, or if others remain, leave them out with "
+            "skip_copies=True (--skip-copies)."
+        )
 
 
 def open_image(file: Place) -> Image.Image:
@@ -246,9 +307,22 @@ def open_mask(file: Place) -> Image.Image:
         if image.format in ("JPEG", "MPO", "AVIF") or lossy_webp or image.info.get("compression") == "jpeg":
             raise PhotoError(f"{file} is compressed with loss, which changes labels. Export masks as PNG.")
         # Pillow keeps only the high byte of these, which for most labels is 0.
-        if len(image.getbands()) > 1 and any(";16" in str(tile.args) for tile in getattr(image, "tile", ())):
+        if has_deep_colour(image):
             raise PhotoError(f"{file} has several 16-bit channels. Export masks with one, or in 8 bits.")
+        return _as_stored(image, file) if is_min_is_white(image) else upright(image)
+
+
+def _as_stored(image: Any, file: Place) -> Image.Image:
+    """The values of a min-is-white TIFF, which Pillow inverts for showing if they have at most 8 bits."""
+    (bits,) = image.tag_v2.get(ExifTags.Base.BitsPerSample, (1,))
+    if bits > 8:
         return upright(image)
+    stored = 255 - np.asarray(upright(image).convert("L"))
+    if bits < 8 or np.unique(stored).tolist() == [0, 255]:
+        raise LabellingError(
+            f"{file} is a min-is-white TIFF, so either its black or its white could be class 0. Export masks as PNG."
+        )
+    return Image.fromarray(stored)
 
 
 def turned_upright(mask: Mask, turn: Turn) -> Mask:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import warnings
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -24,20 +24,21 @@ from vlm_lens.data.labelled import (
     look_up,
     open_mask,
 )
-from vlm_lens.data.names import NUMBER_THEM, FirstLine, Names, first_line, read_names
+from vlm_lens.data.layouts import MASK_FOLDERS, PHOTO_FOLDERS
+from vlm_lens.data.names import NUMBER_THEM, Names, counts_lines, read_names
 from vlm_lens.data.paths import printable
 from vlm_lens.data.photos import find_photos
 from vlm_lens.data.places import Place, folder_at
 from vlm_lens.errors import InputError, PhotoError
 
 SPLITS = (("train", "training", "fit"), ("val", "validation", "valid", "heldout", "test"))
-PHOTO_FOLDERS = ("images", "photos")
-MASK_FOLDERS = ("masks", "annotations", "labels")
 NAME_FILES = tuple(
     f"{stem}.{suffix}"
     for stem in ("names", "classes", "labels", "id2label")
     for suffix in ("txt", "csv", "json")
 )
+# What data sets call the value 0. A list that starts with one has no title, and does count from 0.
+_BACKGROUND = re.compile(r"_*(background|unlabell?ed|void|ignore)_*", re.IGNORECASE)
 
 
 def mask_folders(
@@ -57,6 +58,12 @@ def mask_folders(
         void: Mask values that are no concept. By default -1, 255 and 65535, unless they have a name.
         splits: The folders to fit on and to hold out. By default `train` and `val`, or the like.
         drawn_on: Whether masks of EXIF-rotated photos lie on their pixels as "stored" or "upright".
+
+    Returns:
+        The concepts and both splits' photos, which are decoded only when asked for.
+
+    Raises:
+        InputError: If the folders or names are missing, or the masks leave in doubt which name a value has.
     """
     folder = folder_at(root)
     if names is None and (names := _child(folder, NAME_FILES)) is None:
@@ -72,8 +79,8 @@ def mask_folders(
     files = [photo._mask_file for photo in (*fit, *heldout) if photo._mask_file]
     if assumed and named.keys() == {0, 1}:
         _check_not_black_and_white(files, named, index)
-    if first := first_line(names):
-        _check_no_title(files, named, index, first, names)
+    if counts_lines(names) and not _BACKGROUND.fullmatch(named[0]):
+        _check_not_shifted(files, named, index, names)
     return LabelledData(folder.name, tuple(concepts.names), fit, heldout)
 
 
@@ -134,19 +141,21 @@ def _absent(value: int, files: list[Place], index: dict[int, int]) -> bool:
     return readable
 
 
-def _check_no_title(
-    files: list[Place], named: dict[int, str], index: dict[int, int], first: FirstLine, source: object
+def _check_not_shifted(
+    files: list[Place], named: dict[int, str], index: dict[int, int], source: object
 ) -> None:
-    """A title that is counted as a name pushes the last name on to a value that no mask has."""
-    if index[last := max(named)] == VOID or not _absent(last, files, index):
-        return
-    doubt = (
-        f"No mask holds {last}, which is {named[last]!r} in {source}. If its first line, {first.text!r}, is a "
-        f"title, every name is shifted by one. {NUMBER_THEM}"
-    )
-    if first.stands_apart:
-        raise LabellingError(doubt)
-    warnings.warn(doubt, stacklevel=3)
+    """A list that is shifted by a title, or that counts from 1, has a value at one end that no mask holds."""
+    last = max(named)
+    causes = {
+        last: f"its first line, {named[0]!r}, is a title",
+        0: "the masks count from 1",
+    }
+    for value, cause in causes.items():
+        if index[value] != VOID and _absent(value, files, index):
+            raise LabellingError(
+                f"No mask holds {value}, which is {named[value]!r} in {source}. If {cause}, every name is "
+                f"shifted by one. {NUMBER_THEM}"
+            )
 
 
 def _check_not_black_and_white(files: list[Place], named: dict[int, str], index: dict[int, int]) -> None:

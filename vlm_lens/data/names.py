@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from vlm_lens.data.coco import read_json
 from vlm_lens.data.places import Place
@@ -19,20 +19,8 @@ Names: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
 _VALUE_COLUMNS = ("id", "idx", "index", "value", "pixel value", "class id", "label id")
 _NAME_COLUMNS = ("name", "class name", "label name", "class", "label", "concept", "category")
 _NUMBER = r"[-+]?\d+(?:\.0+)?"
-_TITLE = re.compile(
-    r".*:|(.*[\W_])?(classes|names|labels|categories|concepts|legend|list|label ?map)([\W_].*)?"
-    r"|((class|label|category|concept|object)[ _]?(name)?)",
-    re.IGNORECASE,
-)
 _UNDERLINE = re.compile(r"\s*[-=_~*]{3,}\s*")
 NUMBER_THEM = 'Start a title with "#", or number the lines, as in "0,sky".'
-
-
-class FirstLine(NamedTuple):
-    """Of an unnumbered file. It `stands_apart` if it is worded or set off as a title would be."""
-
-    text: str
-    stands_apart: bool
 
 
 def read_names(names: Names) -> dict[int, str]:
@@ -62,18 +50,12 @@ def read_names(names: Names) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
-def first_line(names: Names) -> FirstLine | None:
-    """For names that `read_names` reads by counting a file's lines, where a title would shift them all."""
+def counts_lines(names: Names) -> bool:
+    """Whether `read_names` numbers these names by counting a file's lines, where a title would shift them all."""
     if not isinstance(names, str | os.PathLike) or Path(names).suffix.lower() == ".json":
-        return None
-    path = Path(names).expanduser()
-    if len(lines := _lines(path)) < 2 or _from_table(lines) is not None or _numbered(lines[0]):
-        return None
-    first = lines[0]
-    raw = [line.rstrip() for line in read_lines(path)]
-    gaps = [not raw[raw.index(line) + 1].strip() for line in lines[:-1][:2]]
-    titles = [bool(_TITLE.fullmatch(line.strip())) for line in lines]
-    return FirstLine(first.strip(), (titles[0] and not all(titles)) or (gaps[0] and gaps[1:] != [True]))
+        return False
+    lines = _lines(Path(names).expanduser())
+    return len(lines) > 1 and _from_table(lines) is None and not _numbered(lines[0])
 
 
 def _from_file(path: Path) -> Iterable[tuple[Any, Any]]:

@@ -28,7 +28,7 @@ def coco_panoptic(
         root: Holds `SPLIT/`, `panoptic_SPLIT.json` and `panoptic_SPLIT/`, in any sub-folder or zip.
         splits: The split to fit on, and the one to hold out.
         drawn_on: Whether masks of EXIF-rotated photos lie on their pixels as "stored" or "upright".
-            Where sizes don't tell, "stored" is assumed: with a warning, unless the files are COCO's own.
+            It is needed where sizes don't tell, unless the files are COCO's own.
     """
     folder, concepts = folder_at(root), Concepts()
     fit, heldout = (_split(folder, split, concepts, drawn_on) for split in splits)
@@ -54,7 +54,6 @@ def _split(root: Path, split: str, concepts: Concepts, drawn_on: DrawnOn | None)
                 segments.values(),
                 orientation(image, drawn_on),
                 mask,
-                assume_stored=True,
             )
     if unlabelled := [id for id in file.images if id not in found]:
         raise InputError(

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlm_lens.adapters.sites import Selector
+from vlm_lens.data.copies import signature
 from vlm_lens.data.photos import pixel_hash
 from vlm_lens.data.preflight import checked_samples
-from vlm_lens.data.samples import Prompt, Sample, sample_name
+from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, sample_name
 from vlm_lens.errors import InputError, PhotoError, TransportError
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.model import HookedVLM, require_model
@@ -23,6 +25,13 @@ LESS_MEMORY = (
     "Lower batch_size, fit fewer sites at a time (Transport.join puts them together), load the model with "
     "untiled=True, or use a method that needs no gradients: 'blend_forward' or 'ridge'."
 )
+
+
+class Shown(NamedTuple):
+    """What a transport records of the photos or frames of one sample."""
+
+    hashes: list[str]
+    signatures: list[str]
 
 
 @out_of_memory("fitting a transport", LESS_MEMORY)
@@ -39,16 +48,33 @@ def fit_transport(
     limit: int | None = None,
     progress: bool = True,
     skip_unreadable: bool = False,
+    columns: Columns | None = None,
+    image_folder: Folder | None = None,
 ) -> Transport:
-    """One affine map for each site, from a patch's activation to the last block's output. It uses no labels.
+    """Fit one affine map for each site, from a patch's activation to the last block's output. It uses no labels.
 
-    photos  anything that `model.probe` takes; 'identity' needs none
-    method  identity, ridge, jacobian, tuned, blend or blend_forward; by default blend, or in a layer-wise
-            model jacobian. Only jacobian, tuned and blend need gradients
-    sites   names or globs; by default about eight, from the vision tower to the last block
-    sweeps  each takes d_model backward passes in all; more give a Jacobian with less noise
+    Args:
+        model: The model whose activations are mapped.
+        photos: Anything that `model.probe` takes. 'identity' needs none.
+        method: identity, ridge, jacobian, tuned, blend or blend_forward. The default is blend, or jacobian in
+            a layer-wise model. Only jacobian, tuned and blend need gradients.
+        sites: Names or globs. The default is about eight, from the vision tower to the last block.
+        prompt: For the samples that have none of their own.
+        sweeps: Each takes d_model backward passes in all. More give a Jacobian with less noise.
+        seed: For the Jacobian's random directions, and for training 'tuned'.
+        batch_size: How many samples run at a time.
+        limit: Use only the first so many samples.
+        progress: Whether to show progress bars.
+        skip_unreadable: Leave out photos that can't be read, and list them in `meta["skipped"]`.
+        columns: The role of each field of a question file or table, as for `model.probe`.
+        image_folder: Where the photos that a question file names are.
 
-    With `skip_unreadable`, photos that can't be read are left out, and listed in `meta["skipped"]`.
+    Returns:
+        The maps, with a record of the model, the settings and the photos.
+
+    Raises:
+        TransportError: If the method can't be fitted at these sites, or on this model.
+        InputError: If there are no photos, or a sample has none or can't be read.
     """
     require_model(model)
     method = methods.default_method(model) if method is None else method
@@ -59,10 +85,23 @@ def fit_transport(
     for site in methods.patch_sites(model, sites) if sites is not None else ():
         if reason := methods.obstacle(model, method, site):
             raise TransportError(reason)
-    samples = [] if method == "identity" else _named(model, photos, prompt, limit, skip_unreadable)
-    hashes, skipped = _read(model, samples, skip_unreadable)
-    samples = [sample for sample in samples if sample.id in hashes]
-    fit = Fitting(model, [method], sites, hashes, _prompt(samples), seed, sweeps)
+    samples = []
+    if method != "identity":
+        given, _ = checked_samples(
+            [] if photos is None else photos,
+            prompt,
+            limit=limit,
+            skip_unreadable=skip_unreadable,
+            check=model.adapter.check_prompt,
+            columns=columns,
+            image_folder=image_folder,
+        )
+        samples = _named(given)
+    shown, skipped = _read(model, samples, skip_unreadable)
+    samples = [sample for sample in samples if sample.id in shown]
+    hashes = {name: one.hashes for name, one in shown.items()}
+    signatures = [text for one in shown.values() for text in one.signatures]
+    fit = Fitting(model, [method], sites, hashes, _prompt(samples), seed, sweeps, signatures)
     run = _fit_here if getattr(model, "remote", None) is None else _fit_remotely
     transport = run(fit, samples, Options(batch_size=batch_size, progress=progress))[method]
     if skip_unreadable:
@@ -105,23 +144,15 @@ def _fit_remotely(fit: Fitting, samples: list[Sample], options: Options) -> dict
     return found
 
 
-def _named(
-    model: HookedVLM, photos: Any, prompt: Prompt | None, limit: int | None, skip_unreadable: bool
-) -> list[Sample]:
+def _named(given: Iterable[Sample]) -> list[Sample]:
     """The samples, each with an id of its own. They are listed because the sweeps are shared out beforehand."""
-    given, _ = checked_samples(
-        [] if photos is None else photos,
-        prompt,
-        limit=limit,
-        skip_unreadable=skip_unreadable,
-        check=model.adapter.check_prompt,
-    )
     samples = {}
     for number, sample in enumerate(given):
         name = sample_name(sample) or f"sample {number}"
         while name in samples:
             name = f"{name} ({number})"
-        samples[name] = replace(sample, id=name)
+        # The gradients are summed over the text, so an answer would bring a label into the fit.
+        samples[name] = replace(sample, id=name, answer=None)
     if not samples:
         raise InputError(
             "There are no photos to fit on. Give a folder or a list; an iterator works only once."
@@ -131,17 +162,18 @@ def _named(
 
 def _read(
     model: HookedVLM, samples: list[Sample], skip_unreadable: bool
-) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """By id: the pixel hashes of each sample that can be read, and what is wrong with each of the others."""
-    hashes, skipped = {}, {}
+) -> tuple[dict[str, Shown], dict[str, str]]:
+    """By id: what each sample that can be read shows, and what is wrong with each of the others."""
+    shown = {}
+    skipped = {}
     for sample in samples:
         try:
-            hashes[str(sample.id)] = _hashes(model, sample)
+            shown[str(sample.id)] = _shown(model, sample)
         except PhotoError as error:
             if not skip_unreadable:
                 raise
             skipped[str(sample.id)] = str(error)
-    if skipped and not hashes:
+    if skipped and not shown:
         raise PhotoError(f"None of the {len(samples)} photo(s) can be read. {next(iter(skipped.values()))}")
     if skipped:
         warnings.warn(
@@ -149,16 +181,15 @@ def _read(
             f"{next(iter(skipped))}. The transport's meta['skipped'] lists them.",
             stacklevel=4,
         )
-    return hashes, skipped
+    return shown, skipped
 
 
-def _hashes(model: HookedVLM, sample: Sample) -> list[str]:
+def _shown(model: HookedVLM, sample: Sample) -> Shown:
     item = model.adapter.prepare(sample)  # which also refuses a bad sample before the long part
     if not item.photos:
         raise InputError(f"{sample.id} has no photo, so a transport can't be fitted on it. Leave it out.")
-    return [
-        pixel_hash(photo) for photo in [frame for clip in item.videos for frame in clip.frames] or item.photos
-    ]
+    photos = [frame for clip in item.videos for frame in clip.frames] or item.photos
+    return Shown(list(map(pixel_hash, photos)), list(map(signature, photos)))
 
 
 def _prompt(samples: list[Sample]) -> Prompt | None:

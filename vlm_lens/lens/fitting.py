@@ -31,7 +31,8 @@ State = dict[str, Tensor]
 class Fitting:
     """`photos` gives the pixel hash, or hashes, of every fitting sample by its id, in a shard too.
 
-    Each method is fitted at those of `sites` where it applies.
+    Each method is fitted at those of `sites` where it applies. The photos' `signatures` are stored with the
+    transports, so that a study knows copies of them.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Fitting:
         prompt: Prompt | None = None,
         seed: int = 0,
         sweeps: int = 2,
+        signatures: Iterable[str] = (),
     ) -> None:
         if sweeps < 1:
             raise InputError(f"sweeps must be at least 1, not {sweeps}.")
@@ -50,6 +52,7 @@ class Fitting:
         self.photos = {
             name: [hashes] if isinstance(hashes, str) else hashes for name, hashes in photos.items()
         }
+        self.signatures = sorted(set(signatures) - {""})
         self.sweeps = max(sweeps, -(-len(photos) // model.adapter.d_model))  # a pass for every photo
         self.sites = recipes.patch_sites(model, recipes.default_sites(model) if sites is None else sites)
         self.methods = {m: [site for site in self.sites if recipes.applies(model, m, site)] for m in methods}
@@ -114,6 +117,7 @@ class Fitting:
             maps = {site: self._map(method, site, jacobians, solved or {}) for site in sites}
             seen = [] if method == "identity" else hashes
             meta = describe(self.model, self.settings[method], self.prompt, seen)
+            meta["signatures"] = self.signatures if seen else []
             transports[method] = Transport(maps, method, recipes.scoring(method), meta)
         return transports
 

@@ -25,7 +25,9 @@ def split(fit: Fitting, remote: Remote) -> list[Fitting]:
     parts = []
     for group in in_groups(sites, lambda group: _sums_bytes(fit, group) <= budget):
         methods = [method for method, where in fit.methods.items() if set(where) & set(group)]
-        parts.append(Fitting(fit.model, methods, group, fit.photos, fit.prompt, fit.seed, fit.sweeps))
+        parts.append(
+            Fitting(fit.model, methods, group, fit.photos, fit.prompt, fit.seed, fit.sweeps, fit.signatures)
+        )
     return parts
 
 
