@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,15 +11,23 @@ from torch import Tensor
 
 from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.hooks.context import Context
-from vlm_lens.stats.moments import merge_moments, moments_of, pad_alike
+from vlm_lens.stats.moments import merge_fields, moments_of, pad_alike
+from vlm_lens.stats.repeats import REPEATS, add_sample, merge_repeats, no_repeats
 
 HAD_NAN = " had NaN"  # a field of our own beside the user's
+
+
+def photo_key(hashes: Iterable[str]) -> str:
+    """Equal for samples that show the same photos, in any order. It is "" for text alone."""
+    distinct = set(hashes)
+    return f"{sum(int(digest[:16], 16) for digest in distinct) % 2**64:016x}" if distinct else ""
 
 
 class Measuring:
     """Subclasses write `read` and `measure`, and inherit `update` and `merge`.
 
-    With `reduce = "mean"` the state is {field: moments}; with "none" it is a list of (sample id, fields).
+    With `reduce = "mean"` the state is {field: moments}, and under REPEATS what it needs of any photos that may
+    have several samples. With "none" it is a list of (sample id, fields).
     """
 
     reduce = "mean"
@@ -35,12 +43,24 @@ class Measuring:
             state.append((ctx.sample_id, {name: value.cpu() for name, value in fields.items()}))
             return state
         new = {name: moments_of(value) for name, value in fields.items()}
-        return new if state is None else self.merge(state, new)
+        state = {} if state is None else state
+        state.update(self._merge_moments(state, new))
+        photo = photo_key(ctx.sample.photo_hashes)
+        expected = getattr(ctx.sample, "photo_samples", None)
+        if photo and expected != 1:
+            add_sample(state.setdefault(REPEATS, no_repeats()), photo, new, expected)
+        return state
 
     def merge(self, a: Any, b: Any) -> Any:
         if self.reduce == "none":
             return a + b
-        return {**a, **b, **{name: merge_moments(a[name], b[name]) for name in a if name in b}}
+        merged = self._merge_moments(a, b)
+        if REPEATS in a or REPEATS in b:
+            merged[REPEATS] = merge_repeats(a.get(REPEATS, no_repeats()), b.get(REPEATS, no_repeats()))
+        return merged
+
+    def _merge_moments(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        return merge_fields(_moments(a), _moments(b))
 
 
 class FunctionReducer(Measuring):
@@ -66,13 +86,21 @@ class FunctionReducer(Measuring):
         had_nan = any(part.isnan().any() for value in values.values() for part in value)
         return {**stacked, HAD_NAN: torch.tensor(float(had_nan))}
 
-    def merge(self, a: Any, b: Any) -> Any:
-        if self.reduce == "mean" and {k: v.shape for k, v in a.items()} != {k: v.shape for k, v in b.items()}:
+    def _merge_moments(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        if a and _shapes(a) != _shapes(b):
             raise InputError(
                 "A probe's values differ in shape between samples, so they have no mean. Reduce over tokens "
                 "inside the probe, or pass reduce='none'."
             )
-        return Measuring.merge(self, a, b)
+        return Measuring._merge_moments(self, a, b)
+
+
+def _moments(state: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: moments for name, moments in state.items() if name != REPEATS}
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, torch.Size]:
+    return {name: moments.shape for name, moments in _moments(state).items()}
 
 
 def _numbers(value: Any, ctx: Context) -> Tensor:

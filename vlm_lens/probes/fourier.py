@@ -11,7 +11,7 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import SiteError
 from vlm_lens.hooks.decorators import Probe, check_reduce
 from vlm_lens.probes.reducers.fourier import FourierReducer
-from vlm_lens.results.build import measured
+from vlm_lens.results.build import field_names, measured
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
@@ -36,8 +36,7 @@ class Fourier(Probe):
         return FourierReducer([site.name for site in sites], self.reduce)
 
     def present(self, state: Any, run: Run) -> Result:
-        names = {name for _, fields in state for name in fields} if isinstance(state, list) else set(state)
-        sides = sorted(int(name.removeprefix("curve_")) for name in names - {"score"})
+        sides = sorted(int(name.removeprefix("curve_")) for name in field_names(state) if name != "score")
         fill: Any = {"curve_count": 0}
         curves = xr.concat(
             [_curve(state, side, run.sites) for side in sides], "side", join="outer", fill_value=fill

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +11,22 @@ import numpy as np
 import torch
 import xarray as xr
 
+from vlm_lens._callers import caller_level
 from vlm_lens.errors import InputError
 from vlm_lens.results.result import Result
 from vlm_lens.stats.moments import mean_and_error, pad_alike
+from vlm_lens.stats.repeats import REPEATS, error_over_photos
+
+SPLIT_PHOTOS = (
+    "The standard errors are NaN: some photo's samples lie too far apart in this stream to be counted together. "
+    "Give the samples as a list, or sort them by photo."
+)
+
+
+def field_names(state: Any) -> list[str]:
+    """Of a `Measuring` state, in the order in which they first came."""
+    parts = [fields for _, fields in state] if isinstance(state, list) else [state]
+    return list(dict.fromkeys(name for fields in parts for name in fields if name != REPEATS))
 
 
 def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str, Any]) -> xr.Dataset:
@@ -27,13 +41,22 @@ def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str,
             values = [fields.get(name, absent) for _, fields in state]
             stacked = torch.stack(pad_alike(values, torch.nan if values[0].is_floating_point() else -1))
             arrays[name] = (("sample", *_axes(name, axes, stacked.ndim - 1)), stacked.numpy())
-        else:
-            for suffix, value in zip(("", "_sem", "_count"), mean_and_error(state[name]), strict=True):
+        elif name != REPEATS:
+            for suffix, value in zip(("", "_sem", "_count"), _summary(state, name), strict=True):
                 arrays[name + suffix] = (_axes(name, axes, value.ndim), value.numpy())
     if isinstance(state, list):
         coords = {"sample": [name for name, _ in state], **coords}
     dataset = xr.Dataset(arrays, {dim: _labels(labels) for dim, labels in coords.items()})
     return dataset.assign_coords({dim: np.arange(n) for dim, n in dataset.sizes.items() if dim not in coords})
+
+
+def _summary(state: dict[str, Any], name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    mean, error, count = mean_and_error(state[name])
+    if REPEATS not in state:
+        return mean, error, count
+    if state[REPEATS]["split"]:
+        warnings.warn(SPLIT_PHOTOS, stacklevel=caller_level())
+    return mean, error_over_photos(state[name], state[REPEATS], name), count
 
 
 def _labels(labels: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from vlm_lens.errors import InputError
+from vlm_lens.results.averages import average
 from vlm_lens.results.files import PathLike
 from vlm_lens.results.previews import Preview
 
@@ -34,12 +35,19 @@ class Result:
 
     @property
     def sem(self) -> xr.DataArray:
-        """The standard error of the mean over samples."""
+        """The standard error of the mean over samples, which counts a photo once however many samples show it.
+
+        Where each sample was kept, it is that of `data.mean("sample")`.
+        """
+        if "sample" in self.data.dims:
+            return average(self.data).error
         return self[f"{self.main}_sem"]
 
     @property
     def count(self) -> xr.DataArray:
         """How many samples each mean rests on."""
+        if "sample" in self.data.dims:
+            return self.data.count("sample")
         return self[f"{self.main}_count"]
 
     def __getitem__(self, name: str) -> xr.DataArray:

@@ -24,6 +24,11 @@ def merge_moments(a: Float[Tensor, "3 ..."], b: Float[Tensor, "3 ..."]) -> Float
     return torch.stack([count, mean_a + gap * share, squares_a + squares_b + gap**2 * n_a * share])
 
 
+def merge_fields(a: dict[str, Tensor], b: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Moments by name. Either may lack some of the other's."""
+    return {**a, **b, **{name: merge_moments(a[name], b[name]) for name in a if name in b}}
+
+
 def mean_and_error(moments: Float[Tensor, "3 ..."]) -> tuple[Tensor, Tensor, Tensor]:
     """Mean, its standard error (NaN from one observation) and count."""
     count, mean, squares = moments

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xarray as xr
 
+from vlm_lens.results.averages import PHOTO, average
 from vlm_lens.viz.style import plain
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ OPTIONAL_AXES = {"pca": ("site",), "lens": ("site", "rank", "transport"), "sweep
 def plot(result: Result, **options: Any) -> Any:
     # A part chosen with `sel` may lack an axis that its kind's plot needs, so it is drawn as plain values.
     cut = {name for name, labels in result.dataset.coords.items() if not labels.ndim}
-    whole = not cut - {"sample", result.meta.get("groupby"), *OPTIONAL_AXES.get(result.kind, ())}
+    whole = not cut - {"sample", PHOTO, result.meta.get("groupby"), *OPTIONAL_AXES.get(result.kind, ())}
     module, function = PLOTS.get(result.kind if whole else "values", PLOTS["values"]).split(".")
     return getattr(importlib.import_module(f"vlm_lens.viz.{module}"), function)(result, **options)
 
@@ -53,7 +54,11 @@ def groups(result: Result) -> list[tuple[str, xr.Dataset]]:
 def _averaged(data: xr.Dataset) -> xr.Dataset:
     if "sample" not in data.dims:
         return data
-    count = data.count("sample")
-    mean = data.sum("sample") / count.where(count > 0)
-    error = (((data - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1)) ** 0.5
-    return mean.assign({f"{name}_sem": error[name] for name in mean})
+    arrays = {}
+    for name, array in data.items():
+        if "sample" not in array.dims:
+            arrays[name] = array
+        elif array.dtype.kind in "biuf":
+            found = average(array)
+            arrays |= {name: found.mean, f"{name}_sem": found.error}
+    return xr.Dataset(arrays)

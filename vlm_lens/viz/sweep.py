@@ -12,6 +12,7 @@ import numpy as np
 import xarray as xr
 
 from vlm_lens.errors import InputError
+from vlm_lens.results.averages import Average, average
 from vlm_lens.viz.overlay import draw
 from vlm_lens.viz.style import Figure, legend, line, panels, plain, short_names, site_axis
 
@@ -47,29 +48,40 @@ def _label(result: Result) -> str:
 def _curves(result: Result) -> Figure:
     effect = result.data if "sample" in result.data.dims else result.data.expand_dims("sample")
     effect = effect if "edit" in effect.dims else effect.expand_dims("edit")
-    count = effect.count("sample")
-    mean = effect.sum("sample") / count.where(count > 0)
-    error = (((effect - mean) ** 2).sum("sample") / (count * (count - 1)).where(count > 1)) ** 0.5
+    found = average(effect)
     names = [str(name) for name in effect["edit"].to_numpy()] if "edit" in effect.coords else [""]
     figure, ((ax,),) = panels(1, 1, 6.4, 4)
-    fewest, most = int(count.where(count > 0, count.max()).min()), int(count.max())
-    label = _label(result) + (
-        f", mean ± s.e. of {f'{fewest} to ' * (fewest < most)}{most}" if most > 1 else ""
-    )
+    label = _label(result) + _describe_mean(found)
     if "site" in effect.dims:
-        lines = [line(ax, mean.isel(edit=i), error.isel(edit=i)) for i in range(len(names))]
+        lines = [line(ax, found.mean.isel(edit=i), found.error.isel(edit=i)) for i in range(len(names))]
         site_axis(ax.xaxis, effect["site"].to_numpy())
         ax.axhline(0, color="grey", lw=0.8)
         ax.set_ylabel(label)
         if any(names):
             legend(ax, lines, names)
     else:
-        ax.barh(range(len(names)), mean, xerr=error.fillna(0))
+        ax.barh(range(len(names)), found.mean, xerr=found.error.fillna(0))
         ax.set_yticks(range(len(names)), [plain(name[:40]) for name in names])
         ax.axvline(0, color="grey", lw=0.8)
         ax.set_xlabel(label)
         ax.invert_yaxis()
     return figure
+
+
+def _describe_mean(found: Average) -> str:
+    if found.samples.max() < 2:
+        return ""
+    if (found.photos == found.samples).all():
+        return f", mean ± s.e. of {_span(found.samples)}"
+    if found.photos.max() < 2:
+        return f",\nmean of {_span(found.samples)} samples of one photo"
+    return f",\nmean of {_span(found.samples)} samples ± s.e. of {_span(found.photos)} photos"
+
+
+def _span(counts: xr.DataArray) -> str:
+    fewest = int(counts.where(counts > 0).min())
+    most = int(counts.max())
+    return f"{fewest} to {most}" if fewest < most else str(most)
 
 
 def _on_photo(result: Result, sample: int | str, sites: Sequence[str] | None) -> Figure:
