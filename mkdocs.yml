@@ -63,6 +63,7 @@ nav:
       - The lens: lens.md
       - Causal tests: causal.md
       - Inputs: inputs.md
+      - Question files: questions.md
       - TransformerLens's tools: transformer-lens.md
       - Remote runs: remote.md
   - Notebooks: []  # docs/tools/pages.py lists docs/notebooks/

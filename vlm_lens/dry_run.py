@@ -20,7 +20,7 @@ from vlm_lens.concepts.views import processing
 from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.preflight import readable_samples
-from vlm_lens.data.samples import Prompt, Sample, as_samples
+from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, as_samples
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.hooks import run
 from vlm_lens.hooks.decorators import as_edits
@@ -50,9 +50,12 @@ def probe(
     early_stop: bool = True,
     progress: bool = True,
     skip_unreadable: bool = False,
+    columns: Columns | None = None,
+    image_folder: Folder | None = None,
 ) -> Estimate:
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
-    remote, (samples, photos) = _remote(model), _photos(model, data, prompt, limit, skip_unreadable)
+    remote = _remote(model)
+    samples, photos = _photos(model, data, prompt, limit, skip_unreadable, columns, image_folder)
     plan = make_plan(model.sites, run.reducers_of(model, probes), [*model.edits, *as_edits(edits)], generate)
     carried = len(shipping.compressed(model.runner.task(plan)))
     each, notes = photos.a_job(remote, carried), []
@@ -90,9 +93,13 @@ def fit_transport(
     batch_size: int = 1,
     limit: int | None = None,
     progress: bool = True,
+    skip_unreadable: bool = False,
+    columns: Columns | None = None,
+    image_folder: Folder | None = None,
 ) -> Estimate:
     """For `vl.fit_transport`."""
-    remote, measured = _remote(model), _photos(model, photos, prompt, limit)[1]
+    remote = _remote(model)
+    _, measured = _photos(model, photos, prompt, limit, skip_unreadable, columns, image_folder)
     fit = _fitting(model, [method or methods.default_method(model)], sites, measured.number, sweeps)
     return _estimate(remote, fitting.stages(fit, remote, measured), _gradient_notes(fit))
 
@@ -168,9 +175,19 @@ def _remote(model: HookedVLM) -> Remote:
 
 
 def _photos(
-    model: HookedVLM, data: Any, prompt: Prompt | None, limit: int | None, skip_unreadable: bool = False
+    model: HookedVLM,
+    data: Any,
+    prompt: Prompt | None,
+    limit: int | None,
+    skip_unreadable: bool,
+    columns: Columns | None,
+    image_folder: Folder | None,
 ) -> tuple[list[Sample], Photos]:
-    samples, total = as_samples(readable_samples(data, prompt, limit) if skip_unreadable else data, prompt)
+    if skip_unreadable:
+        readable_ones = readable_samples(data, prompt, limit, columns=columns, image_folder=image_folder)
+        samples, total = as_samples(readable_ones)
+    else:
+        samples, total = as_samples(data, prompt, columns=columns, image_folder=image_folder)
     if total is None and limit is None:
         raise InputError("An iterator's length isn't known. Give it as limit=.")
     number = min(size for size in (total, limit) if size is not None)

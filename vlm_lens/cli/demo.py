@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -42,10 +43,11 @@ def demo(
     check_output(page, overwrite=overwrite or _is_demo_of(page, model))
     where, chosen = options.remote_settings(remote, remote_set), options.site_list(sites)
     hooked = options.load_model(model, dtype, device, untiled=True, remote=where)
+    samples = [replace(sample, prompt=PROMPT) for sample in example_photos()]
+    options.print_first_sample(hooked, samples)
     results = hooked.probe(
-        example_photos(),
+        samples,
         {"lens": Lens(sites=chosen), **standard_probes(hooked, chosen)},
-        PROMPT,
         generate={"max_new_tokens": 40, "min_new_tokens": 2},
         limit=limit,
         batch_size=batch_size,

@@ -153,8 +153,11 @@ def dissect(
     data = data.validate(skip_unreadable=skip_unreadable)
     if device is None and processes.device is not None:
         device = str(processes.device).replace("cpu:0", "cpu")
+    hooked = options.load_model(model, dtype, device, untiled=False, remote=where)
+    if processes.is_main:
+        options.print_first_sample(hooked, (data.sample(photo, prompt) for photo in data.fit))
     study = run.dissect(
-        options.load_model(model, dtype, device, untiled=False, remote=where),
+        hooked,
         data,
         out,
         store=store,

@@ -21,7 +21,9 @@ def fit(
         ),
     ] = None,
     sites: options.Sites = None,
-    prompt: options.Prompt = "Describe the image.",
+    prompt: options.FallbackPrompt = None,
+    column: options.Column = None,
+    image_folder: options.ImageFolder = None,
     sweeps: Annotated[int, Option(min=1, help="Jacobian sweeps, each of d_model backward passes.")] = 2,
     seed: Annotated[int, Option(help="For the sweeps' random bases and for tuning.")] = 0,
     rank: Annotated[int | None, Option(min=1, help="Store each map at this rank.")] = None,
@@ -38,14 +40,18 @@ def fit(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """Fit a transport, with which the lens reads patches as words. It needs no labels."""
-    from vlm_lens.data.preflight import checked_samples, readable_samples
+    from vlm_lens.data.preflight import checked_samples
     from vlm_lens.errors import TransportError
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
     from vlm_lens.results.outputs import check_output
 
     # Mistakes shouldn't wait for the model, let alone for the fit.
-    checked_samples(data, prompt, limit=limit, skip_unreadable=skip_unreadable)
+    columns = options.column_names(column)
+    given, _ = checked_samples(
+        data, prompt, limit, skip_unreadable, columns=columns, image_folder=image_folder
+    )
+    samples = list(given)
     if method is not None:
         require_known(method)
     out = out.expanduser()
@@ -54,26 +60,22 @@ def fit(
     if not dry_run:
         out.parent.mkdir(parents=True, exist_ok=True)
     hooked = options.load_model(model, dtype, device, untiled, remote=where)
+    chosen = options.site_list(sites)
+    options.print_first_sample(hooked, samples)
     if dry_run:
         from vlm_lens.dry_run import fit_transport as estimate
 
-        planned = readable_samples(data, prompt, limit) if skip_unreadable else data
-        print(
-            estimate(
-                hooked, planned, method, options.site_list(sites), prompt=prompt, sweeps=sweeps, limit=limit
-            )
-        )
+        print(estimate(hooked, samples, method, chosen, sweeps=sweeps, skip_unreadable=skip_unreadable))
         return
     transport = fit_transport(
         hooked,
-        data,
+        samples,
         method,
-        options.site_list(sites),
+        chosen,
         prompt=prompt,
         sweeps=sweeps,
         seed=seed,
         batch_size=batch_size,
-        limit=limit,
         skip_unreadable=skip_unreadable,
     )
     try:

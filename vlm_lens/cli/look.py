@@ -57,7 +57,8 @@ def look(
     )
     if transport and published:
         chosen = vl.load_jacobian_lens(transport, hooked)
-    sample = vl.Sample(photo, id=" + ".join(printable(path.name) for path in photo))
+    sample = vl.Sample(photo, prompt, id=" + ".join(printable(path.name) for path in photo))
+    options.print_first_sample(hooked, [sample])
     page = vl.look(hooked, sample, chosen, options.site_list(sites), words=word or (), top=top, prompt=prompt)
     page.save(out, overwrite)
     print(f"Wrote {out}, using {transport_caption(page.result)}.")

@@ -2,25 +2,51 @@
 
 from __future__ import annotations
 
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from vlm_lens.errors import InputError
+from vlm_lens.errors import InputError, PhotoError
 
 if TYPE_CHECKING:
+    from vlm_lens.data.samples import Sample
     from vlm_lens.hooks.model import HookedVLM
 
+LONGEST_SHOWN = 2000  # characters of the first sample
+
 Model = Annotated[str, Argument(help="A Hugging Face model's name, or its folder.")]
-Data = Annotated[str, Argument(help="A photo or video, a folder of them, or a .jsonl or .json of prompts.")]
+Data = Annotated[
+    str,
+    Argument(
+        help="A photo or video, a folder of them, or a question file: JSON, JSONL, CSV, TSV or Parquet."
+    ),
+]
+Column = Annotated[
+    list[str] | None,
+    Option(metavar="YOURS=OURS", help="What a field of the file is, such as problem=prompt. Repeat it."),
+]
+ImageFolder = Annotated[
+    Path | None, Option(help="The folder of the photos that the file names. Default: the file's own.")
+]
 Sites = Annotated[
     list[str] | None, Option(help="Site names or globs, with commas between or the flag repeated.")
 ]
-Limit = Annotated[int | None, Option(min=1, help="Use at most this many photos.")]
+Limit = Annotated[int | None, Option(min=1, help="Use at most this many samples.")]
 BatchSize = Annotated[int, Option(min=1, help="Samples in each forward pass.")]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: float32 on the CPU.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps, or auto to spread over GPUs.")]
 Prompt = Annotated[str, Option(help="What the model is asked about each photo.")]
+FallbackPrompt = Annotated[
+    str | None,
+    Option(
+        help="For samples with no question; by default 'Describe the image.' If it holds {question}, "
+        "each sample's question goes there."
+    ),
+]
 Untiled = Annotated[
     bool, Option("--untiled/--tiled", help="One view of each photo, or the processor's tiles.")
 ]
@@ -56,6 +82,37 @@ def load_model(name: str, dtype: str | None, device: str | None, untiled: bool, 
     if untiled and model.adapter.untiled:
         print("Each photo is shown as one untiled view.")
     return model
+
+
+def column_names(pairs: list[str] | None) -> dict[str, str]:
+    """What to pass as `columns=`."""
+    columns = {}
+    for pair in pairs or []:
+        theirs, _, ours = (part.strip() for part in pair.rpartition("="))
+        if not theirs or theirs in columns:
+            raise InputError(
+                f"--column names each field once, as in --column problem=prompt, but got {pair!r}."
+            )
+        columns[theirs] = ours
+    return columns
+
+
+def print_first_sample(model: HookedVLM, samples: Iterable[Sample]) -> None:
+    """Show what the model gets for the first sample that can be read, while a mistake is still cheap."""
+    for sample in samples:
+        try:
+            text = model.prepare_batch([sample]).prepared[0].text
+        except PhotoError:
+            continue  # the run itself names it or skips it
+        if (extra := len(text) - LONGEST_SHOWN) > 0:
+            half = LONGEST_SHOWN // 2
+            text = f"{text[:half]} [{extra:,} more characters] {text[-half:]}"
+        # A terminal would obey control characters in place of showing them.
+        text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
+        encoding = sys.stdout.encoding or "utf-8"  # which on Windows may lack the question's script
+        text = text.encode(encoding, "backslashreplace").decode(encoding)
+        print("The first sample, as the model will see it:", *text.split("\n"), sep="\n  | ", flush=True)
+        return
 
 
 def print_skipped(meta: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,9 @@ def probe(
     data: options.Data,
     out: Annotated[Path, Option(help="The folder for index.html, the results file and CSV tables.")],
     sites: options.Sites = None,
-    prompt: options.Prompt = "Describe the image.",
+    prompt: options.FallbackPrompt = None,
+    column: options.Column = None,
+    image_folder: options.ImageFolder = None,
     max_new_tokens: Annotated[int, Option(min=2, help="The longest reply.")] = 30,
     groupby: Annotated[
         str | None, Option(help="A metadata field; 'folder' is each photo's subfolder.")
@@ -33,7 +36,7 @@ def probe(
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
     """CKA, Fourier, PCA and attention mass, in one pass over the photos."""
-    from vlm_lens.data.preflight import checked_samples, readable_samples
+    from vlm_lens.data.preflight import checked_samples
     from vlm_lens.data.samples import sample_name
     from vlm_lens.probes.standard import standard_probes
     from vlm_lens.results.outputs import check_output
@@ -42,7 +45,12 @@ def probe(
 
     out = out.expanduser()
     # A wrong path or a damaged photo shouldn't wait for the model.
-    for sample in checked_samples(data, prompt, limit=limit, skip_unreadable=skip_unreadable)[0]:
+    columns = options.column_names(column)
+    given, _ = checked_samples(
+        data, prompt, limit, skip_unreadable, columns=columns, image_folder=image_folder
+    )
+    samples = list(given)
+    for sample in samples:
         if groupby is not None and groupby not in sample.metadata:
             name = sample_name(sample) or "A sample"
             raise InputError(
@@ -52,15 +60,20 @@ def probe(
     where = options.remote_settings(remote or dry_run, remote_set)
     hooked = options.load_model(model, dtype, device, untiled, remote=where)
     probes = standard_probes(hooked, options.site_list(sites))
-    settings: dict[str, Any] = {"groupby": groupby, "limit": limit, "batch_size": batch_size}
+    settings: dict[str, Any] = {
+        "groupby": groupby,
+        "batch_size": batch_size,
+        "skip_unreadable": skip_unreadable,
+    }
     settings["generate"] = {"max_new_tokens": max_new_tokens, "min_new_tokens": 2}
+    # The model writes its own reply, so a gold answer is no part of what it sees.
+    options.print_first_sample(hooked, (replace(sample, answer=None) for sample in samples))
     if dry_run:
         from vlm_lens.dry_run import probe as estimate
 
-        planned = readable_samples(data, prompt, limit) if skip_unreadable else data
-        print(estimate(hooked, planned, probes, prompt, **settings))
+        print(estimate(hooked, samples, probes, **settings))
         return
-    results = hooked.probe(data, probes, prompt, skip_unreadable=skip_unreadable, **settings)
+    results = hooked.probe(samples, probes, **settings)
     with together(out):
         results.save(out, overwrite=overwrite)
         results.write_html(out / "index.html", overwrite=overwrite)

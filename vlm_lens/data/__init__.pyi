@@ -8,3 +8,4 @@ from .masks import mask_folders as mask_folders
 from .panoptic import coco_panoptic as coco_panoptic
 from .patches import patch_labels as patch_labels
 from .photos import load_photo as load_photo
+from .samples import read_samples as read_samples

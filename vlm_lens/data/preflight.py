@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from vlm_lens.data.jsonl import media_parts
 from vlm_lens.data.photos import check_photo
-from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, read_samples, sample_name
+from vlm_lens.data.records.conversations import media_parts
+from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, file_names, sample_name, stream_samples
 from vlm_lens.data.text import first_few
 from vlm_lens.data.video import Video, as_video, is_video
 from vlm_lens.errors import InputError, PhotoError
@@ -31,7 +31,7 @@ def checked_samples(
     """
     if limit is not None and limit < 1:
         raise InputError(f"limit must be at least 1, not {limit}.")
-    samples, total, listed = read_samples(data, prompt, columns, image_folder)
+    samples, total, listed = stream_samples(data, prompt, columns, image_folder)
     if limit is not None:
         samples, total = islice(samples, limit), limit if total is None else min(total, limit)
     if not listed:
@@ -44,7 +44,8 @@ def checked_samples(
             except InputError as error:
                 raise type(error)(f"{sample_name(sample) or f'Sample {number}'}: {error}") from None
     if not skip_unreadable:
-        _refuse([fault for sample in chosen if (fault := _fault(sample))], len(chosen))
+        faults = [_named_fault(sample, number) for number, sample in enumerate(chosen, 1)]
+        _refuse([fault for fault in faults if fault], len(chosen))
     return iter(chosen), total
 
 
@@ -61,6 +62,14 @@ def readable_samples(
         data, prompt, limit, skip_unreadable=True, columns=columns, image_folder=image_folder
     )
     return [sample for sample in samples if _fault(sample) is None]
+
+
+def _named_fault(sample: Sample, number: int) -> PhotoError | None:
+    """A file's fault names the file. A photo inside a table, or a lost one, is known only by its sample."""
+    if (fault := _fault(sample)) is None or not sample.image_list or file_names(sample.image_list):
+        return fault
+    name = f"Sample {number}" if sample.id is None else f"Sample {number} (id {sample.id})"
+    return type(fault)(f"{name}: {fault}")
 
 
 def _fault(sample: Sample) -> PhotoError | None:
@@ -82,8 +91,10 @@ def _refuse(faults: list[PhotoError], total: int) -> None:
     if faults and total == 1:
         raise faults[0]
     if faults:
+        is_elsewhere = len(faults) == total and str(faults[0]).startswith("No such")
+        hint = " If they are in another folder, give image_folder= (--image-folder)." if is_elsewhere else ""
         kind = type(faults[0]) if len({*map(type, faults)}) == 1 else PhotoError
         raise kind(
             f"{len(faults):,} of {total:,} samples can't be read:{first_few([*dict.fromkeys(map(str, faults))])}"
-            "\nMend them, or skip them with skip_unreadable=True (--skip-unreadable)."
+            f"\nMend them, or skip them with skip_unreadable=True (--skip-unreadable).{hint}"
         )

@@ -24,13 +24,13 @@ def read_lines(path: Path) -> list[str]:
 
 
 def json_items(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each item of a JSON list or of JSON Lines, and where it is: "record 3" or "line 3"."""
+    """Each item of a JSON list or of JSON Lines, or a file's one object, with its place, such as "line 3"."""
     lines = read_lines(path)
     first = next((line.strip() for line in lines if line.strip()), "")
-    if first.startswith("[") or (first == "{" and path.suffix.lower() == ".json"):
-        items = _parse("\n".join(lines), path, 0)
-        if not isinstance(items, list):
-            raise InputError(f"{path} must hold a list of records, or one record a line.")
+    is_one_object = first.startswith("{") and not first.endswith("}") and path.suffix.lower() == ".json"
+    if first.startswith("[") or is_one_object:
+        document = _parse("\n".join(lines), path, 0)
+        items = [document] if is_one_object else document
         yield from ((f"record {number}", item) for number, item in enumerate(items, 1))
         return
     for before, line in enumerate(lines):
