@@ -63,6 +63,7 @@ nav:
       - The lens: lens.md
       - Causal tests: causal.md
       - Inputs: inputs.md
+      - Photos: photos.md
       - Question files: questions.md
       - TransformerLens's tools: transformer-lens.md
       - Remote runs: remote.md
@@ -75,6 +76,7 @@ nav:
       - The search: search.md
   - Models:
       - Families: models.md
+      - Checkpoints and identity: checkpoints.md
       - Writing an adapter: adapters.md
       - Reference models: paradigms.md
       - Training: training.md

@@ -71,7 +71,7 @@ def test_fit_reads_a_question_file(table, shown, tmp_path, capsys):
     run(*command, "--column", "problem", status="1")
     assert "--column problem=prompt" in capsys.readouterr().err
     run(*command, "--column", "problem=prompt", "--sites", "blocks.1.hook_visual")
-    assert "<b>Who</b>?" in capsys.readouterr().out
+    assert "<b>Who</b>?" in (printed := capsys.readouterr().out) and "Zed" not in printed
     assert any("Why?" in text for text in shown)
 
 

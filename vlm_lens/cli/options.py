@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 LONGEST_SHOWN = 2000  # characters of the first sample
 
-Model = Annotated[str, Argument(help="A Hugging Face model's name, or its folder.")]
+Model = Annotated[str, Argument(help="A Hugging Face model's name, or the folder of a model or a PEFT adapter.")]
 Data = Annotated[
     str,
     Argument(
@@ -98,10 +99,13 @@ def column_names(pairs: list[str] | None) -> dict[str, str]:
 
 
 def print_first_sample(model: HookedVLM, samples: Iterable[Sample]) -> None:
-    """Show what the model gets for the first sample that can be read, while a mistake is still cheap."""
+    """Show what the model gets for the first sample that can be read, while a mistake is still cheap.
+
+    A gold answer is left out, since no command forces it on the model.
+    """
     for sample in samples:
         try:
-            text = model.prepare_batch([sample]).prepared[0].text
+            text = model.prepare_batch([replace(sample, answer=None)]).prepared[0].text
         except PhotoError:
             continue  # the run itself names it or skips it
         if (extra := len(text) - LONGEST_SHOWN) > 0:

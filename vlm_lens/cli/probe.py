@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,8 +65,7 @@ def probe(
         "skip_unreadable": skip_unreadable,
     }
     settings["generate"] = {"max_new_tokens": max_new_tokens, "min_new_tokens": 2}
-    # The model writes its own reply, so a gold answer is no part of what it sees.
-    options.print_first_sample(hooked, (replace(sample, answer=None) for sample in samples))
+    options.print_first_sample(hooked, samples)
     if dry_run:
         from vlm_lens.dry_run import probe as estimate
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -23,7 +23,7 @@ def checked_samples(
     *,
     columns: Columns | None = None,
     image_folder: Folder | None = None,
-) -> tuple[Iterator[Sample], int | None]:
+) -> tuple[Iterable[Sample], int | None]:
     """The first `limit` samples and their number. Streams aside, their files' headers are read first.
 
     With `skip_unreadable`, faulty files are let through, for `prepare` to raise `PhotoError` on each.
@@ -46,7 +46,7 @@ def checked_samples(
     if not skip_unreadable:
         faults = [_named_fault(sample, number) for number, sample in enumerate(chosen, 1)]
         _refuse([fault for fault in faults if fault], len(chosen))
-    return iter(chosen), total
+    return chosen, total
 
 
 def readable_samples(
