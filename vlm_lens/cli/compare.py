@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,8 @@ def compare(
     """Set saved runs side by side: CKA, Fourier, PCA, attention mass, gates, accuracy and cost."""
     from vlm_lens.paradigms import comparison
 
-    compared = comparison.compare(runs)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The runs differ")  # they are printed under the table
+        compared = comparison.compare(runs)
     compared.save(out, overwrite)
-    print(compared, *(f"Note: {note}" for note in compared.notes), f"Wrote {out / 'index.html'}", sep="\n")
+    print(compared, *(f"Note: {note}" for note in compared.caveats), f"Wrote {out / 'index.html'}", sep="\n")

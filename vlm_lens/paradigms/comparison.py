@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import base64
+import html
 import json
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,11 +15,13 @@ from typing import Any
 import pandas as pd
 
 from vlm_lens import limits
+from vlm_lens._callers import caller_level
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.paradigms import figures, runs
+from vlm_lens.paradigms.differences import Difference, result_differences, training_differences
 from vlm_lens.paradigms.summaries import by_group, summarise
 from vlm_lens.results import store
-from vlm_lens.results.files import PathLike, atomic, read_labels, to_json, write_csv, write_text
+from vlm_lens.results.files import PathLike, atomic, read_labels, write_csv, write_text
 from vlm_lens.results.outputs import PAGE, STUDY, check_output
 from vlm_lens.results.result import Result
 from vlm_lens.results.writing import settle, together
@@ -47,27 +51,25 @@ class Comparison:
         return pd.DataFrame(rows, index=pd.Index(list(self.runs), name="run"))
 
     @property
+    def differences(self) -> list[Difference]:
+        """How the runs differ apart from their models. Every figure, table and page that they affect says so."""
+        training = training_differences({name: run.training for name, run in self.runs.items()})
+        return training + result_differences({name: run.results for name, run in self.runs.items()})
+
+    @property
     def notes(self) -> list[str]:
         """What would make the comparison unfair, then each result's own caveats."""
-        notes, seen = [], dict[tuple[str, str], set[str]]()
+        return [*map(str, self.differences), *self.caveats]
+
+    @property
+    def caveats(self) -> list[str]:
+        """Each run's and each result's own."""
+        notes = []
         for run_name, run in self.runs.items():
             notes += [f"{run_name}: {note}" for note in run.notes]
-            for setting, value in run.training.items():
-                seen.setdefault((setting, "training"), set()).add(to_json(value))
             for name, result in run.results.items():
-                settings = {k: v for k, v in result.meta.get("settings", {}).items() if k != "sites"}
-                facts = {"settings": settings, "edits": result.meta.get("edits")}
-                facts["photos, prompts or chat templates"] = result.meta.get("data_fingerprint")
-                for fact, value in facts.items():
-                    seen.setdefault((name, fact), set()).add(to_json(value))
                 notes += [f"{run_name}, {name}: {note}" for note in result.notes]
-        unfair: dict[str, list[str]] = {}
-        for (name, fact), values in seen.items():
-            if len(values) > 1:
-                unfair.setdefault(fact, []).append(name)
-        return [
-            f"The runs differ in their {fact} ({', '.join(names)})." for fact, names in unfair.items()
-        ] + notes
+        return notes
 
     def figures(self) -> dict[str, Any]:
         """Those of "scores", "cka", "fourier", "pca", "attention_mass" and "gates" that some run can fill."""
@@ -81,7 +83,11 @@ class Comparison:
             ]
             found = [entry for entry in found if kind == "cka" or by_group(entry.result)[0][1].sizes["site"]]
             drawn[kind] = draw(found) if found else None
-        return {name: figure for name, figure in drawn.items() if figure is not None}
+        kept = {name: figure for name, figure in drawn.items() if figure is not None}
+        differences = self.differences
+        for kind, figure in kept.items():
+            figures.stamp(figure, [str(one) for one in differences if kind in one.kinds or not one.kinds])
+        return kept
 
     def save(self, folder: PathLike, overwrite: bool = False) -> None:
         """index.html, which stands alone, with comparison.csv and a PNG of each figure.
@@ -95,37 +101,62 @@ class Comparison:
         names = [TABLE, PAGE, *(f"{name}.png" for name in drawn)]
         check_output(*(folder / name for name in names), overwrite=overwrite or renewed)
         with together(folder, stale=[folder / f"{name}.png" for name in figures.CAPTIONS if earlier]):
-            write_csv(folder / TABLE, self.table.reset_index())
+            write_csv(folder / TABLE, self.table.join(self._settings()).reset_index())
             for name, figure in drawn.items():
                 with atomic(folder / f"{name}.png") as scratch:
                     scratch.write_bytes(png := figure._repr_png_())
                 sections.append((*figures.CAPTIONS[name], base64.b64encode(png).decode()))
-            parts = {"table": self._shown().to_html(border=0), "notes": self.notes, "sections": sections}
+            parts = {
+                "table": self._shown().to_html(border=0),
+                "differences": self.differences,
+                "notes": self.caveats,
+                "sections": sections,
+            }
             write_text(folder / PAGE, templates().get_template("comparison.html").render(parts))
+
+    def _settings(self) -> pd.DataFrame:
+        """A column for each difference, so that the table still tells of them when it travels alone."""
+        columns = {f"differs: {one.what} ({', '.join(one.names)})": one.values for one in self.differences}
+        return pd.DataFrame(columns, index=list(self.runs))
 
     def _shown(self) -> pd.DataFrame:
         return self.table.T.map(lambda value: "" if pd.isna(value) else f"{value:.3g}")
 
     def _repr_html_(self) -> str:
         pictures = "".join(f'<img src="{figure.data_uri()}">' for figure in self.figures().values())
-        return f"{self._shown().to_html()}{pictures}"
+        heading = "".join(f"<p><b>{html.escape(str(one))}</b></p>" for one in self.differences)
+        return f"{heading}{self._shown().to_html()}{pictures}"
 
     def __repr__(self) -> str:
-        return str(self._shown().to_string())
+        return "\n".join([self._shown().to_string(), *map(str, self.differences)])
 
 
 def compare(saved: Iterable[PathLike] | Mapping[str, Any]) -> Comparison:
     """Runs by their folders, or {name: folder or `Results`}.
 
     A folder may hold probe results, a training run (for its cost), scores.json, and at any depth the results
-    files of lmms-eval and lm-eval.
+    files of lmms-eval and lm-eval. Runs that were measured or trained differently, as with another tiling, dtype or
+    reply length, give a warning, and the figures and tables name each run's setting.
+
+    Args:
+        saved: The runs. Folders are named by the shortest endings that tell them apart.
+
+    Returns:
+        Their `table`, `figures()` and `notes`, which `save` writes as a page.
+
+    Raises:
+        InputError: If there is no run, one is given twice, or a folder holds no results.
+        FileFormatError: If a run's file is damaged.
     """
     if not isinstance(saved, Mapping):
         paths = [Path(path) for path in ([saved] if isinstance(saved, str | os.PathLike) else saved)]
         saved = dict(zip(_names(paths), paths, strict=True))
     if not saved:
         raise InputError("Give at least one run to compare.")
-    return Comparison({str(name): _read(run) for name, run in saved.items()})
+    comparison = Comparison({str(name): _read(run) for name, run in saved.items()})
+    for difference in comparison.differences:
+        warnings.warn(str(difference), stacklevel=caller_level())
+    return comparison
 
 
 def _compared_in(folder: Path) -> set[str] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ CAPTIONS = {
     "gates": ("Gates", "How far each gated block lets its update into the residual stream."),
 }
 DEPTHS = 4
+LETTERS_AN_INCH = 14
+LINE_INCHES = 0.15
 DASHES = ("-", "--", ":", "-.")
 
 
@@ -44,6 +47,14 @@ class Curve:
     label: str
     style: dict[str, str]
     data: xr.Dataset
+
+
+def stamp(figure: Figure, differences: list[str]) -> None:
+    """Writes how the runs differ into the figure itself, which is often shown without its page."""
+    width = int(LETTERS_AN_INCH * figure.get_figwidth())
+    if lines := [plain(line) for text in differences for line in textwrap.wrap(text, width, max_lines=6)]:
+        figure.set_figheight(figure.get_figheight() + LINE_INCHES * len(lines))
+        figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize="small", color="#a4262c")
 
 
 def scores(table: pd.DataFrame) -> Figure | None:
