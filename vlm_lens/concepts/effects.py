@@ -92,6 +92,7 @@ def warnings(trials: pd.DataFrame, causal: Causal, coarse: bool, tiled: bool) ->
         found.append("In half precision, log-probabilities are rounded, which blurs small causal effects.")
     if tiled:
         found.append(
-            "The causal test ablates patches in the tiles, and a thumbnail still shows them. Use an untiled view."
+            "The causal test ablates patches in the tiles, and a thumbnail still shows them, so an effect is that of "
+            "the tiles alone. Use an untiled view if the model has one."
         )
     return found

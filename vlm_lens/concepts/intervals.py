@@ -6,6 +6,8 @@ nothing of how other fitting photos would change the detector.
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
+
 import numpy as np
 import torch
 from jaxtyping import Bool, Float
@@ -18,6 +20,13 @@ def resample(photos: int, draws: int, seed: int) -> Float[Tensor, "draw photo"]:
     """How often each draw holds each photo. Draw 0 is the photos themselves, and `draws` more follow."""
     counts = np.random.default_rng(seed).multinomial(photos, np.full(photos, 1 / photos), size=draws)
     return torch.from_numpy(np.concatenate([np.ones((1, photos)), counts]))
+
+
+def resample_copies(hashes: Sequence[Hashable], draws: int, seed: int) -> Float[Tensor, "draw photo"]:
+    """The same for photos with these pixel hashes. Copies of one photo are drawn together, as one."""
+    numbers: dict[Hashable, int] = {}
+    drawn_as = [numbers.setdefault(one, len(numbers)) for one in hashes]
+    return resample(len(numbers), draws, seed)[:, drawn_as]
 
 
 def drawn_iou(

@@ -112,11 +112,16 @@ def choose_questions(
 ) -> list[Question]:
     """Up to `photos` for each concept, whatever its detectors do on them. A photo's questions are consecutive.
 
-    All concepts take their photos from one seeded order, which spares runs of the tower.
+    All concepts take their photos from one seeded order, which spares runs of the tower. Of a photo's copies
+    only the first is asked, so that intervals count it once.
     """
     fires = {site: list(_fires(outcome, heldout)) for site, outcome in outcomes.items()}
     left, questions = dict.fromkeys(concepts, photos), []
+    asked = set()
     for number in seeded_order(data.heldout, seed):
+        if (fingerprint := data.heldout[number].fingerprint()) in asked:
+            continue
+        asked.add(fingerprint)
         cells = heldout[number]["cells"]
         for row, concept in enumerate(heldout[number]["present"].tolist()):
             if left.get(concept):

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, mean_over, resample
+from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, mean_over, resample_copies
 from vlm_lens.concepts.layout import labelled_pixels
 from vlm_lens.concepts.settings import (
     BAR,
@@ -44,11 +44,12 @@ class Scores:
         heldout: list[Layout],
         settings: Settings,
         words: Words,
+        heldout_hashes: Sequence[str] = (),
     ) -> None:
         self.concepts, self.words, count = list(concepts), words, len(concepts)
         fitting, self.labelled = labelled_pixels(fit, count), labelled_pixels(heldout, count)
         self.photos = {"fit_photos": (fitting > 0).sum(0), "heldout_photos": (self.labelled > 0).sum(0)}
-        self.weights = resample(len(heldout), settings.draws, settings.seed)
+        self.weights = resample_copies(heldout_hashes or range(len(heldout)), settings.draws, settings.seed)
         self.rows: dict[Arm, pd.DataFrame] = {}
         self.iou: dict[Arm, Float[Tensor, "draw concept"]] = {}
         self.fit: dict[Arm, Float[Tensor, " concept"]] = {}
