@@ -19,7 +19,8 @@ def low_pass(
 ) -> Edit:
     """Keeps spatial frequencies up to `cutoff`, in cycles a token, in each tile's or frame's grid.
 
-    0 leaves each grid's mean, 0.5 is stripes one token wide, and 0.71 keeps everything.
+    0 leaves each grid's mean, 0.5 is stripes one token wide, and 0.71 keeps everything. The Fourier probe's
+    curve has this scale as its coordinate `cutoff`; its `frequency` is √2 times as large.
     """
     change = Filter(as_selection(where), _cutoff(cutoff), HIGHEST)
     return made(model, called("low_pass", cutoff, where), change, token_sites(model, sites))
@@ -41,5 +42,8 @@ def high_pass(
 
 def _cutoff(cutoff: float) -> float:
     if not 0 <= number("cutoff", cutoff) <= HIGHEST:
-        raise InputError(f"cutoff is in cycles a token, from 0 to {HIGHEST}, not {cutoff}.")
+        raise InputError(
+            f"cutoff is in cycles a token, from 0 to {HIGHEST}, not {cutoff}. From a Fourier result, take the "
+            "coordinate 'cutoff', not 'frequency'."
+        )
     return cutoff

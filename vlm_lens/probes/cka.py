@@ -8,6 +8,7 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import SiteError
 from vlm_lens.hooks.decorators import Kinds, Probe, check_reduce
 from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.probes.advice import advise_more_tokens
 from vlm_lens.probes.reducers.cka import CKAReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -69,8 +70,8 @@ class CKA(Probe):
         notes = []
         if (tokens := float(data["tokens"].mean())) < FEW_TOKENS:
             notes.append(
-                f"Only {tokens:.0f} tokens a sample, too few for CKA to mean much. For text, give a caption as "
-                "the answer, or use tokens='generated'."
+                f"Only {tokens:.0f} tokens a sample, too few for CKA to mean much. "
+                + advise_more_tokens(self.tokens, "tokens")
             )
         if (high := float(data["high_norm_tokens"].max())) and not self.exclude_high_norm:
             notes.append(

@@ -13,6 +13,7 @@ from vlm_lens.hooks.decorators import Probe, check_reduce
 from vlm_lens.probes.reducers.fourier import FourierReducer
 from vlm_lens.results.build import field_names, measured
 from vlm_lens.results.result import Result
+from vlm_lens.stats.fourier import NARROWEST, as_cutoff
 
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
@@ -23,7 +24,8 @@ class Fourier(Probe):
     """The log amplitude of the highest frequency less that of the lowest: higher means finer detail.
 
     Each tile, thumbnail and frame is a grid of its own. `result["curve"]` has the whole diagonal by site,
-    `side` (the grid's shorter one) and `frequency`, in units of pi radians a token.
+    `side` (the grid's shorter one) and `frequency`, in units of pi radians a token along each side. The
+    coordinate `cutoff` gives the same frequencies as `vl.edits.low_pass` and `high_pass` take them.
     """
 
     def __init__(self, sites: Selector = "blocks.*.hook_visual", *, reduce: str = "mean") -> None:
@@ -42,16 +44,20 @@ class Fourier(Probe):
             [_curve(state, side, run.sites) for side in sides], "side", join="outer", fill_value=fill
         )
         data = measured(state, {"score": ("site",)}, {"site": run.sites}).merge(curves, join="exact")
-        notes = []
-        if sides[0] < 3:
-            notes.append(
-                "A grid under 3 tokens wide has only frequency zero, and scores 0 whatever it holds."
-            )
-        if len(sides) > 1:
-            notes.append(
-                f"Grids of sides {sides} end at different frequencies: compare their curves, not scores."
-            )
-        return Result("fourier", data, "score", notes)
+        data = data.assign_coords(cutoff=as_cutoff(data["frequency"]))
+        return Result("fourier", data, "score", _notes(sides))
+
+
+def _notes(sides: list[int]) -> list[str]:
+    notes = []
+    if sides[0] < NARROWEST:
+        notes.append(f"A grid under {NARROWEST} tokens wide has only frequency zero, so it gets no score.")
+    if len(scored := [side for side in sides if side >= NARROWEST]) > 1:
+        notes.append(
+            f"Grids of sides {scored} end at different frequencies, and a larger grid tends to score lower. Where "
+            "sites or groups differ in their sides, compare result['curve'] at one side."
+        )
+    return notes
 
 
 def _curve(state: Any, side: int, sites: list[str]) -> xr.Dataset:

@@ -43,12 +43,7 @@ class Gates(Probe):
     def present(self, state: Any, run: Run) -> Result:
         names = [site.name for site in self._gated(run.model)]
         data = measured(state, {"gate": ("site",), "relative_norm": ("site",)}, {"site": names})
-        notes = []
-        if run.model.hf_model.dtype.itemsize < 4:
-            notes.append(
-                "In half precision an update under about 1% of the stream is blurred, and its gate too."
-            )
-        return Result("gates", data, "gate", notes)
+        return Result("gates", data, "gate")
 
     def _gated(self, model: HookedVLM) -> list[Site]:
         if not (gated := [site for site in model.sites.select(self.sites) if site.ungated]):

@@ -12,6 +12,7 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks.decorators import Kinds, Probe
 from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.probes.advice import advise_more_tokens
 from vlm_lens.probes.reducers.pca import PCAReducer
 from vlm_lens.results.result import Result
 
@@ -80,7 +81,7 @@ class PCA(Probe):
         notes = []
         if state["text_per_sample"] < FEW_TOKENS:
             notes.append(
-                f"Only {state['text_per_sample']:.0f} text tokens a sample. Give a caption as the answer, or use "
-                "text=('text', 'generated')."
+                f"Only {state['text_per_sample']:.0f} text tokens a sample. "
+                + advise_more_tokens(self.text, "text")
             )
         return Result("pca", data, "points", notes)

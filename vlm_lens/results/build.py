@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -114,6 +115,8 @@ def grouped(results: Mapping[str, Result], field: str) -> Result:
     }
     options: dict[str, Any] = {"join": "outer", "fill_value": fill, "data_vars": "all"}
     datasets = _in_first_seen_order([part.dataset for part in parts], fill)
+    shared = _second_labels(datasets)
+    datasets = [data.drop_vars(list(shared)) for data in datasets]
     if "sample" in parts[0].dataset.dims:
         labelled = [
             data.assign_coords({field: ("sample", _labels([group] * data.sizes["sample"]))})
@@ -124,7 +127,18 @@ def grouped(results: Mapping[str, Result], field: str) -> Result:
         dataset = xr.concat(datasets, xr.DataArray(_labels(groups), dims=field), **options)
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     photos = {name: photo for part in parts for name, photo in part.photos.items()}
-    return replace(parts[0], dataset=dataset, notes=notes, photos=photos)
+    return replace(parts[0], dataset=dataset.assign_coords(shared), notes=notes, photos=photos)
+
+
+def _second_labels(datasets: list[xr.Dataset]) -> dict[Any, xr.DataArray]:
+    """Coordinates that label a numeric axis again, as Fourier's `cutoff` does, over all the groups' entries."""
+    first = datasets[0]
+    shared = {}
+    for name, labels in first.coords.items():
+        if name not in first.dims and labels.ndim == 1 and first[labels.dims[0]].dtype.kind == "f":
+            parts = [data[name].reset_coords(drop=True) for data in datasets]
+            shared[name] = reduce(xr.DataArray.combine_first, parts)
+    return shared
 
 
 def _in_first_seen_order(datasets: list[xr.Dataset], fill: dict[Any, Any]) -> list[xr.Dataset]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from jaxtyping import Float
@@ -10,12 +11,15 @@ from torch import Tensor
 
 from vlm_lens.errors import InputError
 
+NARROWEST = 3  # a narrower grid's diagonal holds only frequency zero
+
 
 def log_amplitude_curve(grid: Float[Tensor, "row column d"]) -> Float[Tensor, " frequency"]:
     """The channel mean of log(|FFT| + 1e-6) along the spectrum's diagonal, less its value at zero frequency.
 
-    Entry k is at k/n cycles a token, where n is the shorter side. On the longer side the nearest frequency
-    is read, so the line is that of equal normalised frequency.
+    Entry k is at k/n cycles a token along each side, where n is the shorter one. That is a radius, and so a
+    filter's cutoff, of √2 k/n. On the longer side the nearest frequency is read, so the line is that of equal
+    normalised frequency.
     """
     grid = torch.as_tensor(grid)
     if grid.ndim != 3 or not grid.numel():
@@ -29,5 +33,15 @@ def log_amplitude_curve(grid: Float[Tensor, "row column d"]) -> Float[Tensor, " 
 
 
 def relative_log_amplitude(grid: Float[Tensor, "row column d"]) -> Float[Tensor, ""]:
-    """The curve's last entry: the highest frequency against the lowest."""
-    return log_amplitude_curve(grid)[-1]
+    """The curve's last entry: the highest frequency against the lowest. NaN for a grid under 3 tokens wide."""
+    return last_entry(log_amplitude_curve(grid))
+
+
+def last_entry(curve: Float[Tensor, " frequency"]) -> Float[Tensor, ""]:
+    """NaN where that is the entry at frequency zero, which is 0 whatever the grid holds."""
+    return curve[-1] if len(curve) > 1 else curve.new_tensor(torch.nan)
+
+
+def as_cutoff(frequency: Any) -> Any:
+    """From π radians a token along each side, on the diagonal, to the filters' radius in cycles a token."""
+    return frequency / math.sqrt(2)

@@ -63,7 +63,7 @@ def error_over_photos(moments: Float[Tensor, "3 ..."], repeats: Repeats, name: s
     weight, pairs_mean, products, later = pad_alike([pairs, moments], 0)[0]
     summed = (squares + products + weight * (pairs_mean - mean) ** 2).clamp(min=0)
     photos = count - later
-    error = (summed / (photos - 1) / photos).sqrt() * (photos / count)
+    error: Tensor = (summed / (photos - 1) / photos).sqrt() * (photos / count)
     return error.masked_fill((photos < 2) | repeats["split"], torch.nan)
 
 

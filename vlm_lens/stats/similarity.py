@@ -16,7 +16,7 @@ from vlm_lens.errors import InputError
 def cka(
     x: Float[Tensor, "token d"], y: Float[Tensor, "token e"], unbiased: bool = False
 ) -> Float[Tensor, ""]:
-    """NaN where it isn't defined: constant input, fewer than 2 tokens, or fewer than 4 for `unbiased`."""
+    """NaN where it isn't defined: constant input, fewer than 3 tokens, or fewer than 4 for `unbiased`."""
     x, y = torch.as_tensor(x), torch.as_tensor(y)
     if x.ndim != 2 or y.ndim != 2 or len(x) != len(y) or not len(x):
         raise InputError(
@@ -42,7 +42,7 @@ def cka_matrix(
     grams: Float[Tensor, "layer token token"], unbiased: bool = False
 ) -> Float[Tensor, "layer layer"]:
     n = grams.shape[-1]
-    if n < (4 if unbiased else 2):
+    if n < (4 if unbiased else 3):  # any two points lie alike, so they would always give 1
         return grams.new_full((len(grams), len(grams)), torch.nan)
     if unbiased:  # U-centring (Szekely and Rizzo), whose inner product is the unbiased HSIC
         hollow = 1 - torch.eye(n, dtype=grams.dtype, device=grams.device)

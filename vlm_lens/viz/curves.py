@@ -10,6 +10,7 @@ from matplotlib import colormaps, colors
 from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import MaxNLocator
 
+from vlm_lens.stats.fourier import as_cutoff
 from vlm_lens.viz.plots import groups
 from vlm_lens.viz.style import Figure, legend, line, panels, plain, site_axis
 
@@ -81,22 +82,30 @@ def fourier(result: Result) -> Figure:
         line(left, data["score"], data.get("score_sem"))
         site_axis(left.xaxis, sites)
         left.set(
-            title=title or "Highest frequency against lowest", ylabel="relative log amplitude (mean ± s.e.)"
+            title=f"{title or 'Highest frequency against lowest'}\n{_sides(data)}",
+            ylabel="relative log amplitude (mean ± s.e.)",
         )
         shades = ScalarMappable(colors.Normalize(0, max(len(sites) - 1, 1)), colormaps["viridis"])
         for by_side in data["curve"].transpose("side", "site", "frequency"):
             for depth, curve in enumerate(by_side):
                 curve = curve.dropna("frequency")
-                right.plot(curve["frequency"], curve, color=shades.to_rgba(np.array(depth)), lw=1, marker=".")
+                cutoffs = as_cutoff(curve["frequency"])  # older files have no such coordinate
+                right.plot(cutoffs, curve, color=shades.to_rgba(np.array(depth)), lw=1, marker=".")
         right.set(
             title="Spectrum",
-            xlabel="frequency (π rad per token)",
+            xlabel="cycles a token (the filters' cutoff)",
             ylabel="relative log amplitude",
-            xlim=(0, 1),
+            xlim=(0, as_cutoff(1)),
         )
         right.grid(alpha=0.25)
         site_axis(figure.colorbar(shades, ax=right).ax.yaxis, sites, most=7)
     return figure
+
+
+def _sides(data: xr.Dataset) -> str:
+    """Scores depend on their grids' size, so a panel says which it rests on."""
+    sides = data["curve"].dropna("side", how="all")["side"].to_numpy()
+    return f"grids of side {sides[0]}" if len(sides) == 1 else f"grids of sides {sides[0]} to {sides[-1]}"
 
 
 def attention_mass(result: Result) -> Figure:

@@ -9,7 +9,7 @@ from torch import Tensor
 from vlm_lens.errors import SiteError
 from vlm_lens.hooks.context import Context
 from vlm_lens.hooks.reducers import Measuring
-from vlm_lens.stats.fourier import log_amplitude_curve
+from vlm_lens.stats.fourier import last_entry, log_amplitude_curve
 
 
 class FourierReducer(Measuring):
@@ -27,8 +27,8 @@ class FourierReducer(Measuring):
         for grid in grids:
             curve = log_amplitude_curve(x.flatten(1)[grid.to(x.device)]).cpu()
             curves.setdefault(f"curve_{min(grid.shape)}", []).append(curve)
-            curves["score"].append(curve[-1])
-        return {name: torch.stack(values).mean(0) for name, values in curves.items()}
+            curves["score"].append(last_entry(curve))
+        return {name: torch.stack(values).nanmean(0) for name, values in curves.items()}
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
         found = {name: value for site in readings.values() for name, value in site.items()}

@@ -26,12 +26,22 @@ class GatesReducer(Measuring):
         sees = ctx.sample.sizes and {"last", "all"} & set(self.tokens)
         for names in self.gated:
             stream, update, raw = (readings[name].cpu().double() for name in names)
-            # Models mask the update of tokens that see no image, which says nothing of the gate.
-            reached = update.any(-1)
-            gates.append(
-                ((update * raw)[reached].sum() / raw[reached].square().sum()).nan_to_num(
-                    0 if sees else torch.nan
-                )
-            )
+            shut = torch.tensor(0.0 if sees else torch.nan, dtype=update.dtype)
+            gates.append(_factor(stream, update, raw, ctx.head.dtype) if update.any() else shut)
             norms.append((update.norm(dim=-1) / stream.norm(dim=-1)).nanmean())
         return {"gate": torch.stack(gates), "relative_norm": torch.stack(norms)}
+
+
+def _factor(
+    stream: Float[Tensor, "token d"],
+    update: Float[Tensor, "token d"],
+    raw: Float[Tensor, "token d"],
+    dtype: torch.dtype,
+) -> Float[Tensor, ""]:
+    """The least-squares factor from `raw` to `update`, over the entries of the stream that can show it."""
+    # Models mask the update of tokens that see no image, which says nothing of the gate.
+    reached = update.any(-1, keepdim=True)
+    size = update[reached[:, 0]].square().mean().sqrt()
+    # Added to a large entry, a small update is rounded away, which in half precision would shrink the gate.
+    shown = reached & (stream.abs() * torch.finfo(dtype).eps <= size)
+    return (update * raw)[shown].sum() / raw[shown].square().sum()
