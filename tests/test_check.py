@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -105,7 +106,7 @@ def test_the_manuals_adapter_is_found_by_entry_point_and_passes(tmp_path, monkey
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(SystemExit) as ended:
         main(["check", str(tmp_path / "model")])
-    assert not ended.value.code and "All 10 checks passed" in capsys.readouterr().out
+    assert not ended.value.code and "All 14 checks passed" in capsys.readouterr().out
 
     monkeypatch.setattr(registry, "_registered", {})
     swapped = {"model_types": (kind,), "language_block": replace(LLAMA, mlp_out="mlp.gate_proj")}
@@ -114,3 +115,24 @@ def test_the_manuals_adapter_is_found_by_entry_point_and_passes(tmp_path, monkey
         main(["check", str(tmp_path / "model")])
     printed = capsys.readouterr()
     assert ended.value.code == 1 and "FAILED" in printed.out and "checks failed" in printed.err
+
+
+def test_an_adapter_that_asks_something_else_is_caught():
+    def failed(**members):
+        model = vl.wrap(*vl.testing.tiny("llava"))
+        vars(model.adapter).update({name: partial(member, model.adapter) for name, member in members.items()})
+        return vl.testing.check(model, strict=False).failed
+
+    def encode(adapter, text, photos):
+        return vl.Adapter.encode(adapter, f"{text} ", photos)
+
+    def answer_tokens(adapter, written, spelling):
+        ids, text = vl.Adapter.answer_tokens(adapter, written, spelling)
+        return [*ids[1:], ids[0]], text
+
+    assert failed(encode=encode) == ["prompts are the processor's own"]
+    assert failed(_is_templated=lambda adapter, sample: False) == ["a templated prompt isn't wrapped again"]
+    assert failed(answer_tokens=answer_tokens) == [
+        "an answer follows the generation prompt",
+        "a greedy reply can be forced again",
+    ]

@@ -46,10 +46,13 @@ def test_roles_padded_and_not(family, photos):
         vl.Sample(photos[1], "Look: <image>U: image, A: é"),
     ]
     padded = family.prepare_batch(samples)
+    space = " " * (
+        family.hf_model.config.model_type == "idefics"
+    )  # it says the one after "Assistant:" itself
     for row, (sample, words) in enumerate(zip(samples, ["What is it?", "Look:U: image, A: é"], strict=True)):
         for batch, at in ((padded, row), (family.prepare_batch([sample]), 0)):
             assert said(family, batch, "prompt", at) == words
-            assert said(family, batch, "answer", at) == (sample.answer or "")
+            assert said(family, batch, "answer", at) == (space + sample.answer if sample.answer else "")
             visual = len(batch.samples[at].patches["visual"]) if family.adapter.in_context else 0
             assert batch.mask("image")[at].sum() == visual
             assert torch.equal(batch.roles[at] >= 0, batch.inputs["attention_mask"][at].bool())

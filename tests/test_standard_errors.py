@@ -9,11 +9,12 @@ import torch
 import xarray as xr
 
 import vlm_lens as vl
-from vlm_lens.hooks.remote.plain import flatten, unflatten
+from vlm_lens.hooks.remote.plain import flatten, size_of, unflatten
 from vlm_lens.hooks.run import Options, reduce, reducers_of
 from vlm_lens.results.averages import average
 from vlm_lens.results.build import measured
 from vlm_lens.stats import repeats
+from vlm_lens.viz.plots import groups
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -155,3 +156,28 @@ def test_a_photo_is_counted_once_across_remote_jobs(gemma):
     each = gemma.probe(questions()[:4], {"each": norm("none")})["each"].data
     assert remote.client.jobs >= 4
     np.testing.assert_allclose(found.sem, sandwich(each, SHOWN[:4]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_the_state_of_a_list_does_not_grow_with_its_photos(gemma, times):
+    few, many = (size_of(state_of(gemma, photos * times, norm())) for photos in (PHOTOS[:2], PHOTOS))
+    assert few == many
+
+
+def test_kept_samples_name_their_photos(gemma, tmp_path):
+    samples = [*questions(), vl.Sample(None, "Why?"), vl.Sample(None, "How?")]
+    gemma.probe(samples, {"each": norm("none")}).save(tmp_path)
+    result = vl.load_results(tmp_path)["each"]
+    table = result.to_pandas()
+    assert table["photo"].factorize()[0].tolist() == [*SHOWN, 5, 5] and table["photo"].iloc[-1] == ""
+    expected = sandwich(result.data, [*SHOWN, 5, 6])
+    np.testing.assert_allclose(result.sem, expected)
+    np.testing.assert_allclose(groups(result)[0][1]["value_sem"], expected)
+
+
+def test_a_sweeps_band_counts_photos(gemma):
+    result = gemma.sweep(questions(), vl.edit(SITE)(lambda x, ctx: x / 2), answer="Yes")
+    (ax,) = result.plot().axes
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    np.testing.assert_allclose(np.ptp(band) / 2, sandwich(result.data, SHOWN), rtol=1e-4)
+    assert "10 samples ± s.e. of 5 photos" in ax.get_ylabel()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import re
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,21 +16,24 @@ from PIL import Image
 from torch import Tensor
 
 from vlm_lens import limits
-from vlm_lens.adapters import prompts
+from vlm_lens.adapters import answers
+from vlm_lens.adapters.appending import append_tokens
 from vlm_lens.adapters.batch import Batch, Prepared, pad_and_join
 from vlm_lens.adapters.blocks import SIGLIP, Block, language_block
 from vlm_lens.adapters.geometry import Size
 from vlm_lens.adapters.inside import Inside
+from vlm_lens.adapters.prompting import Prompting, Written
+from vlm_lens.adapters.roles import token_roles
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.adapters.tokens import IMAGE, Patches, Tokens
+from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens
 from vlm_lens.data.photos import load_photo, pixel_hash
-from vlm_lens.data.samples import Sample, file_names
+from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample, as_samples, file_names
 from vlm_lens.data.video import Clip, Video
 from vlm_lens.errors import InputError, UnsupportedModelError
 
 
-class Adapter:
+class Adapter(Prompting):
     """Subclasses give module paths and `geometry`. Adapters read the config and processor, never weights."""
 
     model_types: ClassVar[tuple[str, ...]] = ()
@@ -56,15 +60,15 @@ class Adapter:
         "token_type_ids",
         "mm_token_type_ids",
     )
-    # For remote runs: what those inputs hold at a generated token, where it isn't their last value again.
+    # What those inputs hold at a token of the reply, where it isn't their last value again.
     reply_fill: ClassVar[dict[str, int]] = {"attention_mask": 1, "token_type_ids": 0, "mm_token_type_ids": 0}
     inside = Inside()
 
     def __init__(self, config: Any, processor: Any, processor_kwargs: dict[str, Any] | None = None) -> None:
-        self.config, self.processor = config, processor
+        super().__init__(processor)
+        self.config = config
         self.text_config = config.get_text_config()
         self.processor_kwargs = dict(processor_kwargs or {})
-        self.template_kwargs: dict[str, Any] = {}  # variables of the chat template
 
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
         """One sample's tokens in each space ("tower", "projector", "visual"), in that space's order.
@@ -91,6 +95,16 @@ class Adapter:
         """The value that the image processor will use, or None."""
         given = {**getattr(self.processor, "images_kwargs", {}), **self.processor_kwargs}
         return given.get(name, getattr(self.processor.image_processor, name, None))
+
+    @contextmanager
+    def processing(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Within this block the processor is called with these settings, in place of `processor_kwargs`."""
+        before = self.processor_kwargs
+        self.processor_kwargs = dict(settings)
+        try:
+            yield
+        finally:
+            self.processor_kwargs = before
 
     # Sites
 
@@ -163,41 +177,7 @@ class Adapter:
         """How TransformerLens's logit lens asks for the soft cap."""
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
 
-    # Prompts
-
-    @property
-    def placeholder(self) -> str:
-        """What stands for one image in the text that the processor gets."""
-        return str(self.processor.image_token)
-
-    @property
-    def marks(self) -> dict[str, str]:
-        """What users may write for a picture, and its kind. Without a chat template the first is written."""
-        marks = {self.placeholder: "image", "<image>": "image"}
-        return marks | ({self.processor.video_token: "video", "<video>": "video"} if self.takes_video else {})
-
-    @property
-    def chat_template(self) -> Any:
-        """The processor's, or else the tokenizer's, where trainers often leave it. A base model has none."""
-        return self.processor.chat_template or self.processor.tokenizer.chat_template
-
-    def set_template_kwargs(self, variables: Mapping[str, Any]) -> None:
-        """Gives the chat template these variables, such as `enable_thinking`, which it must read."""
-        for name in variables:
-            if not re.search(rf"\b{re.escape(name)}\b", str(self.chat_template or "")):
-                raise InputError(f"This model's chat template has no setting {name!r}. Leave it out.")
-        self.template_kwargs = dict(variables)
-
-    def template(self, messages: prompts.Messages, open_reply: bool) -> str:
-        if self.chat_template:
-            options = {**self.template_kwargs, "tokenize": False, "add_generation_prompt": open_reply}
-            if not self.processor.chat_template:
-                options["chat_template"] = self.processor.tokenizer.get_chat_template()
-            return str(self.processor.apply_chat_template(messages, **options))
-        return "\n".join(map(self.plain_text, messages))
-
-    def plain_text(self, message: dict[str, Any]) -> str:
-        return prompts.inline(message, self.marks)
+    # Samples
 
     def encode(self, text: str, photos: list[Image.Image]) -> dict[str, Any]:
         return self._process(text, images=[photos] if photos else None)
@@ -224,49 +204,95 @@ class Adapter:
         video = getattr(self.config, "video_token_id", None)
         return torch.isin(ids, torch.tensor([self.config.image_token_id, -1 if video is None else video]))
 
-    def check_prompt(self, sample: Sample) -> None:
-        """Refuse a malformed or oversized conversation, without reading its photos."""
-        prompts.conversation(sample, self.marks)
+    @property
+    def reply_inputs(self) -> dict[str, int | None]:
+        """For `append_tokens`: each input that runs along the sequence beside the ids, and its `reply_fill`."""
+        return {name: self.reply_fill.get(name) for name in self.sequence_inputs if name != "input_ids"}
 
     def prepare(self, sample: Sample) -> Prepared:
-        messages, sources = prompts.conversation(sample, self.marks)
+        """One sample's inputs, which end in its answer if it has one."""
+        first, *others = self.prepare_spellings(sample)
+        if others:
+            raise InputError(
+                f"{first.tokens.id} has several spellings of its answer, and only model.sweep can sum over them. "
+                "Give one here."
+            )
+        return first
+
+    def prepare_spellings(self, sample: Sample) -> list[Prepared]:
+        """The sample with each spelling of its answer, or alone if it has none.
+
+        A spelling whose tokens begin with another's is left out, since the other's probability includes it.
+        """
+        written, sources = self.write(sample)
+        asked = self._prepare_prompt(sample, written, sources)
+        forced: list[tuple[list[int], str]] = []
+        found = [self.answer_tokens(written, spelling) for spelling in answers.spellings(sample.answer)]
+        for ids, text in sorted(found, key=lambda pair: len(pair[0])):
+            if not any(ids[: len(shorter)] == shorter for shorter, _ in forced):
+                forced.append((ids, text))
+        items = [self._with_answer(asked, *pair) for pair in sorted(forced, key=found.index)] or [asked]
+        respellings = self.respellings(forced)
+        digest = hashlib.sha256("".join([*asked.tokens.photo_hashes, items[0].text]).encode()).hexdigest()
+        name = sample.id if sample.id is not None else file_names(sources) or f"sample-{digest[:8]}"
+        for item in items:
+            self._check_length(len(item.tokens), name)
+            item.tokens.id = name
+            item.tokens.respellings = respellings
+            item.tokens.key = int(digest[:15], 16)  # one for all spellings, so that random edits agree
+            item.inputs |= self.role_inputs(item.tokens.roles)
+        return items
+
+    def _prepare_prompt(self, sample: Sample, written: Written, sources: list[Any]) -> Prepared:
         clips = self._clips([source for source in sources if isinstance(source, Video)])
         photos = [clip.frames[0] for clip in clips] or [load_photo(source) for source in sources]
-        text, spans = prompts.render(messages, self.template, self.marks)
         try:
-            inputs = self.encode_videos(text, clips) if clips else self.encode(text, photos)
+            inputs = self.encode_videos(written.text, clips) if clips else self.encode(written.text, photos)
         except ValueError as error:
             raise InputError(
                 f"The model's processor refuses {file_names(sources) or 'a sample'}: {error}"
             ) from error
-        ids, sizes = inputs["input_ids"][0], [photo.size for photo in photos]
+        ids = inputs["input_ids"][0]
         if not len(ids):
             raise InputError("The sample has no photo and an empty prompt. Give it one or the other.")
-        self._check_length(len(ids), sample.id or file_names(sources) or "A sample")
+        limits.check("prompt_tokens", len(ids), sample.id or file_names(sources) or "A sample")
+        sizes = [photo.size for photo in photos]
         if clips:
             patches = self.video_geometry(sizes, [len(clip.frames) for clip in clips], inputs)
         else:
             patches = self.geometry(sizes, inputs) if photos else self.text_geometry()
-        visual = self.visual_positions(ids)
-        patches["sequence"] = self._along_sequence(patches["visual"], visual)
-        mark, aligned = self.processor.video_token if clips else self.placeholder, text
+        patches["sequence"] = self._along_sequence(patches["visual"], self.visual_positions(ids))
+        roles = self._roles(written, ids, patches["sequence"], bool(clips))
+        tokens = Tokens("", 0, ids, roles, patches, sizes, dict(sample.metadata), sample.labels)
+        shown = [frame for clip in clips for frame in clip.frames] or photos
+        tokens.photo_hashes = tuple(map(pixel_hash, shown))
+        return Prepared(inputs, tokens, photos, written.text, clips)
+
+    def _roles(
+        self, written: Written, ids: Int[Tensor, " pos"], sequence: Patches, video: bool
+    ) -> Int[Tensor, " pos"]:
+        mark = self.processor.video_token if video else self.placeholder
+        text = written.text
         if (mark, self.placeholder) == (
             "<video>",
             "<image>",
         ):  # it may be no token, and merge with its neighbours
-            mark, aligned = self.placeholder, text.replace(mark, self.placeholder)
-        tokenizer, pictures = self.processor.tokenizer, _pictures(patches["sequence"])
-        roles = prompts.token_roles(tokenizer, aligned, spans, ids, mark, pictures)
-        roles[visual] = IMAGE
-        shown = [frame for clip in clips for frame in clip.frames] or photos
-        hashes = list(map(pixel_hash, shown))
-        digest = hashlib.sha256("".join([*hashes, text]).encode()).hexdigest()
-        name = sample.id if sample.id is not None else file_names(sources) or f"sample-{digest[:8]}"
-        tokens = Tokens(
-            name, int(digest[:15], 16), ids, roles, patches, sizes, dict(sample.metadata), sample.labels
+            text = text.replace(mark, self.placeholder)
+            mark = self.placeholder
+        roles = token_roles(self.processor.tokenizer, text, written.spans, ids, mark, _pictures(sequence))
+        roles[self.visual_positions(ids)] = IMAGE
+        return roles
+
+    def _with_answer(self, asked: Prepared, ids: list[int], text: str) -> Prepared:
+        new = torch.tensor(ids, dtype=torch.long)
+        if self.visual_positions(new).any() or any(mark in text for mark in self.marks):
+            raise InputError(f"The answer {text!r:.60} holds the model's image tokens. Remove them.")
+        tokens = asked.tokens.followed_by(new, ANSWER)
+        tokens.forced = len(ids)
+        inputs = append_tokens(asked.inputs, new[None], self.reply_inputs)
+        return replace(
+            asked, inputs=inputs, tokens=tokens, text=asked.text + text, answer=text.strip() or text
         )
-        tokens.photo_hashes = tuple(hashes)
-        return Prepared(inputs | self.role_inputs(roles), tokens, photos, text, clips)
 
     def _check_length(self, length: int, name: str) -> None:
         limits.check("prompt_tokens", length, name)
@@ -300,6 +326,24 @@ class Adapter:
         return Patches.join([Patches(1), patches])[visual.cumsum(0) * visual]
 
     # Batches
+
+    def prepare_batch(
+        self,
+        data: Any,
+        prompt: Prompt | None = None,
+        *,
+        answer: Answer | None = None,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+    ) -> Batch:
+        """As `model.prepare_batch`, but on the CPU and with no weights, so it can be a DataLoader's `collate_fn`."""
+        samples, _ = as_samples(data, prompt, columns=columns, image_folder=image_folder)
+        items = [
+            self.prepare(sample if answer is None else replace(sample, answer=answer)) for sample in samples
+        ]
+        if not items:
+            raise InputError("There are no samples to prepare.")
+        return self.collate(items)
 
     def batch_key(self, item: Prepared) -> Hashable:
         """Samples share a batch only if their keys are equal: for models that padding would change.

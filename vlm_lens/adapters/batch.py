@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -18,13 +18,17 @@ from vlm_lens.errors import SiteError
 
 @dataclass(repr=False)
 class Prepared:
-    """One sample as the processor gave it. With `videos`, `photos` holds the first frame of each."""
+    """One sample as the processor gave it. With `videos`, `photos` holds the first frame of each.
+
+    `text` is what the model reads: the templated prompt, with one placeholder a picture, and any forced answer.
+    """
 
     inputs: dict[str, Any]
     tokens: Tokens
     photos: list[Image.Image]
     text: str
     videos: list[Clip] = field(default_factory=list)
+    answer: str = ""  # the forced one
 
     def __repr__(self) -> str:
         return f"Prepared({self.tokens!r})"
@@ -32,12 +36,11 @@ class Prepared:
 
 @dataclass(repr=False)
 class Batch:
-    """`inputs` is what the Hugging Face model takes; the rest says what each token is."""
+    """`inputs` is what the Hugging Face model takes; the rest says what each token is. It holds no weights."""
 
     inputs: dict[str, Any]
     prepared: list[Prepared]
     sites: Sites
-    head: Any = None  # lets hooks made from this batch unembed
 
     def __len__(self) -> int:
         return len(self.prepared)
@@ -51,6 +54,10 @@ class Batch:
     def generation_inputs(self) -> dict[str, Any]:
         """`generate` finds positions from the mask by itself, and PaliGemma's would shift given ones."""
         return {name: value for name, value in self.inputs.items() if name != "position_ids"}
+
+    def to(self, device: torch.device | str) -> Batch:
+        """This batch with its inputs on that device."""
+        return replace(self, inputs={name: value.to(device) for name, value in self.inputs.items()})
 
     @property
     def samples(self) -> list[Tokens]:

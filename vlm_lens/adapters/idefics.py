@@ -14,7 +14,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Prepared
 from vlm_lens.adapters.blocks import LLAMA, Block
 from vlm_lens.adapters.geometry import Size, View, cover, whole
-from vlm_lens.adapters.prompts import Messages
+from vlm_lens.adapters.messages import Messages
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Patches
 
@@ -81,8 +81,16 @@ class Idefics(Adapter):
             speakers = {"system": "", "user": "User: ", "assistant": "Assistant: "}
             turns = [speakers[m["role"]] + turn + END for m, turn in zip(messages, turns, strict=True)]
             turns += ["Assistant:"] * open_reply
-        text = re.sub(" *<image> *", f"{AROUND}<image>{AROUND}", "\n".join(turns)).replace(AROUND * 2, AROUND)
-        return f"{self.processor.tokenizer.bos_token}{text}"
+        return self.completed("\n".join(turns))
+
+    def completed(self, text: str) -> str:
+        bos = self.processor.tokenizer.bos_token
+        text = text.removeprefix(bos).replace(AROUND, "")
+        return bos + re.sub(" *<image> *", f"{AROUND}<image>{AROUND}", text).replace(AROUND * 2, AROUND)
+
+    @property
+    def marks(self) -> dict[str, str]:
+        return {"<image>": "image", f"{AROUND}<image>{AROUND}": "image"}
 
     def encode(self, text: str, photos: list[Image.Image]) -> dict[str, Any]:
         """In parts, since the processor would fetch any piece of a prompt that looks like a URL."""

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.geometry import Size, View, cover, framed
-from vlm_lens.adapters.prompts import Messages
+from vlm_lens.adapters.messages import Messages
 from vlm_lens.adapters.tokens import ANSWER, Patches
 from vlm_lens.errors import InputError
+
+NEWLINE = "\n"
 
 
 class PaliGemma(Adapter):
@@ -35,7 +37,10 @@ class PaliGemma(Adapter):
             raise InputError("PaliGemma holds no conversations. Give it one prompt, and at most one answer.")
         images, last, words = self.plain_text(messages[0]).rpartition(self.placeholder)
         answer = "".join(map(self.plain_text, messages[1:]))
-        return f"{images}{last}{self.processor.tokenizer.bos_token}{words}\n{answer}"
+        bos = self.processor.tokenizer.bos_token
+        if bos in words:  # the prompt came in this format already
+            return f"{images}{last}{words.removesuffix(NEWLINE)}{NEWLINE}{answer}"
+        return f"{images}{last}{bos}{words}{NEWLINE}{answer}"
 
     def encode(self, text: str, photos: list[Image.Image]) -> dict[str, Any]:
         """In parts, since the processor would end a forced answer and refuse a prompt with no photo."""

@@ -1,107 +1,65 @@
-"""From a prompt to the text that the processor gets, and back to the role of every token."""
+"""From chat messages to the text that the processor gets, and where each speaker's words lie in it.
+
+The template is given words between marks of our own, which show where it put them and that it kept them all.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from difflib import SequenceMatcher
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from jaxtyping import Int
 from jinja2 import TemplateError
-from torch import Tensor
 
-from vlm_lens import limits
-from vlm_lens.adapters.tokens import ANSWER, PROMPT, SYSTEM, TEMPLATE
-from vlm_lens.data.samples import DEFAULT_PROMPT, Sample
-from vlm_lens.data.video import Video, as_video, is_video
+from vlm_lens.adapters.messages import (
+    CLOSE,
+    END,
+    OPEN,
+    SETTINGS_ELSEWHERE,
+    SPEAKERS,
+    Marks,
+    Messages,
+    Part,
+    any_of,
+    inline,
+    text_message,
+)
+from vlm_lens.adapters.tokens import SYSTEM
 from vlm_lens.errors import InputError
 
-Messages = list[dict[str, Any]]
-Template = Callable[[Messages, bool], str]
+Template = Callable[[Messages, bool], str]  # its second argument adds the generation prompt
 Span = tuple[int, int, int]  # start, end, role
 
-SPEAKERS = {"system": SYSTEM, "user": PROMPT, "assistant": ANSWER}
-# Unicode sets these two aside for a program's own use, so no prompt or template has them.
-OPEN, CLOSE = "\ufdd0", "\ufdd1"
+THINK_TAGS = "(</?think>)"
+OPTIONAL = "?"  # in the mark of a reply's reasoning, which thinking templates drop from earlier turns
 
 
-def conversation(sample: Sample, marks: Mapping[str, str]) -> tuple[Messages, list[Any]]:
-    """The sample as messages whose content is a list of parts, and its photos or `Video`s in their order.
-
-    `marks` maps each text that stands for a picture in a prompt to "image" or "video".
-    """
-    prompt = DEFAULT_PROMPT if sample.prompt is None else sample.prompt
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not isinstance(turns, list) or not turns:
-        raise InputError(f"A prompt is text or a list of chat messages, but got {prompt!r:.80}.")
-    messages = [_message(turn, marks) for turn in turns]
-    slots = [part for message in messages for part in message["content"] if part["type"] != "text"]
-    given = [as_video(source) if is_video(source) else source for source in sample.image_list]
-    if given and not slots:
-        slots = [{"type": _kind(source)} for source in given]
-        next((m for m in messages if m["role"] == "user"), messages[0])["content"][:0] = slots
-    sources = [slot.pop("source", None) for slot in slots]
-    empty = [slot["type"] for slot, source in zip(slots, sources, strict=True) if source is None]
-    for kind in ("image", "video"):
-        if empty.count(kind) != (count := [*map(_kind, given)].count(kind)):
-            raise InputError(
-                f"The prompt has {empty.count(kind)} {kind} placeholder(s) but {count} {kind}(s) came with it. "
-                f"Write one <{kind}> for each, or none to put them all first."
-            )
-    if len({slot["type"] for slot in slots}) > 1:
-        raise InputError("A prompt holds photos or videos, not both. Give the frames as photos instead.")
-    if sample.answer not in (None, ""):
-        messages.append(_message({"role": "assistant", "content": str(sample.answer)}, {}))
-    written = sum(len(part.get("text", "")) for message in messages for part in message["content"])
-    limits.check("prompt_characters", written, "The prompt")
-    limits.check("frames", len(slots), "The prompt, with a frame for each photo,")
-    return messages, [given.pop(0) if source is None else source for source in sources]
-
-
-def _kind(source: Any) -> str:
-    return "video" if isinstance(source, Video) else "image"
-
-
-def _message(turn: Any, marks: Mapping[str, str]) -> dict[str, Any]:
-    if not isinstance(turn, dict) or str(turn.get("role")) not in SPEAKERS or turn.get("content") is None:
-        raise InputError(
-            f"A chat message needs 'content' and a 'role' among {list(SPEAKERS)}, but got {turn!r:.80}. "
-            "For one prompt a sample, give a list of samples."
-        )
-    content = (turn["content"] or [""]) if isinstance(turn["content"], list) else [turn["content"]]
-    return {"role": turn["role"], "content": [p for part in content for p in _parts(part, marks)]}
-
-
-def _parts(part: Any, marks: Mapping[str, str]) -> list[dict[str, Any]]:
-    part = {"type": "text", "text": part} if isinstance(part, str) else part
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("image", "video"):
-        source = next((part[key] for key in (kind, "path", "url") if part.get(key) is not None), None)
-        if kind == "video" and source is not None and not isinstance(source, Video):
-            source = Video(source, part.get("num_frames"))
-        return [{"type": kind, "source": source}]
-    if kind != "text" or not isinstance(text := part.get("text"), str):
-        raise InputError(f"A message's parts are of type 'text', 'image' or 'video', but got {part!r:.80}.")
-    if found := re.search(f"[{OPEN}{CLOSE}\ud800-\udfff]", text):
-        raise InputError(f"The prompt holds U+{ord(found[0]):04X}, which isn't a character. Remove it.")
-    pieces = re.split(f"({_any_of(marks)})", text) if marks else [text]
-    parts = [{"type": marks[p]} if p in marks else {"type": "text", "text": p} for p in pieces if p]
-    return parts or [{"type": "text", "text": ""}]
-
-
-def render(messages: Messages, template: Template, marks: Mapping[str, str]) -> tuple[str, list[Span]]:
-    """The templated text, and where each speaker's own words lie in it. A last reply is left open."""
+def render(messages: Messages, template: Template, marks: Marks) -> tuple[str, list[Span]]:
+    """The templated text, and each speaker's spans in it. A last reply is left open for the model to continue."""
     replied = messages[-1]["role"] == "assistant"
-    turns = [{**m, "content": [_mark(p, m["role"]) for p in m["content"]]} for m in messages]
-    turns, marked = _faithful(turns, template, marks, not replied)
+    turns = [{**m, "content": [_marked(p, m["role"]) for p in m["content"]]} for m in messages]
+    if replied:
+        turns[-1]["content"] = _with_end(turns[-1]["content"])
+    turns, marked = _first_faithful(turns, template, marks, not replied)
+    _require_fields_read(turns, marked, template, not replied)
     if messages[0]["role"] != "system":
         marked = _mark_default_system(marked, turns, template, not replied)
-    if replied and CLOSE in marked:
-        marked = marked[: marked.rindex(CLOSE) + 1]
-    first, *rest = re.split(f"{OPEN}(\\d)|{CLOSE}", marked)
-    text, spans = first, []
+    if replied:
+        marked, _, after = marked.partition(END)
+        marked = marked if after.startswith(" ") else marked.rstrip()
+    return unmarked(marked)
+
+
+def mark_words(text: str, role: int, flag: str = "") -> str:
+    """The marks go inside the white space, which templates may trim."""
+    words = text.strip()
+    return text.replace(words, f"{OPEN}{flag}{role}{words}{CLOSE}", 1) if words else text
+
+
+def unmarked(marked: str) -> tuple[str, list[Span]]:
+    """The text without our marks, and the spans that they enclosed."""
+    text, *rest = re.split(rf"{OPEN}\{OPTIONAL}?(\d)|{CLOSE}", marked)
+    spans = []
     for role, piece in zip(rest[::2], rest[1::2], strict=True):
         if role is not None:
             spans.append((len(text), len(text) + len(piece), int(role)))
@@ -109,56 +67,92 @@ def render(messages: Messages, template: Template, marks: Mapping[str, str]) -> 
     return text, spans
 
 
-def inline(message: dict[str, Any], marks: Mapping[str, str]) -> str:
-    """A message as one text, with the first mark of its kind for each picture."""
-    written = {kind: mark for mark, kind in reversed(list(marks.items()))}
-    return "".join(written.get(part["type"]) or part["text"] for part in message["content"])
+def _marked(part: Part, speaker: str) -> Part:
+    if part["type"] != "text":
+        return part
+    role = SPEAKERS[speaker]
+    # Templates cut a reply at these tags, so no marked span may cross one.
+    *thinking, words = re.split(THINK_TAGS, part["text"]) if speaker == "assistant" else [part["text"]]
+    thinking[::2] = [mark_words(piece, role, OPTIONAL) for piece in thinking[::2]]
+    return {**part, "text": "".join(thinking) + mark_words(words, role)}
 
 
-def _faithful(
-    turns: Messages, template: Template, marks: Mapping[str, str], open_reply: bool
+def _with_end(parts: list[Part]) -> list[Part]:
+    """As in transformers' `continue_final_message`, the space after the end shows if the template trims."""
+    if parts[-1]["type"] != "text":
+        parts = [*parts, {"type": "text", "text": ""}]
+    return [*parts[:-1], {**parts[-1], "text": f"{parts[-1]['text']}{END} "}]
+
+
+def _first_faithful(
+    turns: Messages, template: Template, marks: Marks, open_reply: bool
 ) -> tuple[Messages, str]:
-    """A form of the turns that the template writes whole and in order, and what it writes.
-
-    LLaVA's templates move pictures to the front of a turn, and Llama's reads a system turn only as a string.
-    """
-
-    def layout(text: str) -> list[bool]:
-        return [found == OPEN for found in re.findall("|".join([OPEN, _any_of(marks)]), text)]
-
-    def rewritten(turn: dict[str, Any]) -> dict[str, Any]:
-        kinds = [part["type"] == "text" for part in turn["content"]]
-        one_part = [{"type": "text", "text": inline(turn, marks)}]
-        return turn if kinds == sorted(kinds) else {**turn, "content": one_part}
-
-    joined = [rewritten(turn) for turn in turns]
-    strings = [
-        {**turn, "content": inline(turn, marks)} if turn["role"] == "system" else turn for turn in joined
-    ]
-    expected = layout("".join(inline(turn, marks) for turn in turns))
-    for form in (turns, joined, strings):
+    """The first form of the turns that the template writes whole, and what it writes."""
+    refusal = None
+    for form in _forms(turns, marks):
         try:
             marked = template(form, open_reply)
-        except TemplateError as error:
-            raise InputError(f"The model's chat template refuses this conversation: {error}") from None
-        if layout(marked) == expected:
+        except (TemplateError, TypeError) as error:
+            refusal = refusal or error
+            continue
+        if _is_faithful(marked, turns, marks):
             return form, marked
+    if refusal:
+        raise InputError(f"The model's chat template refuses this conversation: {refusal}")
     raise InputError(
         "The model's chat template leaves out or reorders parts of these messages. Move them into the user's turn."
     )
 
 
-def _any_of(marks: Iterable[str]) -> str:
-    return "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
+def _forms(turns: Messages, marks: Marks) -> Iterator[Messages]:
+    """The turns as they are, and then written for templates that would lose something."""
+
+    def pinned(turn: dict[str, Any]) -> dict[str, Any]:
+        if any(part.get("pinned") for part in turn["content"]):
+            return {**turn, **text_message(turn["role"], inline(turn, marks))}
+        return turn
+
+    def as_strings(form: Messages, roles: Any) -> Messages:
+        return [{**turn, "content": inline(turn, marks)} if turn["role"] in roles else turn for turn in form]
+
+    joined = [pinned(turn) for turn in turns]  # LLaVA's templates move picture parts to the front of a turn
+    yield from (turns, joined)
+    yield from (as_strings(turns, ["system"]), as_strings(joined, ["system"]))  # as Llama's needs
+    yield as_strings(turns, SPEAKERS)  # for a template that knows only text
+
+
+def _is_faithful(marked: str, turns: Messages, marks: Marks) -> bool:
+    """Whether all words and pictures are there, and in order if a picture is pinned among words."""
+
+    def layout(text: str) -> list[str]:
+        found = re.findall(rf"{OPEN}\d|{END}|{any_of(marks)}", text)
+        return [marks.get(item, item) for item in found]
+
+    expected = layout("".join(inline(turn, marks) for turn in turns))
+    if any(part.get("pinned") for turn in turns for part in turn["content"]):
+        return layout(marked) == expected
+    return sorted(layout(marked)) == sorted(expected)
+
+
+def _require_fields_read(turns: Messages, marked: str, template: Template, open_reply: bool) -> None:
+    """A message's other fields go to the template. One that it passes over would be a setting lost in silence."""
+    names = {name for turn in turns for name in turn} - {"role", "content", "name", "reasoning_content"}
+    for name in sorted(names):
+        without = [{key: value for key, value in turn.items() if key != name} for turn in turns]
+        if template(without, open_reply) == marked:
+            raise InputError(
+                f"The model's chat template doesn't read a message's {name!r}. {SETTINGS_ELSEWHERE}"
+            )
 
 
 def _mark_default_system(marked: str, turns: Messages, template: Template, open_reply: bool) -> str:
     """Some templates write a system turn of their own. It is found where one of ours would have gone."""
     blank = f"{OPEN}{SYSTEM}{CLOSE}"
+    system = text_message("system", blank)
+    if isinstance(turns[0]["content"], str):
+        system["content"] = blank
     try:
-        ours = template(
-            [{"role": "system", "content": [{"type": "text", "text": blank}]}, *turns], open_reply
-        )
+        ours = template([system, *turns], open_reply)
     except (TemplateError, InputError, TypeError):  # this template takes no system turn
         return marked
     before, found, after = ours.partition(blank)
@@ -166,52 +160,3 @@ def _mark_default_system(marked: str, turns: Messages, template: Template, open_
     if not (found and words and marked == before + words + after):
         return marked
     return f"{before}{OPEN}{SYSTEM}{words}{CLOSE}{after}"
-
-
-def _mark(part: dict[str, Any], speaker: str) -> dict[str, Any]:
-    words = part.get("text", "").strip()  # marks go inside the white space, which templates may trim
-    if not words:
-        return part
-    return {**part, "text": part["text"].replace(words, f"{OPEN}{SPEAKERS[speaker]}{words}{CLOSE}", 1)}
-
-
-def token_roles(
-    tokenizer: Any,
-    text: str,
-    spans: list[Span],
-    ids: Int[Tensor, " pos"],
-    placeholder: str,
-    pictures: list[tuple[int, int]],
-) -> Int[Tensor, " pos"]:
-    """Roles for `ids`, which are `text` with each `placeholder` written out as the positions in `pictures`.
-
-    Processors write words of their own around a picture, so each stretch between two is aligned by itself.
-    """
-    plain = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
-    offsets = torch.tensor(plain["offset_mapping"]).reshape(-1, 2)
-    known = torch.full((len(offsets),), TEMPLATE)
-    for start, end, role in spans:
-        known[(offsets[:, 0] < end) & (offsets[:, 1] > start)] = role
-    marks = [found.span() for found in re.finditer(re.escape(placeholder), text)] if pictures else []
-    if len(marks) != len(pictures):
-        raise InputError(
-            f"The chat template wrote {len(marks)} {placeholder} for {len(pictures)} picture(s)."
-        )
-    cuts = [(int((offsets[:, 1] <= start).sum()), int((offsets[:, 0] < end).sum())) for start, end in marks]
-    roles = torch.full_like(ids, TEMPLATE)
-    for ours, theirs in zip(_between(cuts), _between(pictures), strict=True):
-        for source, target, length in _matches(plain["input_ids"][ours], ids[theirs].tolist()):
-            roles[theirs][target : target + length] = known[ours][source : source + length]
-    return roles
-
-
-def _between(cuts: list[tuple[int, int]]) -> list[slice]:
-    edges = [0, *(edge for cut in cuts for edge in cut), None]
-    return [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True)]
-
-
-def _matches(a: list[int], b: list[int]) -> Sequence[tuple[int, int, int]]:
-    """Runs that two lists share, earliest first. Unless tokens merged at an edge, all of a is one run in b."""
-    if (start := "".join(map(chr, b)).find("".join(map(chr, a)))) >= 0:
-        return [(0, start, len(a))]
-    return SequenceMatcher(None, a, b, autojunk=False).get_matching_blocks()

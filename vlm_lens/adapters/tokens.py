@@ -114,7 +114,10 @@ class Tokens:
     """
 
     photo_hashes: tuple[str, ...] = ()
-    scored = 0  # in a sweep, the forced answer's length: "last" is then the tokens that predict it
+    photo_samples: int | None = None  # how many of its run and group show these photos, if that is known
+    respellings: tuple[int, ...] = ()  # in a sweep, the first tokens of other ways to write the forced answer
+    forced = 0  # how many tokens of a forced answer end the sequence
+    swept = False  # in a sweep, "last" is every position that predicts a token of that answer
 
     def __init__(
         self,
@@ -132,6 +135,19 @@ class Tokens:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def last(self) -> int:
+        """The position that predicts the reply: the prompt's last, whatever follows it."""
+        return int((self.roles != GENERATED).sum()) - self.forced - 1
+
+    def followed_by(self, ids: Int[Tensor, " token"], role: int) -> Tokens:
+        """This sample with more tokens of one role."""
+        patches = {**self.patches, "sequence": Patches.join([self.patches["sequence"], Patches(len(ids))])}
+        roles = torch.cat([self.roles, torch.full_like(ids, role)])
+        longer = Tokens.__new__(Tokens)
+        vars(longer).update(vars(self), ids=torch.cat([self.ids, ids]), roles=roles, patches=patches)
+        return longer
 
     def __repr__(self) -> str:
         counts = torch.bincount(self.roles, minlength=len(ROLES)).tolist()

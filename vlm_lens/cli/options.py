@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 LONGEST_SHOWN = 2000  # characters of the first sample
 
-Model = Annotated[str, Argument(help="A Hugging Face model's name, or the folder of a model or a PEFT adapter.")]
+Model = Annotated[
+    str, Argument(help="A Hugging Face model's name, or the folder of a model or a PEFT adapter.")
+]
 Data = Annotated[
     str,
     Argument(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from PIL import Image
+
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt, Sample, as_samples
 from vlm_lens.edits.changes import Ablate, Patch
@@ -19,6 +21,7 @@ from vlm_lens.hooks.planning import token_kinds
 from vlm_lens.hooks.run import Options, reduce
 
 METHODS = ("mean", "zero", "resample")
+BLANK_SIZE = (224, 224)
 
 
 def ablate(
@@ -33,8 +36,8 @@ def ablate(
     """Replaces visual tokens: by default all of them, wherever they enter the language model.
 
     method  "mean", "zero", or "resample", which puts a random token in each one's place
-    source  photos, or their `record`, from which the mean and the random tokens come; without it they come
-            from the photo's tokens that aren't chosen, or from all of them if all are
+    source  photos, or their `record`, from which the mean and the random tokens come. Without it they come from
+            the photo's tokens that aren't chosen, or with no `where` from a plain grey photo, which is run now
     """
     names, chosen = token_sites(model, sites), as_selection(where)
     if method not in METHODS:
@@ -42,16 +45,31 @@ def ablate(
     if source is not None and method == "zero":
         raise InputError("Zero ablation takes no source. Leave it out, or use method='mean'.")
     values = shown = None
+    blank = source is None and where is None and method != "zero"
+    if blank:
+        source = _record_blank(model, names, seed)
     if source is not None:
         source = source if isinstance(source, Recording) else record(model, source, names, seed=seed)
         if missing := [name for name in names if name not in source.mean]:
             raise InputError(f"{source} lacks {missing[0]}. Record it at the sites that you will ablate.")
         values = {name: source.mean[name][None] if method == "mean" else source.pool[name] for name in names}
-        shown = f"{source.samples} sample(s), {source.fingerprint}"
+        shown = "a grey photo" if blank else f"{source.samples} sample(s), {source.fingerprint}"
     name = called("ablate", where, method=method, source=shown, seed=seed if method == "resample" else None)
-    edit = made(model, name, Ablate(chosen, method, values, seed), names)
+    edit = made(model, name, Ablate(chosen, method, values, seed, same_draws=blank), names)
     edit.identity = source and source.identity
     return edit
+
+
+def _record_blank(model: HookedVLM, sites: list[str], seed: int) -> Recording:
+    """Tokens that show nothing. The photo's own mean still tells what is in it, and zeros derail the model."""
+    adapter = model.adapter
+    edits = model.edits
+    model.edits = ()  # they may suit only the user's own photos
+    try:
+        with adapter.processing({**adapter.processor_kwargs, **adapter.untiled}):
+            return record(model, Image.new("RGB", BLANK_SIZE, "grey"), sites, seed=seed, progress=False)
+    finally:
+        model.edits = edits
 
 
 def patch(
@@ -78,8 +96,8 @@ def patch(
     chosen = None if where is None else as_selection(where)
     sample = next(as_samples([source if isinstance(source, Sample | dict) else Sample(source)], prompt)[0])
     defaulted, both_ways = prompt is None and sample.prompt is DEFAULT_PROMPT, model.adapter.prompt_both_ways
-    if kinds != ("image",) and (defaulted or ("last" in kinds and sample.answer is not None)):
-        raise InputError("To patch text, give the source's prompt=, and for 'last' no answer after it.")
+    if kinds != ("image",) and defaulted:
+        raise InputError("To patch text, give the source's prompt=.")
     options = Options(edits=list(model.edits), progress=False)
     ((name, found),) = reduce(model, [sample], {"rows": Whole(names, kinds, both_ways)}, options).states[
         "rows"

@@ -31,24 +31,39 @@ class Change:
 
 
 class Ablate(Change):
-    """`source` has, by site, the mean or a pool of other photos' tokens. Without it the photo's own serve."""
+    """`source` has, by site, the mean or a pool of other photos' tokens. Without it the unchosen ones serve."""
 
-    def __init__(self, where: Selection, method: str, source: dict[str, Tensor] | None, seed: int) -> None:
+    def __init__(
+        self, where: Selection, method: str, source: dict[str, Tensor] | None, seed: int, same_draws: bool
+    ) -> None:
         Change.__init__(self, where)
-        self.method, self.source, self.seed = method, source, seed
+        self.method = method
+        self.source = source
+        self.seed = seed
+        self.same_draws = same_draws  # for every sample, so that nothing at all depends on the photo
 
     def new(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
         if self.method == "zero":
             return torch.zeros_like(x)
-        if self.source is None:
-            shown = candidates(ctx).to(x.device)
-            pool = x[shown & ~chosen] if (shown & ~chosen).any() else x[shown]
-        else:
-            pool = self.source[str(ctx.site)].to(x)
+        pool = self._others(x, chosen, ctx) if self.source is None else self.source[str(ctx.site)].to(x)
         if self.method == "mean":
             return pool.mean(0).expand_as(x)
-        drawn = torch.randint(len(pool), (len(x),), generator=ctx.generator(self.seed, shared=True))
+        generator = (
+            torch.Generator().manual_seed(self.seed)
+            if self.same_draws
+            else ctx.generator(self.seed, shared=True)
+        )
+        drawn = torch.randint(len(pool), (len(x),), generator=generator)
         return pool[drawn.to(x.device)]
+
+    def _others(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
+        others = candidates(ctx).to(x.device) & ~chosen
+        if not others.any():
+            raise InputError(
+                f"{self.where} covers all of {ctx.sample_id}, so no other token is left to put in its place. Give "
+                "ablate other photos as source=, or leave out `where` to ablate the whole photo."
+            )
+        return x[others]
 
 
 class Patch:

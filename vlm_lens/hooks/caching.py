@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError
+from vlm_lens.hooks.calls import Call
 from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.residuals import VLMCache
 
@@ -28,26 +30,28 @@ class Cache:
         model: Hookable,
         batch: Batch,
         names_filter: Selector | None,
+        call: Call,
         device: Any,
         remove_batch_dim: bool,
         pos_slice: Any,
         check_finite: bool,
     ) -> None:
-        require_batch(batch)
         if remove_batch_dim and len(batch) != 1:
             raise InputError(f"remove_batch_dim needs a batch of one sample, not {len(batch)}.")
-        # TransformerLens stacks layers and multiplies them by the head, so a sharded model's go to one device.
-        device = batch.head.device if device is None and batch.head and not model.remote else device
         self.model, self.device, self.remove_batch_dim = model, device, remove_batch_dim
         self.pos_slice, self.check_finite = Slice.unwrap(pos_slice), check_finite
         self.image = self.pos_slice.apply(batch.mask("image"), dim=1)
         self.values: dict[str, Tensor] = {}
+        self.named = [] if names_filter is None else [names_filter]
         if names_filter is None:
-            self.sites = [
-                site for site in model.sites.values() if site.part == "language" or not site.is_pattern
+            sites = [site for site in model.sites.values() if site.part == "language" or not site.is_pattern]
+            # As in TransformerLens, nothing of the block at which the pass stops.
+            sites = [
+                s for s in sites if not (call.stop and s.part == "language" and s.layer == call.stop.layer)
             ]
         else:
-            self.sites = model.sites.select(names_filter)
+            sites = model.sites.select(names_filter)
+        self.sites = [site for site in sites if site.name not in call.unreached]
 
     def hooks(self, suffix: str) -> list[tuple[str, Any]]:
         return [(site.name, partial(self.keep, site, suffix)) for site in self.sites]
@@ -70,14 +74,14 @@ class Cache:
         return VLMCache(self.values, self.model, not self.remove_batch_dim, self.image)
 
 
-def require_batch(batch: Any) -> None:
-    if not isinstance(batch, Batch):
-        raise InputError(f"Expected a Batch, not {type(batch).__name__}. Make one with model.prepare(...).")
+def default_metric(call: Call) -> Callable[[Tensor], Tensor]:
+    """The loss if the call asks for it, as in TransformerLens, and otherwise `reply_score`."""
+    return call.mean_loss if call.wants_loss else partial(reply_score, batch=call.batch)
 
 
 def reply_score(logits: Float[Tensor, "batch pos vocab"], batch: Batch) -> Float[Tensor, ""]:
     """Summed over samples: the log-probability of the forced answer, or else of the likeliest next token."""
-    closing = batch.mask("answer").flip(-1).cumprod(-1).sum(-1).tolist()
+    closing = [sample.forced for sample in batch.samples]
     scores = []
     for row, ids, length in zip(logits, batch.inputs["input_ids"].to(logits.device), closing, strict=True):
         log_probabilities = row[-length - 1 :].float().log_softmax(-1)

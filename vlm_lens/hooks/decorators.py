@@ -14,8 +14,9 @@ from vlm_lens.errors import InputError
 from vlm_lens.hooks.engine import Pass
 from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.planning import make_plan, token_kinds
-from vlm_lens.hooks.reducers import HAD_NAN, FunctionReducer
-from vlm_lens.results.build import measured
+from vlm_lens.hooks.reducers import HAD_NAN, FunctionReducer, photo_key
+from vlm_lens.results.averages import with_photos
+from vlm_lens.results.build import field_names, measured
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class FunctionProbe(Probe):
         return ProbeHooks(plan, batch, self._result)
 
     def _result(self, state: Any, sites: list[str]) -> Result:
-        fields = [name for name in (state[0][1] if isinstance(state, list) else state) if name != HAD_NAN]
+        fields = [name for name in field_names(state) if name != HAD_NAN]
         dataset = measured(state, dict.fromkeys(fields, ("site", *self._dims)), {"site": sites})
         notes = []
         if not isinstance(state, list) and state[HAD_NAN][1] > 0:
@@ -108,12 +109,14 @@ class Edit:
 
 
 def as_edits(edits: Any) -> list[Any]:
-    """One edit, or several."""
+    """None, one edit, or several."""
+    if edits is None:
+        return []
     return list(edits) if isinstance(edits, Iterable) else [edits]
 
 
 def edit_hooks(edits: Iterable[Any], batch: Batch) -> list[tuple[str, PassHook]]:
-    engine = Pass(make_plan(batch.sites, {}, edits), batch.samples, batch.head)
+    engine = Pass(make_plan(batch.sites, {}, edits), batch.samples, None)
     return [(site.name, PassHook(engine, site)) for site in engine.plan.sites]
 
 
@@ -121,19 +124,23 @@ class PassHook:
     """One site of a pass, as a plain TransformerLens hook."""
 
     def __init__(self, engine: Pass, site: Site) -> None:
-        self.engine, self.site, self.check = engine, site, engine.check
+        self.engine = engine
+        self.site = site
 
     def __call__(self, x: Tensor, hook: Any) -> Tensor | None:
         if [sample.key for sample in hook.ctx["batch"].samples] != [
             sample.key for sample in self.engine.samples
         ]:
             raise InputError("These hooks were made for another batch. Call as_hooks(batch) for this one.")
+        self.engine.head = hook.ctx[
+            "head"
+        ]  # a batch holds no weights, so they come from the model that runs it
         return self.engine.visit(self.site, x, hook.ctx["step"])
 
 
 class ProbeHooks(list[tuple[str, PassHook]]):
     def __init__(self, plan: Plan, batch: Batch, present: Callable[[Any, list[str]], Result]) -> None:
-        self._engine, self._present = Pass(plan, batch.samples, batch.head), present
+        self._engine, self._present = Pass(plan, batch.samples, None), present
         self._states: States = {}
         super().__init__((site.name, PassHook(self._engine, site)) for site in plan.sites)
 
@@ -143,7 +150,10 @@ class ProbeHooks(list[tuple[str, PassHook]]):
             self._states = {}
             self._engine.finish(self._states)
         ((name, reader),) = self._engine.plan.readers.items()
-        return self._present(self._states[name][None], [site.name for site, _ in reader.requests])
+        result = self._present(self._states[name][None], [site.name for site, _ in reader.requests])
+        photos = {sample.id: photo_key(sample.photo_hashes) for sample in self._engine.samples}
+        result.dataset = with_photos(result.dataset, photos)
+        return result
 
 
 def probe(

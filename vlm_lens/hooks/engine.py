@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.site import Site
-from vlm_lens.adapters.tokens import Tokens
+from vlm_lens.adapters.tokens import GENERATED, Tokens
 from vlm_lens.errors import InputError, NonFiniteError, SiteError
 from vlm_lens.hooks.context import Context
 from vlm_lens.hooks.head import Head
 from vlm_lens.hooks.plan import Plan, Reader, Request, States
-from vlm_lens.hooks.rows import Rows, extended
+from vlm_lens.hooks.rows import Rows
 
 
 class Pass:
@@ -81,7 +82,7 @@ class Pass:
         self.conclude()
         whole = self.samples
         if generated is not None:
-            whole = [extended(sample, ids.cpu()) for sample, ids in zip(whole, generated, strict=True)]
+            whole = [one.followed_by(ids.cpu(), GENERATED) for one, ids in zip(whole, generated, strict=True)]
             self._scratch = [{"ended": True} for _ in whole]
         with torch.autocast(self.head.device.type if self.head else "cpu", enabled=False):
             for name, reader in self.plan.readers.items():
@@ -99,15 +100,17 @@ class Pass:
                         self._differentiate(name, reader)
             self._final = None
 
-    def check(self) -> None:
-        """Refuses a pass in which a site never fired or an edit touched nothing."""
+    def check(self, unreached: Collection[str] = ()) -> None:
+        """Refuses a pass in which a site never fired or an edit touched nothing, unless it stopped before them."""
         for site in self.plan.sites:
-            if site.name in self.pending:
+            if site.name in self.pending and site.name not in unreached:
                 raise SiteError(
                     f"{site.name} never fired for {self.samples[0].id}. Sites that handle images need a prompt "
                     "with an image."
                 )
         for number, (name, _, requests) in enumerate(self.plan.edits):
+            if all(site.name in unreached for site, _ in requests):
+                continue
             for item, sample in enumerate(self.samples):
                 if (number, item) in self._edited:
                     continue
@@ -129,7 +132,7 @@ class Pass:
         scratch, sample = self._scratch[item], self.samples[item]
         if step:
             if scratch.get("step") != step:
-                scratch.update(step=step, so_far=extended(sample, torch.full((step,), -1)))
+                scratch.update(step=step, so_far=sample.followed_by(torch.full((step,), -1), GENERATED))
             sample = scratch["so_far"]
         context = Context(sample, self.head, scratch, site, index, step)
         context.device = x.device
@@ -237,12 +240,10 @@ def edited(
 
 def reply_log_probability(final: Float[Tensor, "pos d"], ctx: Context) -> Float[Tensor, ""]:
     """The default objective: of the forced answer, or without one, of the likeliest next token."""
-    answer = ctx.mask("answer").nonzero()[:, 0]
-    if not len(answer) or int(answer[-1]) != len(final) - 1:
-        return ctx.unembed(final[-1]).log_softmax(-1).max()
-    # Earlier turns' replies are answers too: keep the run that ends the sequence.
-    answer = answer[answer == torch.arange(len(final) - len(answer), len(final), device=answer.device)]
-    return ctx.unembed(final[answer - 1]).log_softmax(-1).gather(-1, ctx.token_ids[answer, None]).sum()
+    last = ctx.sample.last
+    if not ctx.sample.forced:
+        return ctx.unembed(final[last]).log_softmax(-1).max()
+    return ctx.unembed(final[last:-1]).log_softmax(-1).gather(-1, ctx.token_ids[last + 1 :, None]).sum()
 
 
 def finite(x: Tensor, what: str) -> Tensor:
@@ -267,5 +268,5 @@ def _no_tokens(who: str, sample: Tokens, request: Request) -> SiteError:
     elif "generated" in tokens:
         hint = "The reply ended at once: pass generate={'min_new_tokens': 2}."
     elif "answer" in tokens:
-        hint = "Give the sample an answer."
+        hint = "Give the sample an answer, and read it in a probe that doesn't follow the model's own reply."
     return SiteError(f"{who} found no {' or '.join(tokens)} tokens at {site.name} in {sample.id}. {hint}")

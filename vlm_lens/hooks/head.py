@@ -8,6 +8,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+ROWS_AT_ONCE = 4096  # of the unembedding, in float32
+
 
 class Head:
     """Calls the final norm and the output layer, and reads no weight unless it is given: sandboxes have none."""
@@ -32,11 +34,38 @@ class Head:
         return normed.float().to(h.device)
 
     def unembed(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token vocab"]:
-        """Logits as the model makes them, in its own precision and with any soft cap, as float32."""
+        """The model's logits, with any soft cap, in float32.
+
+        Half precision would round a logit near 30 to a multiple of 1/8, so the product is taken in float32 too,
+        wherever the output layer's weight can be read.
+        """
         if h.ndim == 1:  # bitsandbytes takes no bare vector
             return self.unembed(h[None])[0]
-        logits: Tensor = self.project(self.norm(h.to(self.device, self.dtype))).float().to(h.device)
+        if self.weight is None or self.dtype.itemsize >= 4:
+            logits: Tensor = self._in_own_precision(h)
+        else:
+            logits = self._in_float32(h, self.weight)
+        logits = logits.to(h.device)
         return torch.tanh(logits / self.softcap) * self.softcap if self.softcap else logits
+
+    def _in_own_precision(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token vocab"]:
+        logits: Tensor = self.project(self.norm(h.to(self.device, self.dtype)))
+        return logits.float()
+
+    def _in_float32(self, h: Float[Tensor, "*token d"], weight: Tensor) -> Float[Tensor, "*token vocab"]:
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            normed = self.normalise(h.to(self.device))
+            logits = normed.new_empty(*h.shape[:-1], len(weight))
+            for start in range(0, len(weight), ROWS_AT_ONCE):
+                rows = weight[start : start + ROWS_AT_ONCE].float()
+                logits[..., start : start + ROWS_AT_ONCE] = normed @ rows.T
+            if (bias := getattr(self.project, "bias", None)) is not None:
+                logits += bias
+        if not (h.requires_grad and torch.is_grad_enabled()):
+            return logits
+        # The gradient goes through the model's own layer, or autograd would keep a float32 copy of the weight.
+        rounded = self._in_own_precision(h)
+        return logits + (rounded - rounded.detach())
 
     def call(self, path: str, x: Tensor) -> Tensor:
         """Another of the model's modules, which `find` gives by its path, applied to x; as float32."""

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 from transformer_lens import ActivationCache, HookedRootModule
 from transformer_lens.hook_points import HookPoint
@@ -18,7 +17,9 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector, Sites
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.hooks import caching
-from vlm_lens.hooks.decorators import edit_hooks
+from vlm_lens.hooks.calls import Call, require_batch
+from vlm_lens.hooks.decoding import MORE_OUTPUT, check_decoding, settings_in_force
+from vlm_lens.hooks.decorators import PassHook, as_edits, edit_hooks
 from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.generation import replies, step_by_step
 from vlm_lens.hooks.head import Head
@@ -28,6 +29,7 @@ from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.placement import device_of, matrix_of, require_gradients
 from vlm_lens.hooks.planning import with_earlier
 from vlm_lens.hooks.reuse import TowerCache, replaced
+from vlm_lens.hooks.run import check_edits
 from vlm_lens.hooks.tapping import tapping
 from vlm_lens.hooks.taps import Taps
 from vlm_lens.hooks.weights import Weights
@@ -82,18 +84,34 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         return self.hf_model.named_parameters(*args, **kwargs)
 
-    def forward(self, batch: Batch, **kwargs: Any) -> Float[Tensor, "batch pos vocab"]:
-        with out_of_memory("running the model", SMALLER), self._scoped_edits(batch), self.tapped(batch):
-            logits: Tensor = self.hf_model(**{**batch.inputs, **kwargs}).logits
-        return logits
+    def forward(self, batch: Batch, *, fwd_hooks: Hooks = (), edits: Any = (), **kwargs: Any) -> Any:
+        """Runs the model on a batch.
+
+        Args:
+            batch: From `prepare` or `prepare_batch`.
+            fwd_hooks: Pairs of a site's name, glob or predicate, and `hook(activation, hook)`.
+            edits: One edit or several, which act before the hooks.
+            **kwargs: `return_type` is "logits", "loss", "both" or None, and `loss_per_token` and `stop_at_layer`
+                are as in TransformerLens. `logits_to_keep`, `use_cache` and the names in `batch.inputs` go to the
+                Hugging Face model.
+
+        Returns:
+            By default the logits, [batch, pos, vocab]. The loss is the mean over the forced answers' tokens, or
+            without any over the text's. With `stop_at_layer`, the residual stream as that block would get it.
+
+        Raises:
+            InputError: For any other keyword.
+        """
+        return self.run_with_hooks(batch, fwd_hooks, edits=edits, **kwargs)
 
     def run_with_hooks(
-        self, batch: Batch, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), **kwargs: Any
-    ) -> Tensor:
-        """Logits, with `hook(activation, hook)` called at each site that a name, glob or predicate picks."""
-        options = {name: kwargs.pop(name) for name in ("reset_hooks_end", "clear_contexts") if name in kwargs}
-        with self._checked_hooks(fwd_hooks, bwd_hooks, **options):
-            return self.forward(batch, **kwargs)
+        self, batch: Batch, fwd_hooks: Hooks = (), bwd_hooks: Hooks = (), *, edits: Any = (), **kwargs: Any
+    ) -> Any:
+        """As `forward`, with backward hooks too. `reset_hooks_end` and `clear_contexts` are TransformerLens's."""
+        options = _hook_options(kwargs)
+        call = Call(self.adapter, batch, **kwargs)
+        with self._applying(batch, fwd_hooks, bwd_hooks, edits, call.unreached, **options):
+            return call.returned(self._run(batch, call))
 
     def run_with_cache(
         self,
@@ -106,29 +124,34 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         remove_batch_dim: bool = False,
         pos_slice: Any = None,
         check_finite: bool = True,
+        fwd_hooks: Hooks = (),
+        bwd_hooks: Hooks = (),
+        edits: Any = (),
         **kwargs: Any,
-    ) -> tuple[Tensor, ActivationCache]:
-        """Logits and activations. The tower's attention patterns are so large that they must be asked for.
+    ) -> tuple[Any, ActivationCache]:
+        """What `run_with_hooks` returns, and the activations as its hooks and edits leave them.
 
-        `incl_bwd` adds "SITE_grad", the gradient of `metric(logits)`: by default the log-probability of the
-        forced answer, or of the likeliest next token. No weight's `.grad` is touched.
+        The tower's attention patterns are so large that they must be asked for. `incl_bwd` adds "SITE_grad", the
+        gradient of `metric(logits)`: by default of the loss if that is asked for, or else of the log-probability
+        of the forced answer or the likeliest next token. No weight's `.grad` is touched.
         """
-        if incl_bwd:
-            require_gradients(self.hf_model)
-        cache = caching.Cache(self, batch, names_filter, device, remove_batch_dim, pos_slice, check_finite)
-        forward, backward = cache.hooks(""), cache.hooks("_grad") if incl_bwd else []
-        with (
-            out_of_memory("caching", f"Name fewer sites in names_filter, or pass device='cpu'. {SMALLER}"),
-            self.hooks(forward, backward),
-            torch.set_grad_enabled(incl_bwd),
-            frozen(self.hf_model, incl_bwd),
-        ):
-            logits = self.forward(batch, **kwargs)
-            self._require_fired([names_filter] if names_filter is not None else [])
-            if incl_bwd:
-                value = metric(logits) if metric else caching.reply_score(logits, batch)
-                torch.autograd.grad(value, self._anchor, allow_unused=True)
-        return logits.detach(), cache.finish(incl_bwd)
+        options = _hook_options(kwargs)
+        call = Call(self.adapter, batch, **kwargs)
+        if (metric or bwd_hooks) and not incl_bwd:
+            raise InputError("metric and bwd_hooks need a backward pass. Add incl_bwd=True.")
+        if incl_bwd and call.stop and not metric:
+            raise InputError(
+                "With stop_at_layer there are no logits to differentiate. Give a metric of the stream."
+            )
+        if names_filter is not None:
+            self._require_reached([names_filter], call.unreached)
+        device = self._cache_device if device is None else device
+        cache = caching.Cache(
+            self, batch, names_filter, call, device, remove_batch_dim, pos_slice, check_finite
+        )
+        with self._applying(batch, fwd_hooks, bwd_hooks, edits, call.unreached, **options):
+            output = self._fill(cache, call, (metric or caching.default_metric(call)) if incl_bwd else None)
+        return call.returned(output), cache.finish(incl_bwd)
 
     def generate(
         self,
@@ -136,31 +159,37 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         max_new_tokens: int = 50,
         *,
         fwd_hooks: Hooks = (),
+        edits: Any = (),
         return_type: str = "str",
         **settings: Any,
     ) -> Any:
-        """The reply, or a list of them for several samples. Greedy unless `do_sample=True`.
+        """The reply, or a list of them for several samples.
 
-        Hooks see the prompt, then each new token; `hook.ctx["step"]` counts. `return_type="tokens"` gives the
-        ids of prompt and reply, [batch, pos]. Other settings go to transformers' `generate`.
+        Args:
+            batch: From `prepare` or `prepare_batch`. The reply goes on after any forced answer in it.
+            max_new_tokens: The longest reply.
+            fwd_hooks: These see the prompt, then each new token; `hook.ctx["step"]` counts.
+            edits: One edit or several, which act before the hooks.
+            return_type: "str", or "tokens" for the ids of prompt and reply, [batch, pos].
+            **settings: For transformers' `generate`. Unless `do_sample=True`, each token is the likeliest,
+                whatever the checkpoint's generation config says.
         """
+        require_batch(batch)
         if return_type not in ("str", "tokens"):
             raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
-        settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
-        with (
-            out_of_memory("generating", f"Lower max_new_tokens. {SMALLER}"),
-            self._checked_hooks(fwd_hooks, ()),
-            self._scoped_edits(batch),
-            self.tapped(batch) as taps,
-            self.hf_model.register_forward_hook(_check_logits),
+        check_decoding(settings)
+        if (more := [name for name in MORE_OUTPUT if settings.get(name)]) and (
+            self.remote or return_type == "str"
         ):
-            ids = self.hf_model.generate(
-                **batch.generation_inputs, **(step_by_step(settings) if taps.sites else settings)
-            )
+            raise InputError(f"{more[0]} needs return_type='tokens' and a local model.")
+        settings["max_new_tokens"] = max_new_tokens
+        with self._applying(batch, fwd_hooks, (), edits):
+            settings = step_by_step(settings) if self._hooked_sites() else settings
+            settings = settings_in_force(settings, self.hf_model.generation_config)
+            ids = self._generate(batch, settings)
         if return_type == "tokens":
             return ids
-        eos = settings.get("eos_token_id", self.hf_model.generation_config.eos_token_id)
-        new = replies(ids[:, batch.inputs["input_ids"].shape[1] :], eos)
+        new = replies(ids[:, batch.shape[1] :], settings.get("eos_token_id"))
         texts = [self.tokenizer.decode(reply, skip_special_tokens=True) for reply in new]
         return texts[0] if len(texts) == 1 else texts
 
@@ -170,6 +199,60 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
 
     def _enable_hook(self, name: Selector, hook: Callable[..., Any], dir: str) -> None:
         self.add_hook(name, hook, dir=dir, level=self.context_level)
+
+    # Running here. A remote model replaces these.
+
+    @property
+    def _cache_device(self) -> Any:
+        """TransformerLens stacks layers and multiplies them by the head, so a sharded model's go to one device."""
+        return self.head.device
+
+    def _run(self, batch: Batch, call: Call) -> Tensor:
+        """The logits, or the stream where the call stops."""
+
+        def stop(site: Site, x: Tensor, step: int) -> None:
+            raise _Stopped(x)
+
+        inputs = {**batch.to(device_of(self.hf_model)).inputs, **call.inputs}
+        try:
+            with (
+                out_of_memory("running the model", SMALLER),
+                self.tapped(batch, [call.stop] * bool(call.stop), stop),
+            ):
+                output: Tensor = self.hf_model(**inputs).logits
+        except _Stopped as stopped:
+            (output,) = stopped.args
+        return output
+
+    def _fill(self, cache: caching.Cache, call: Call, metric: Callable[[Tensor], Tensor] | None) -> Tensor:
+        """`_run`, which leaves its activations in `cache`, and with a metric their gradients."""
+        if metric:
+            require_gradients(self.hf_model)
+        with (
+            out_of_memory("caching", f"Name fewer sites in names_filter, or pass device='cpu'. {SMALLER}"),
+            self.hooks(cache.hooks(""), cache.hooks("_grad") if metric else []),
+            torch.set_grad_enabled(bool(metric)),
+            frozen(self.hf_model, bool(metric)),
+        ):
+            output = self._run(call.batch, call)
+            self._require_fired(cache.named)
+            if metric:
+                torch.autograd.grad(metric(output), self._anchor, allow_unused=True)
+        return output.detach()
+
+    def _generate(self, batch: Batch, settings: dict[str, Any]) -> Any:
+        """The ids of prompt and reply."""
+        with (
+            out_of_memory("generating", f"Lower max_new_tokens. {SMALLER}"),
+            self.tapped(batch),
+            self.hf_model.register_forward_hook(_check_logits),
+        ):
+            return self.hf_model.generate(**batch.to(device_of(self.hf_model)).generation_inputs, **settings)
+
+    def _check_effect(self, hooks: Hooks, unreached: Collection[str]) -> None:
+        self._require_fired([name for name, _ in hooks if not self._is_unreached(name, unreached)])
+        for engine in {hook.engine for _, hook in hooks if isinstance(hook, PassHook)}:
+            engine.check(unreached)
 
     # Plumbing
 
@@ -185,16 +268,31 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         return self._towers[tower]
 
     @contextmanager
-    def _scoped_edits(self, batch: Batch) -> Iterator[None]:
-        """As hooks that come before all others, so that those see the edited values."""
-        caching.require_batch(batch)
-        hooks = edit_hooks(self.edits, batch) if self.edits else []
-        with self.hooks() if hooks else nullcontext():
-            for name, hook in hooks:
+    def _applying(
+        self,
+        batch: Batch,
+        fwd_hooks: Hooks,
+        bwd_hooks: Hooks,
+        edits: Any,
+        unreached: Collection[str] = (),
+        **options: bool,
+    ) -> Iterator[None]:
+        """Attaches a call's hooks and all edits, and afterwards refuses any that had no chance to act."""
+        fwd_hooks = list(fwd_hooks or ())
+        bwd_hooks = list(bwd_hooks or ())
+        if bwd_hooks:
+            require_gradients(self.hf_model)
+        self._require_reached([name for name, hook in fwd_hooks if not isinstance(hook, PassHook)], unreached)
+        check_edits(self, added := as_edits(edits))
+        editing = edit_hooks([*self.edits, *added], batch) if self.edits or added else []
+        with (
+            self.hooks(fwd_hooks, bwd_hooks, **options) if fwd_hooks or bwd_hooks else nullcontext(),
+            self.hooks() if editing else nullcontext(),
+        ):
+            for name, hook in editing:  # first, so that other hooks see the edited values
                 self.add_hook(name, hook, level=self.context_level, prepend=True)
             yield
-        if hooks and not self.remote:  # a server checks by itself
-            hooks[0][1].check()
+            self._check_effect([*editing, *fwd_hooks, *bwd_hooks], unreached)
 
     @contextmanager
     def tapped(
@@ -205,8 +303,8 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         writes: Callable[[Site], bool] = lambda site: False,
     ) -> Iterator[Taps]:
         """Within this block `hf_model` calls the hook points that have hooks, then `visit` at `sites`."""
-        caching.require_batch(batch)
-        hooked = {name for name, point in self.hook_dict.items() if point.fwd_hooks or point.bwd_hooks}
+        require_batch(batch)
+        hooked = self._hooked_sites()
         visited = {site.name for site in sites}
 
         def dispatch(site: Site, x: Any, step: int) -> Tensor | None:
@@ -216,16 +314,22 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
                 return changed if edited is None else edited
             return changed
 
-        taps = Taps(with_earlier(self.sites, hooked | visited), batch.samples, dispatch)
+        ours = [site for site in sites if site.name not in self.sites]
+        known = with_earlier(self.sites, hooked | visited - {site.name for site in ours})
+        taps = Taps([*known, *ours], batch.samples, dispatch)
         self._fired = taps.fired
+        head = self.head
         for name in hooked:
-            self.hook_dict[name].ctx["batch"] = batch
+            self.hook_dict[name].ctx.update(batch=batch, head=head)
         kept = self._tower_cache()
         with (
             tapping(self.hf_model, taps, lambda site: site.name in hooked or writes(site)),
             replaced(kept.tower, kept) if kept else nullcontext(),
         ):
             yield taps
+
+    def _hooked_sites(self) -> set[str]:
+        return {name for name, point in self.hook_dict.items() if point.fwd_hooks or point.bwd_hooks}
 
     def _call_point(self, site: Site, x: Tensor, step: int) -> Tensor:
         point = self.hook_dict[site.name]
@@ -236,15 +340,15 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         result: Tensor = point(x)
         return result
 
-    @contextmanager
-    def _checked_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks, **options: bool) -> Iterator[None]:
-        if bwd_hooks:
-            require_gradients(self.hf_model)
-        with self.hooks(fwd_hooks, bwd_hooks, **options):
-            yield
-            self._require_fired([name for name, _ in (*fwd_hooks, *bwd_hooks)])
-        for _, hook in fwd_hooks:
-            getattr(hook, "check", lambda: None)()  # from `as_hooks`: did the edit touch anything?
+    def _is_unreached(self, selector: Selector, unreached: Collection[str]) -> bool:
+        return bool(unreached) and all(site.name in unreached for site in self.sites.select(selector))
+
+    def _require_reached(self, selectors: Iterable[Selector], unreached: Collection[str]) -> None:
+        for selector in selectors:
+            if self._is_unreached(selector, unreached):
+                raise SiteError(
+                    f"{self.sites.select(selector)[0].name} comes after stop_at_layer, so it can't fire."
+                )
 
     def _require_fired(self, selectors: Iterable[Selector]) -> None:
         for selector in selectors:
@@ -254,6 +358,15 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
                 raise SiteError(
                     f"{min(names)} never fired. Sites that handle images need a prompt with an image."
                 )
+
+
+class _Stopped(Exception):
+    """Leaves the forward pass, with the stream."""
+
+
+def _hook_options(kwargs: dict[str, Any]) -> dict[str, bool]:
+    """Takes TransformerLens's settings for hooks out of a call's keywords."""
+    return {name: kwargs.pop(name) for name in ("reset_hooks_end", "clear_contexts") if name in kwargs}
 
 
 def _hook_point(name: str) -> HookPoint:

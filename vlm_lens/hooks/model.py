@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import get_worker_info
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch, Prepared
-from vlm_lens.data.samples import Prompt, Sample, as_samples
+from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample
 from vlm_lens.errors import InputError
 from vlm_lens.hooks import run, sweeping
 from vlm_lens.hooks.decorators import as_edits
-from vlm_lens.hooks.hookable import Hookable
+from vlm_lens.hooks.hookable import Hookable, Hooks
 from vlm_lens.hooks.local import LocalRunner
 from vlm_lens.hooks.placement import device_of
 from vlm_lens.hooks.planning import make_plan
@@ -38,9 +38,15 @@ class HookedVLM(Hookable):
     # Inputs
 
     def prepare(
-        self, images: Any = None, prompt: Prompt | None = None, *, answer: str | None = None
+        self, images: Any = None, prompt: Prompt | None = None, *, answer: Answer | None = None
     ) -> Batch:
-        """One sample: a photo, a list of photos for one prompt, or None for text alone."""
+        """One sample, as a batch.
+
+        Args:
+            images: A photo, a list of photos for one prompt, or None for text alone.
+            prompt: Text, which may have the model's chat template already, or chat messages.
+            answer: A reply to force, as text or token ids. It follows the prompt that the model generates from.
+        """
         items = images if isinstance(images, list | tuple) else [images]
         if any(isinstance(item, Sample | Mapping) for item in items):
             return self.prepare_batch(images, prompt, answer=answer)
@@ -48,21 +54,30 @@ class HookedVLM(Hookable):
             raise InputError("Give a photo, a prompt, or both.")
         return self.collate([self.adapter.prepare(Sample(images, prompt, answer))])
 
-    def prepare_batch(self, data: Any, prompt: Prompt | None = None, *, answer: str | None = None) -> Batch:
-        """Several samples, padded on the left. `data` is anything that `probe` takes."""
-        samples = [
-            s if s.answer is not None else replace(s, answer=answer) for s in as_samples(data, prompt)[0]
-        ]
-        if not samples:
-            raise InputError("There are no samples to prepare.")
-        return self.collate([self.adapter.prepare(sample) for sample in samples])
+    def prepare_batch(
+        self,
+        data: Any,
+        prompt: Prompt | None = None,
+        *,
+        answer: Answer | None = None,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+    ) -> Batch:
+        """Several samples, padded on the left. `answer` replaces their own, and "" leaves those out.
+
+        The other arguments are those of `probe`.
+        """
+        batch = self.adapter.prepare_batch(
+            data, prompt, answer=answer, columns=columns, image_folder=image_folder
+        )
+        return self._placed(batch)
 
     def collate(self, items: list[Prepared]) -> Batch:
-        batch = self.adapter.collate(items)
-        if (device := device_of(self.hf_model)).type != "meta":
-            batch.inputs = {name: value.to(device) for name, value in batch.inputs.items()}
-            batch.head = self.head
-        return batch
+        return self._placed(self.adapter.collate(items))
+
+    def _placed(self, batch: Batch) -> Batch:
+        """On the model's device. A DataLoader's worker can't use a GPU, so its batches move when they are run."""
+        return batch if self.remote or get_worker_info() else batch.to(device_of(self.hf_model))
 
     # Probes
 
@@ -80,20 +95,49 @@ class HookedVLM(Hookable):
         early_stop: bool = True,
         progress: bool = True,
         skip_unreadable: bool = False,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+        fwd_hooks: Hooks = (),
     ) -> Results:
         """Runs any number of probes in one pass over each sample.
 
-        data      a photo, folder, list, iterator or Hugging Face data set, of photos, records or `vl.Sample`s
-        probes    {name: probe}, a list of probes, or one
-        prompt    for samples without their own; "Describe the image." by default
-        generate  settings for transformers' `generate`, where a probe follows the reply
-        groupby   a field of the samples' metadata: results gain an axis of that name
+        A probe that follows generation gets the model's own reply, and the others get a sample's forced answer.
 
-        `skip_unreadable` passes over photos that can't be read, and lists them in each result's meta["skipped"].
+        Args:
+            data: A photo, folder, question file, list, iterator or data set, of photos, records or `vl.Sample`s.
+            probes: {name: probe}, a list of probes, or one.
+            prompt: For samples without their own; "Describe the image." by default.
+            edits: One edit or several, which act before probes read.
+            generate: Settings for transformers' `generate`, where a probe follows the reply.
+            batch_size: Samples in each forward pass.
+            groupby: A field of the samples' metadata. Results gain an axis of that name.
+            limit: Uses only the first so many samples.
+            early_stop: Skips the layers that nothing reads.
+            progress: Shows a progress bar.
+            skip_unreadable: Passes over photos that can't be read, and lists them in `meta["skipped"]`.
+            columns: From your names for a record's fields to ours, such as {"problem": "prompt"}.
+            image_folder: Where the records' photos are.
+            fwd_hooks: TransformerLens hooks for this run, on a local model.
+
+        Returns:
+            A result for each probe, by name.
         """
-        edits = [*self.edits, *as_edits(edits)]
-        options = run.Options(prompt, edits, generate, batch_size, groupby, limit, early_stop, progress)
-        return run.probe(self, data, probes, replace(options, skip_unreadable=skip_unreadable))
+        options = run.Options(
+            prompt=prompt,
+            edits=[*self.edits, *as_edits(edits)],
+            generate=generate,
+            batch_size=batch_size,
+            groupby=groupby,
+            limit=limit,
+            early_stop=early_stop,
+            progress=progress,
+            skip_unreadable=skip_unreadable,
+            columns=columns,
+            image_folder=image_folder,
+            leftover_hooks=list(self.list_hooks(dir="fwd")),
+        )
+        with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+            return run.probe(self, data, probes, options)
 
     @property
     def partial(self) -> Any:
@@ -122,7 +166,7 @@ class HookedVLM(Hookable):
         edit: Any,
         prompt: Prompt | None = None,
         *,
-        answer: str | None = None,
+        answer: Answer | None = None,
         by: str | Sequence[str] = "site",
         method: str = "exact",
         strength: float = 1.0,
@@ -131,21 +175,50 @@ class HookedVLM(Hookable):
         limit: int | None = None,
         progress: bool = True,
         skip_unreadable: bool = False,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+        edits: Iterable[Any] = (),
+        fwd_hooks: Hooks = (),
     ) -> Result:
         """How much an edit changes the log-probability of an answer: negative where it makes it less likely.
 
-        edit        one edit, or {name: edit} to compare several
-        answer      for samples without their own; without any, the likeliest next token of the unedited model
-        by          "site" applies the edit at each of its sites alone, and "patch" to each visual token alone;
-                    ("site", "patch") does both, and () applies it whole
-        method      "exact" runs each variant; "attribution" estimates all from one backward pass
-        strength    the share of the edit's change that is made
-        objective   `function(final, ctx)`, to measure another number of the last block's output [pos, d]
-        batch_size  how many of a photo's patches are tried at once
+        Args:
+            data: As for `probe`.
+            edit: One edit, or {name: edit} to compare several.
+            prompt: For samples without their own.
+            answer: Text, token ids, or a list of spellings whose probabilities are summed. It replaces the
+                samples' own, and "" leaves those out. Without any, the unedited model's likeliest next token.
+            by: "site" applies the edit at each of its sites alone, and "patch" to each visual token alone;
+                ("site", "patch") does both, and () applies it whole.
+            method: "exact" runs each variant; "attribution" estimates all from one backward pass.
+            strength: The share of the edit's change that is made.
+            objective: `function(final, ctx)`, to measure another number of the last block's output [pos, d].
+            batch_size: How many of a photo's patches are tried at once.
+            limit: As for `probe`.
+            progress: As for `probe`.
+            skip_unreadable: As for `probe`.
+            columns: As for `probe`.
+            image_folder: As for `probe`.
+            edits: Other edits, which are on in every pass, the baseline's too.
+            fwd_hooks: TransformerLens hooks that are on in every pass, on a local model.
+
+        Returns:
+            Each sample's effects, with its unedited value as `result["baseline"]`.
         """
-        options = run.Options(prompt, list(self.edits), None, batch_size, None, limit, True, progress)
-        options = replace(options, answer=answer, skip_unreadable=skip_unreadable)
-        return sweeping.sweep(self, data, sweeping.Sweep(edit, by, method, strength, objective), options)
+        options = run.Options(
+            prompt=prompt,
+            edits=[*self.edits, *as_edits(edits)],
+            batch_size=batch_size,
+            limit=limit,
+            progress=progress,
+            skip_unreadable=skip_unreadable,
+            answer=answer,
+            columns=columns,
+            image_folder=image_folder,
+            leftover_hooks=list(self.list_hooks(dir="fwd")),
+        )
+        with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+            return sweeping.sweep(self, data, sweeping.Sweep(edit, by, method, strength, objective), options)
 
     def forget(self) -> None:
         """Frees what is kept of recent photos, and `partial`."""

@@ -23,6 +23,12 @@ class Reader:
             "generated" in tokens for _, tokens in requests
         )
 
+    @property
+    def reads_answer(self) -> bool:
+        """Whether a forced answer can change its readings. Tokens before the answer never see it."""
+        asked = {kind for site, tokens in self.requests if site.space == "sequence" for kind in tokens}
+        return not self.needs_generation and (self.needs_grad or bool(asked & {"all", "text", "answer"}))
+
 
 class Plan:
     """`sites` is every site to tap, in forward order. `generate` holds settings for the model's `generate`."""
@@ -44,10 +50,19 @@ class Plan:
         self.keeps: dict[str, str] = {}
         self.skips: dict[str, str] = {}
         self.stages: list[Plan] = []
+        self.sums_spellings = False
         self.needs_grad = any(reader.needs_grad for reader in readers.values())
         # In context, hook_visual is some rows of its block's output. Where both are tapped they are handled
         # together, at the block, so that a probe at either sees the edits of both.
         self.guests = {host.name: site for site in sites if (host := host_of(site, sites))}
+
+    @property
+    def follows_reply(self) -> bool:
+        return any(reader.needs_generation for reader in self.readers.values())
+
+    @property
+    def answer_readers(self) -> list[str]:
+        return [name for name, reader in self.readers.items() if reader.reads_answer]
 
     def merge(self, a: States, b: States) -> States:
         """What one pass over the samples of both would give."""

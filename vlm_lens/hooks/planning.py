@@ -11,6 +11,7 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import ROLES
 from vlm_lens.errors import InputError, SiteError
+from vlm_lens.hooks.decoding import MORE_OUTPUT, check_decoding
 from vlm_lens.hooks.generation import step_by_step
 from vlm_lens.hooks.plan import Plan, Reader, Request, host_of
 
@@ -107,8 +108,9 @@ def _generation(settings: Any) -> dict[str, Any]:
     settings = {} if settings is None or isinstance(settings, bool) else settings
     if not isinstance(settings, Mapping):
         raise InputError(f"generate takes settings such as {{'max_new_tokens': 20}}, not {settings!r}.")
-    if unsupported := {"stop_strings", "stopping_criteria", "return_dict_in_generate"} & settings.keys():
+    if unsupported := {"stop_strings", "stopping_criteria", *MORE_OUTPUT} & settings.keys():
         raise InputError(
             f"Probes can't follow a generation with {min(unsupported)}. Use eos_token_id to end replies."
         )
+    check_decoding(settings, also=("seed",))
     return step_by_step({"do_sample": False, "max_new_tokens": DEFAULT_NEW_TOKENS, **settings})

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.site import Site
-from vlm_lens.adapters.tokens import GENERATED, Patches, Tokens, role_mask
+from vlm_lens.adapters.tokens import Tokens, role_mask
 from vlm_lens.hooks.taps import row_starts
 
 
@@ -97,16 +97,6 @@ class Rows:
         return slice(max(count - own, 0), None), max(own - count, 0)
 
 
-def extended(sample: Tokens, generated: Int[Tensor, " token"]) -> Tokens:
-    """The sample with generated tokens after it."""
-    sequence = Patches.join([sample.patches["sequence"], Patches(len(generated))])
-    ids, roles = torch.cat([sample.ids, generated]), torch.cat([sample.roles, generated * 0 + GENERATED])
-    patches = {**sample.patches, "sequence": sequence}
-    longer = Tokens(sample.id, sample.key, ids, roles, patches, sample.sizes, sample.metadata, sample.labels)
-    longer.photo_hashes = sample.photo_hashes
-    return longer
-
-
 def _choose(sample: Tokens, space: str, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:
     if space != "sequence":
         wanted = space in sample.patches and ("image" in tokens or "all" in tokens)
@@ -115,7 +105,9 @@ def _choose(sample: Tokens, space: str, tokens: tuple[str, ...], step: int) -> I
         wanted = "generated" in tokens or "last" in tokens
         return torch.tensor([len(sample) + step - 1]) if wanted else torch.arange(0)
     chosen = role_mask(sample.roles, [name for name in tokens if name != "last"])
-    chosen[slice(-sample.scored - 1, -1) if sample.scored else -1] |= "last" in tokens
+    if "last" in tokens:
+        count = max(sample.forced, 1) if sample.swept else 1
+        chosen[sample.last : sample.last + count] = True
     return chosen.nonzero()[:, 0]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from vlm_lens.adapters.answers import spellings
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.errors import InputError, SiteError
@@ -16,6 +17,7 @@ from vlm_lens.hooks import run
 from vlm_lens.hooks.decorators import Edit
 from vlm_lens.hooks.plan import Plan, Request
 from vlm_lens.hooks.planning import change_of, make_plan, require_singly, with_earlier
+from vlm_lens.hooks.spellings import by_sample, spelling_notes, summed
 from vlm_lens.hooks.variants import PLACES, Change, Score, SweepPlan, Varied
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -25,8 +27,8 @@ if TYPE_CHECKING:
 
 METHODS = ("exact", "attribution")
 HALF_PRECISION = (
-    "The model runs in half precision, which rounds log-probabilities to about 0.1. Smaller exact effects are "
-    "noise: load it as float32, or use method='attribution'."
+    "The model runs in half precision, whose rounding in every layer can move a log-probability by about 0.1. "
+    "Smaller exact effects may be noise: load it as float32, or use method='attribution'."
 )
 
 
@@ -60,18 +62,18 @@ class Sweep:
 
 def sweep(model: HookedVLM, data: Any, settings: Sweep, options: run.Options) -> Result:
     plan = make_sweep(model, settings, options)
-    # `batch_size` counts a photo's variants, so photos go one at a time.
-    started = run.Run(model, plan, replace(options, batch_size=1, label="Sweeping"), wants_photos=True)
+    started = run.Run(model, plan, replace(options, label="Sweeping"), wants_photos=True)
     result: Result = run.carry_out(started, data, lambda done: _present(done, settings), export=False)
     return result
 
 
 def make_sweep(model: HookedVLM, settings: Sweep, options: run.Options) -> SweepPlan:
     run.check_options(model, options, settings.named.values())
+    spellings(options.answer)  # refuses a malformed one now
     changes = [_checked(model.sites, edit, settings) for edit in settings.named.values()]
     space = _patch_space(model, [site for *_, wanted in changes for site, _ in wanted], settings)
     columns, grad = _site_names(model, settings), settings.method == "attribution"
-    score = Score(model.adapter.final_site.name, settings.objective)
+    score = Score(model.adapter.final_site.name, settings.objective, own_answers=options.answer is None)
     readers, stages, cells = dict[str, Any](score=score), list[Plan](), []
     for number, (name, apply, wanted) in enumerate(changes):
         varied = Varied(name, apply, settings.strength, space)
@@ -143,7 +145,10 @@ def _before(sites: Sites, tapped: set[str]) -> dict[str, str]:
 
 
 def _present(done: run.Run, settings: Sweep) -> Result:
-    model, state = done.model, done.states["sweep"][None]
+    model = done.model
+    answers = done.answers[: len(done.keys)]
+    samples = by_sample(done.states["sweep"][None], answers)
+    state = [summed(entries, linear=settings.method == "attribution") for entries in samples]
     dims: dict[str, Any] = {"effect": ("edit", "site", "patch"), "baseline": (), "token_id": ()}
     if "patch" in settings.by:
         dims |= {"boxes": ("patch", "corner"), **dict.fromkeys(PLACES, ("patch",))}
@@ -161,13 +166,12 @@ def _present(done: run.Run, settings: Sweep) -> Result:
         },
         # What was scored for each sample: its forced answer, or else its likeliest next token.
         "answers": [
-            model.tokenizer.decode([token]) if token >= 0 else answer
-            for token, answer in zip(ids, done.answers, strict=False)
+            model.tokenizer.decode([token]) if token >= 0 else " or ".join(spelt) or None
+            for token, spelt in zip(ids, answers, strict=True)
         ],
     }
     coarse = model.hf_model.dtype.itemsize < 4 and settings.method == "exact"
-    result = Result(
-        "sweep", data.drop_vars("token_id"), "effect", [HALF_PRECISION] * coarse, meta, name="sweep"
-    )
+    notes = [HALF_PRECISION] * coarse + spelling_notes(samples, answers, model.tokenizer)
+    result = Result("sweep", data.drop_vars("token_id"), "effect", notes, meta, name="sweep")
     result.photos = done.previews if "patch" in settings.by else {}
     return done.annotated(result)

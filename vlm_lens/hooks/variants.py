@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlm_lens.adapters.tokens import ANSWER, Patches, Tokens
+from vlm_lens.adapters.tokens import Patches, Tokens
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.context import Context
 from vlm_lens.hooks.engine import edited, reply_log_probability
@@ -53,21 +53,50 @@ class Score(Measuring):
 
     reduce = "none"
 
-    def __init__(self, sites: str, objective: Callable[..., Tensor] | None) -> None:
-        self.sites, self.given = sites, objective
+    def __init__(self, sites: str, objective: Any, own_answers: bool) -> None:
+        self.sites = sites
+        self.given = objective
+        self.own_answers = own_answers  # the samples', not the call's
 
     def read(self, final: Float[Tensor, "pos d"], ctx: Context) -> dict[str, Tensor]:
-        if self.given is None and int(ctx.sample.roles[-1]) != ANSWER:
-            scores = ctx.unembed(final[-1]).log_softmax(-1)
-            token = ctx.scratch.get("token_id", scores.argmax())
-            return {"baseline": scores[int(token)], "token_id": token}
-        value = torch.as_tensor((self.given or reply_log_probability)(final, ctx))
+        clean = "token_id" not in ctx.scratch
+        if self.given is not None:
+            if clean and self.own_answers:
+                self._refuse_reading_past(final, ctx)
+            return {"baseline": self._objective(final, ctx), "token_id": torch.tensor(-1)}
+        if ctx.sample.forced:
+            fields = {"baseline": reply_log_probability(final, ctx), "token_id": torch.tensor(-1)}
+            return {**fields, **_first_tokens(final, ctx)} if clean else fields
+        scores = ctx.unembed(final[-1]).log_softmax(-1)
+        token = ctx.scratch.get("token_id", scores.argmax())
+        return {"baseline": scores[int(token)], "token_id": token}
+
+    def _objective(self, final: Float[Tensor, "pos d"], ctx: Context) -> Float[Tensor, ""]:
+        value = torch.as_tensor(self.given(final, ctx))
         if value.numel() != 1 or not value.isfinite():
             raise InputError(f"A sweep's objective must be one finite number, but it gave {value!r:.80}.")
-        return {"baseline": value.reshape(()), "token_id": torch.tensor(-1)}
+        return value.reshape(())
+
+    def _refuse_reading_past(self, final: Float[Tensor, "pos d"], ctx: Context) -> None:
+        """An objective that reads `final[-1]` means the next token, and a gold answer would move that."""
+        changed = torch.cat([final[:-1], final[-1:].roll(1, -1) * 2])
+        if ctx.sample.forced and self._objective(changed, ctx) != self._objective(final.clone(), ctx):
+            raise InputError(
+                f"The objective reads the last position, which in {ctx.sample_id} comes after the sample's answer. "
+                'Read final[ctx.sample.last], which predicts the reply, or pass answer="" to leave answers out.'
+            )
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
         return dict(readings[self.sites])
+
+
+def _first_tokens(final: Float[Tensor, "pos d"], ctx: Context) -> dict[str, Tensor]:
+    """The log-probability of the answer's first token, and the likeliest other way to begin the same answer."""
+    scores = ctx.unembed(final[ctx.sample.last]).log_softmax(-1).cpu()
+    first = int(ctx.sample.ids[ctx.sample.last + 1])
+    others = torch.tensor(ctx.sample.respellings or [first])
+    respelt = others[scores[others].argmax()]
+    return {"first": scores[first], "respelt": scores[respelt], "respelt_id": respelt}
 
 
 class Change(Measuring):
@@ -107,13 +136,13 @@ class SweepPlan(Plan):
         Plan.__init__(self, {"sweep": Reader(clean.readers["score"].reducer, [])}, [], [], clean.final)
         self.stages, self.cells, self.space, self.batch_size = stages, cells, space, batch_size
         self.needs_grad = clean.needs_grad
+        self.sums_spellings = clean.readers["score"].reducer.given is None
 
     def sweep(self, run: RunStage, sample: Tokens, states: States, tell: Callable[[str], Any]) -> None:
         """Adds the sample to `states` at once, with NaN effects that are then filled in one by one."""
         if self.space and not sample.sizes:
             raise InputError(f"{sample.id} has no photo, so it has no patches to sweep.")
-        if self.stages[0].readers["score"].reducer.given is None:
-            sample.scored = int((sample.roles == ANSWER).flip(0).cumprod(0).sum())
+        sample.swept = self.sums_spellings
         clean = {name: groups[None][0][1] for name, groups in run(0, [{}]).items()}
         patches = sample.patches[self.space] if self.space else Patches(1)
         patches, score = patches[patches.used], clean["score"]

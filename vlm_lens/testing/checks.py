@@ -17,10 +17,12 @@ from vlm_lens.data.samples import Sample
 from vlm_lens.hooks.local import frozen
 from vlm_lens.hooks.model import HookedVLM
 from vlm_lens.hooks.residuals import updates_before
+from vlm_lens.testing import prompt_checks
 from vlm_lens.testing.oracle import box_errors
 from vlm_lens.testing.parts import photo
+from vlm_lens.testing.prompt_checks import PROMPT
 
-SIZE, PROMPT = (120, 84), "What is in this picture?"
+SIZE = (120, 84)
 BOX_TOLERANCE = 0.125  # half a pixel of the smallest patch in use, which is 4 wide
 
 
@@ -192,6 +194,16 @@ CHECKS: dict[str, Callable[[Trial], str | None]] = {
     "attention rows equal eager's": Trial.attention,
     "padding changes nothing": Trial.padding,
     "boxes hold their tokens' pixels": Trial.boxes,
+    "prompts are the processor's own": lambda trial: prompt_checks.own_ids(trial.model, trial.batch),
+    "a templated prompt isn't wrapped again": lambda trial: prompt_checks.wrapped_once(
+        trial.model, trial.batch
+    ),
+    "an answer follows the generation prompt": lambda trial: prompt_checks.answer_follows(
+        trial.model, trial.batch
+    ),
+    "a greedy reply can be forced again": lambda trial: prompt_checks.reply(
+        trial.model, trial.batch, trial.tolerance
+    ),
 }
 
 

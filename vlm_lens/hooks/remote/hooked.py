@@ -50,7 +50,11 @@ class Hooked:
             walk.forward()
             return served.model.output.logits
 
-        if settings is None:
+        if work["stop"]:
+            self.cached.add(work["stop"])
+            served.forward(inputs, lambda tracer: walk.forward(), stop=True)
+            result = self.cache.pop(work["stop"])
+        elif settings is None:
             result = served.forward({"logits_to_keep": 0, **inputs}, logits)
         elif self.route:
             result = served.reply_stepwise(inputs, settings, walk, work["seed"])
@@ -61,7 +65,7 @@ class Hooked:
             again = {**served.extended(inputs, new), "logits_to_keep": result.shape[1]}
             finite(served.forward(again, logits), "The model's output")
         for engine in self.passes.values():
-            engine.check()
+            engine.check(work["unreached"])
         if self.idle:
             raise InputError(
                 f"A hook at {min(self.idle.values())} changed nothing and left nothing in hook.ctx. Whatever it "

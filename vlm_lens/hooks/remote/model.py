@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
-from transformer_lens import ActivationCache
 
 from vlm_lens.adapters.base import Adapter
-from vlm_lens.adapters.batch import Batch, Prepared
+from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.inside import remote_access
-from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.hooks import caching
+from vlm_lens.hooks.calls import Call
 from vlm_lens.hooks.decorators import PassHook
-from vlm_lens.hooks.generation import replies, step_by_step
 from vlm_lens.hooks.head import Head
 from vlm_lens.hooks.hookable import Hooks
 from vlm_lens.hooks.model import HookedVLM
@@ -26,7 +22,7 @@ from vlm_lens.hooks.planning import with_earlier
 from vlm_lens.hooks.remote.client import Client
 from vlm_lens.hooks.remote.hooked import Hooked, Point
 from vlm_lens.hooks.remote.packing import pack
-from vlm_lens.hooks.remote.route import make_route
+from vlm_lens.hooks.remote.route import end_route_at, make_route
 from vlm_lens.hooks.remote.runner import RemoteRunner
 from vlm_lens.hooks.remote.settings import Remote
 
@@ -53,83 +49,51 @@ class RemoteVLM(HookedVLM):
             )
         return super().head
 
-    def collate(self, items: list[Prepared]) -> Batch:
-        return self.adapter.collate(items)
-
     def tapped(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedModelError("This needs the model's weights here. Load it without `remote`.")
 
-    def forward(self, batch: Batch, **kwargs: Any) -> Float[Tensor, "batch pos vocab"]:
-        with self._scoped_edits(batch):
-            logits: Tensor = self._send(batch, kwargs)["result"]
-        return logits
+    _cache_device = None
 
-    def run_with_cache(
-        self,
-        batch: Batch,
-        names_filter: Selector | None = None,
-        *,
-        incl_bwd: bool = False,
-        metric: Callable[[Tensor], Tensor] | None = None,
-        device: Any = None,
-        remove_batch_dim: bool = False,
-        pos_slice: Any = None,
-        check_finite: bool = True,
-        **kwargs: Any,
-    ) -> tuple[Tensor, ActivationCache]:
+    def _run(self, batch: Batch, call: Call) -> Tensor:
+        output: Tensor = self._send(batch, call)["result"]
+        return output
+
+    def _fill(self, cache: caching.Cache, call: Call, metric: Callable[[Tensor], Tensor] | None) -> Tensor:
         """Downloads the logits and the chosen sites whole. `logits_to_keep=1` keeps only the last position's."""
-        if incl_bwd:
+        if metric:
             raise InputError(NO_BACKWARD)
-        if names_filter is None:
+        if not cache.named:
             raise InputError(
                 "Every site together is too much to download. Name some: "
                 "run_with_cache(batch, 'blocks.*.hook_resid_post')."
             )
-        cache = caching.Cache(self, batch, names_filter, device, remove_batch_dim, pos_slice, check_finite)
-        with self._scoped_edits(batch):
-            reply = self._send(batch, kwargs, cached={site.name for site in cache.sites})
+        reply = self._send(call.batch, call, cached={site.name for site in cache.sites})
         for name, x in reply["cache"].items():
             cache.keep(self.sites[name], "", x)
-        return reply["result"], cache.finish(False)
+        output: Tensor = reply["result"]
+        return output
 
-    def generate(
-        self,
-        batch: Batch,
-        max_new_tokens: int = 50,
-        *,
-        fwd_hooks: Hooks = (),
-        return_type: str = "str",
-        **settings: Any,
-    ) -> Any:
-        if return_type not in ("str", "tokens"):
-            raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
-        settings = {"do_sample": False, "max_new_tokens": max_new_tokens, **settings}
-        with self._checked_hooks(fwd_hooks, ()), self._scoped_edits(batch):
-            new = self._send(batch, {}, generate=step_by_step(settings) if self._hooks() else settings)[
-                "result"
-            ]
-        if return_type == "tokens":
-            prompts = batch.inputs["input_ids"]
-            return torch.cat([prompts.repeat_interleave(len(new) // len(prompts), 0), new], 1)
-        eos = settings.get("eos_token_id", self.hf_model.generation_config.eos_token_id)
-        texts = [self.tokenizer.decode(reply, skip_special_tokens=True) for reply in replies(new, eos)]
-        return texts[0] if len(texts) == 1 else texts
+    def _generate(self, batch: Batch, settings: dict[str, Any]) -> Tensor:
+        new = self._send(batch, Call(self.adapter, batch), generate=settings)["result"]
+        prompts = batch.inputs["input_ids"]
+        return torch.cat([prompts.repeat_interleave(len(new) // len(prompts), 0), new], 1)
 
-    @contextmanager
-    def _checked_hooks(self, fwd_hooks: Hooks, bwd_hooks: Hooks, **options: bool) -> Iterator[None]:
-        with self.hooks(fwd_hooks, bwd_hooks, **options):  # the server checks that they fired
-            yield
+    def _check_effect(self, hooks: Hooks, unreached: Collection[str]) -> None:
+        """The server has checked."""
 
-    def _send(self, batch: Batch, kwargs: Any, cached: Any = frozenset(), generate: Any = None) -> Any:
-        if kwargs.get("use_cache") or "past_key_values" in kwargs:
+    def _send(self, batch: Batch, call: Call, cached: Collection[str] = (), generate: Any = None) -> Any:
+        if call.inputs.get("use_cache"):
             raise InputError("A key cache can't be kept on a server. Use model.generate.")
-        hooks = self._hooks()
+        hooks = {name: some for name, some in self._hooks().items() if name not in call.unreached}
         written = {name for name in hooks if remote_access(self.sites, self.sites[name]) == "yes"}
         route = make_route(self.hf_model, self.adapter, with_earlier(self.sites, {*hooks, *cached}), written)
+        if call.stop:
+            end_route_at(route, call.stop)
         points = {name: Point(self.sites[name], self.hook_dict[name].ctx) for name in hooks}
-        packed = {name: pack(x) for name, x in {**batch.inputs, **kwargs}.items()}
+        packed = {name: pack(x) for name, x in {**batch.inputs, **call.inputs}.items()}
         seed = int(torch.randint(2**62, ())) if generate and generate["do_sample"] else 0
         work = {"batch": (packed, batch.samples), "generate": generate, "seed": seed}
+        work |= {"stop": call.stop and call.stop.name, "unreached": sorted(call.unreached)}
         reply = self.client.call(Hooked(route, hooks, points, set(cached)), work)
         for name, ctx in reply["ctx"].items():
             self.hook_dict[name].ctx.update(ctx)

@@ -59,6 +59,13 @@ def make_route(
     return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
 
 
+def end_route_at(route: list[Stop], site: Site) -> None:
+    """Adds a last site, which needn't be one of the adapter's."""
+    if not route or (route[-1].module, route[-1].side) != (site.module, site.side):
+        route.append(Stop(site.module, site.side))
+    route[-1].sites.append(site)
+
+
 def _recipe(model: nn.Module, adapter: Adapter, sites: list[Site], q: Site, k: Site) -> Recipe:
     path, inside, d_head = sites[0].module, adapter.inside, q.width or 0
     module = model.get_submodule(path)

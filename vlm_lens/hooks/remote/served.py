@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlm_lens.adapters.appending import append_tokens
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.generation import replies
@@ -134,15 +135,7 @@ class Served:
 
     def extended(self, inputs: dict[str, Any], new: Int[Tensor, "batch token"]) -> dict[str, Any]:
         """The inputs for a prompt and these tokens of its reply."""
-        longer = {**inputs, "input_ids": torch.cat([inputs["input_ids"], new], 1)}
-        for name, fill in self.layout["reply_fill"].items():
-            if name in inputs:
-                tail = inputs[name][:, -1:].repeat_interleave(new.shape[1], 1)
-                longer[name] = torch.cat([inputs[name], tail if fill is None else tail.fill_(fill)], 1)
-        if (positions := inputs.get("position_ids")) is not None:
-            later = positions[..., -1:] + 1 + torch.arange(new.shape[1])
-            longer["position_ids"] = torch.cat([positions, later], -1)
-        return longer
+        return append_tokens(inputs, new, self.layout["reply_fill"])
 
 
 class Outcome:
