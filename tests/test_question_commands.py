@@ -16,7 +16,7 @@ COCO = Path(__file__).parents[2] / "shared/coco-sample"
 
 @pytest.fixture
 def shown(monkeypatch):
-    """The text of every sample that reaches a batch."""
+    """The text of every sample that a run gives the model."""
     texts = []
     collate = HookedVLM.collate
 
@@ -61,7 +61,7 @@ def test_probe_asks_each_question_and_shows_the_first(table, shown, tmp_path, ca
     assert "<b>Who</b>?\\x1b[2J Be brief." in printed and "Zed" not in printed
     assert "Why? Be brief." in shown[-1]
     first = vl.load_results(tmp_path / "run")["fourier"].meta["first_sample"]
-    assert first == shown[0] == shown[1]
+    assert first == shown[0]
     page = (tmp_path / "run/index.html").read_text(encoding="utf-8")
     assert f'<pre class="sample">{escape(first)}</pre>' in page and "<b>Who" not in page
 
@@ -92,7 +92,7 @@ def test_a_pope_file_on_smolvlm(smolvlm, shown, tmp_path, monkeypatch):
     (path := tmp_path / "pope.json").write_text("\n".join(map(json.dumps, lines)))
     command = ["probe", SMOLVLM, path, "--image-folder", COCO / "train2017", "--out", tmp_path / "run"]
     run(*command, "--groupby", "label", "--max-new-tokens", 2, "--sites", "blocks.[12].hook_visual")
-    assert shown[1:] == [
+    assert shown == [
         f"<|im_start|>User:<image>{line['text']}<end_of_utterance>\nAssistant:" for line in lines
     ]
     assert list(vl.load_results(tmp_path / "run")["fourier"]["label"].values) == ["no", "yes"]
