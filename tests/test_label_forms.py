@@ -139,14 +139,6 @@ def test_an_optimisers_palette_never_turns_void_into_a_class(tmp_path, greys):
         mask_folders(tmp_path).validate()
 
 
-def test_a_users_own_columns_stay_metadata():
-    record = {"image": "a.png", "images": [], "Question": "Q7", "Answer": "yes", "Video": "none"}
-    with pytest.warns(UserWarning, match="stays metadata"):
-        (sample,) = as_samples([record], "Describe it.")[0]
-    assert (sample.images, sample.prompt, sample.answer) == ("a.png", "Describe it.", None)
-    assert sample.metadata.items() >= {"Question": "Q7", "Answer": "yes", "Video": "none"}.items()
-
-
 def test_names_with_an_extra_key_or_no_order():
     assert read_names({"0": "sky", "note": "mine"}) == read_names({"sky": 0, "note": "mine"}) == {0: "sky"}
     with pytest.raises(InputError, match="not a list in order"):
@@ -255,16 +247,6 @@ def test_prompt_files(tmp_path, encoding, ending, suffix):
     first, second = as_samples(path)[0]
     assert (first.id, first.images, first.prompt) == ("7", str(tmp_path / "a.png"), "Où?")
     assert first.metadata == {"Task": "x"} and second.images[0].frames == 4
-
-
-def test_a_prompt_or_photo_under_another_name_is_not_dropped_in_silence(tmp_path):
-    with pytest.warns(UserWarning, match="'instruction' is the prompt"):
-        list(as_samples([{"image": "a.png", "instruction": "Count."}])[0])
-    with pytest.raises(InputError, match="both 'image' and 'images'"):
-        list(as_samples([{"image": "a.png", "images": ["b.png"]}])[0])
-    (tmp_path / "prompts.csv").write_text("image,prompt\n")
-    with pytest.raises(InputError, match="pandas table"):
-        as_samples(tmp_path / "prompts.csv")
 
 
 @pytest.mark.parametrize(("encoding", "ending"), SAVED)

@@ -65,7 +65,7 @@ def make_study(
         "bar": BAR,
         "scoring": {name: transport.scoring for name, transport in transports.items()},
         "maps": {name: {site: map_hash(one, site) for site in one.sites} for name, one in transports.items()},
-        "notes": _notes(job, scores, meta["search"]),
+        "notes": _notes(job, scores, meta["search"], transports),
         "warnings": _warnings(job, scores, transports),
         "seconds": job.seconds,
     }
@@ -90,13 +90,19 @@ def _add_causal(job: Job, test: CausalTest, tables: dict[str, pd.DataFrame], met
         )
 
 
-def _notes(job: Job, scores: Scores, search: str) -> list[str]:
-    return [
+def _notes(job: Job, scores: Scores, search: str, transports: Mapping[str, Transport]) -> list[str]:
+    notes = [
         view_note(job.model),
         SEARCHES[search],
         f"Means are over the {int(scores.common.sum())} concepts that are in at least {scores.min_photos} "
         "photo(s) of each split. Intervals are 95%, from resampling the held-out photos.",
     ]
+    for name, transport in transports.items():
+        if source := transport.meta.get("transferred_from"):
+            notes.append(
+                f"The transport {name!r} was transferred from {source['model']['name']}, on which it was fitted."
+            )
+    return notes
 
 
 def _warnings(job: Job, scores: Scores, transports: Mapping[str, Transport]) -> list[str]:

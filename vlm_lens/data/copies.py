@@ -8,6 +8,7 @@ benchmarks/copies.py measures the rule.
 from __future__ import annotations
 
 import base64
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -40,18 +41,28 @@ def find_copies(signatures: Sequence[str], originals: Sequence[str]) -> dict[int
     if not known:
         return {}
     patterns, colours = _unpack([originals[index] for index in known])
-    # The tree finds the few photos of like colours, so that most pairs are never compared.
-    tree = KDTree(colours)
+    # Two patterns are at least as far apart as their outlines, so a tree of those rules out most pairs unseen.
+    tree = KDTree(_outlines(patterns))
+    reach = math.sqrt(2 * (1 - MIN_CORRELATION))
     found = {}
     for index, candidate in enumerate(signatures):
         if not candidate:
             continue
-        (pattern,), (colour,) = _unpack([candidate])
-        near = tree.query_ball_point(colour, MAX_COLOUR_CHANGE, p=np.inf)
-        correlations = patterns[near] @ pattern
-        if near and correlations.max() >= MIN_CORRELATION:
+        pattern, colour = _unpack([candidate])
+        near = np.array(tree.query_ball_point(_outlines(pattern)[0], reach), int)
+        near = near[np.abs(colours[near] - colour).max(1) <= MAX_COLOUR_CHANGE]
+        correlations = patterns[near] @ pattern[0]
+        if len(near) and correlations.max() >= MIN_CORRELATION:
             found[index] = known[near[correlations.argmax()]]
     return found
+
+
+def _outlines(patterns: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The lowest frequencies of each, in an orthonormal basis."""
+    from scipy.fft import dctn
+
+    spectra: NDArray[np.float32] = dctn(patterns.reshape(-1, SIDE, SIDE), axes=(1, 2), norm="ortho")
+    return spectra[:, :4, :4].reshape(len(patterns), -1)
 
 
 def _unpack(signatures: Sequence[str]) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
