@@ -65,7 +65,7 @@ def test_the_command_is_told_how_cocos_masks_were_drawn(gemma, root, tmp_path, m
         "1",
     ]
     for flags, code, message in (
-        ([], 0, "--drawn-on"),  # a note that "stored" is assumed, so the next is the same run
+        ([], 1, "--drawn-on"),
         (["--drawn-on", "stored"], 0, ""),
         (["--drawn-on", "upright"], 1, "other data"),
         (["--drawn-on", "stored", "--causal-photos", "1"], 1, "Add --causal"),

@@ -78,13 +78,12 @@ def copy(root, plain, tmp_path):
 
 
 @pytest.fixture
-def passes(model):
-    """One entry for each photo that the vision tower sees."""
+def passes(model, monkeypatch):
+    """One entry for each sample that the model is given. A study refuses a torch hook that would count them."""
     seen = []
-    with model.hf_model.model.vision_tower.register_forward_pre_hook(
-        lambda _, args, kwargs: seen.extend(kwargs["pixel_values"]), with_kwargs=True
-    ):
-        yield seen
+    collate = model.collate
+    monkeypatch.setattr(model, "collate", lambda items: seen.extend(items) or collate(items))
+    return seen
 
 
 def command(root, out):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import pkgutil
+import re
+from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -23,6 +25,26 @@ def register_adapter(adapter: A) -> A:
     return adapter
 
 
+def refuse_original(config: Mapping[str, Any]) -> None:
+    """Points from the original LLaVA and InternVL checkpoints, which need their authors' code, to transformers' own."""
+    kind = str(config.get("model_type"))
+    if kind in _registered or kind in entry_points(group="vlm_lens.adapters").names:
+        return
+    classes = " ".join(config.get("architectures") or ())
+    if kind == "internvl_chat":
+        family = "InternVL"
+        example = "OpenGVLab/InternVL3-1B-hf"
+    elif re.search(r"Llava\w+ForCausalLM", classes) or _names_its_tower(config):  # its type may be "llava"
+        family = "LLaVA"
+        example = "llava-hf/llava-1.5-7b-hf or llava-hf/llava-onevision-qwen2-7b-ov-hf"
+    else:
+        return
+    raise UnsupportedModelError(
+        f"This checkpoint is in {family}'s original format, which needs its authors' code. Use its -hf version, "
+        f"such as {example}. transformers' repository has scripts that convert a fine-tune."
+    )
+
+
 def adapter_for(config: Any) -> type[Adapter]:
     kind = getattr(config, "model_type", None)
     if kind in _registered:
@@ -31,6 +53,7 @@ def adapter_for(config: Any) -> type[Adapter]:
     if kind in plugins.names:
         adapter: type[Adapter] = plugins[kind].load()
         return adapter
+    refuse_original(getattr(config, "__dict__", {}))
     ours = _built_in()
     if kind not in ours:
         known = ", ".join(sorted({*ours, *_registered, *plugins.names}))
@@ -38,6 +61,11 @@ def adapter_for(config: Any) -> type[Adapter]:
             f"No adapter for models of type {kind!r}. Supported: {known}. Add one with vl.register_adapter."
         )
     return ours[kind]
+
+
+def _names_its_tower(config: Mapping[str, Any]) -> bool:
+    """The original LLaVAs name a separate checkpoint, where the converted ones describe the tower."""
+    return "mm_vision_tower" in config and "vision_config" not in config
 
 
 @cache

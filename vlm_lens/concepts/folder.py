@@ -29,11 +29,12 @@ def check(out: Path, run: Mapping[str, Any], overwrite: bool) -> bool:
     if out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. A study needs a folder.")
     check_output(*(out / name for name in (RUN, *RESULTS)), overwrite=True)
-    old, new = _read(out), _document(run)
-    if old is not None and old == {k: v for k, v in new.items() if k != "causal" or k in old}:
+    if is_owned(out, run):
         return True
     if overwrite:
         return False
+    old = _read(out)
+    new = _document(run)
     way_out = "Choose another folder, or pass --overwrite (overwrite=True), which reuses what work it can."
     if old is not None:
         raise InputError(f"{out} holds another run: {'; '.join(_changes(old, new))}. {way_out}")
@@ -43,6 +44,12 @@ def check(out: Path, run: Mapping[str, Any], overwrite: bool) -> bool:
         what = f" ({found})" if (found := holds(out)) else ""
         raise InputError(f"{out} holds {taken[0]}, which this run didn't write{what}. {way_out}")
     return False
+
+
+def is_owned(out: Path, run: Mapping[str, Any]) -> bool:
+    """Whether `out` is this run's, or that of this run without its causal test."""
+    old = _read(out)
+    return old is not None and old == {k: v for k, v in _document(run).items() if k != "causal" or k in old}
 
 
 def begin(out: Path, run: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.concepts import folder
+from vlm_lens.concepts import earlier, folder
 from vlm_lens.concepts.backend import Backend, Job, Outcomes
 from vlm_lens.concepts.causal import CausalTest
 from vlm_lens.concepts.local import LocalBackend
@@ -28,16 +28,19 @@ from vlm_lens.concepts.settings import (
     make_arms,
 )
 from vlm_lens.concepts.split import Layout
-from vlm_lens.concepts.store import Store, digest, map_hash
+from vlm_lens.concepts.store import digest, map_hash
 from vlm_lens.concepts.study import Study, load_study
 from vlm_lens.concepts.supervised import PENALTY
 from vlm_lens.concepts.tables import Scores
 from vlm_lens.concepts.views import processing, view_key, view_note
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
+from vlm_lens.hooks.identity import summarise
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.model import HookedVLM, require_model
+from vlm_lens.hooks.patches import attached_code
 from vlm_lens.hooks.run import Options, check_options
+from vlm_lens.hooks.state import unchanged
 from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.results.files import PathLike, versions
@@ -61,6 +64,7 @@ def dissect(
     overwrite: bool = False,
     progress: bool = True,
     skip_unreadable: bool = False,
+    skip_copies: bool = False,
     causal: bool = False,
     **settings: Any,
 ) -> Study:
@@ -76,6 +80,7 @@ def dissect(
     memory       bytes for the fitting patches and the search; more patches than fit are mapped from disk
     overwrite    replace another run's results in `out`
     skip_unreadable  leave out faulty photos, and list them in meta["skipped"]
+    skip_copies  leave out held-out photos that are copies of fitting photos, and list them there too
     causal       also test whether the answer to "is it in the photo?" rests on each detector's patches and word;
                  on a finished study, the same call with this adds the test
 
@@ -116,11 +121,11 @@ def dissect(
         ]
     sources = transport_sources(model, names, transports, plain)
     test = test and test.at(model, main_sites(model, names, sources))
-    data = _checked(data, sources, skip_unreadable)
+    data = _checked(data, sources, skip_unreadable, skip_copies)
     view = {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}
-    with processing(model, view), out_of_memory("running the study", LOWER):
+    with unchanged(), processing(model, view), out_of_memory("running the study", LOWER):
         root = out / "store" if store is None else Path(store).expanduser()
-        kept = Store(root, view_key(model, chosen.prompt))
+        kept = earlier.choose_store(root, model, data, chosen.prompt)
         job = Job(model, data, names, chosen, kept, Processes(), memory, batch_size, progress)
         return _run(job, sources, test, out, overwrite)
 
@@ -139,6 +144,10 @@ def _run(
     if not causal and not overwrite:  # repeating a study's first command keeps a test that was added since
         causal = folder.causal_of(out)
     run = _describe(job, sources) | ({"causal": asdict(causal)} if causal else {})
+    if view := earlier.view_key(job.model, job.settings.prompt) if folder.is_begun(out) else None:
+        overwrite = overwrite or folder.is_owned(
+            out, run | _hashes(view)
+        )  # this very call, before an upgrade
     resumed = folder.check(out, run, overwrite)
     job.processes.wait()
     if job.processes.is_main and not resumed:
@@ -163,7 +172,8 @@ def _run(
             meta = {
                 **run,
                 "run": run,
-                "model": job.model.identity,
+                "model": summarise(job.model.hf_model, job.model.adapter),
+                "transferred": _transferred(transports),
                 "search": backend.search,
                 "pool": pool,
                 "versions": versions(),
@@ -253,6 +263,11 @@ def _check_model(model: HookedVLM) -> None:
             f"The model has a hook at {hooked[0]}. A study keeps activations for later runs, which couldn't tell "
             "hooked ones from clean ones. Call model.reset_hooks(), or leave the `with model.hooks` block."
         )
+    if attached := attached_code(model.hf_model):
+        raise InputError(
+            f"The model has {attached[0]}. A study keeps activations for later runs, which couldn't tell what that "
+            "code did. Remove it, or make its change in the weights or in a module of your own."
+        )
     check_options(model, Options())  # refuses an open `with model.edited(...)`, which a sweep would obey
     if "visual" in model.adapter.placeless:
         raise UnsupportedModelError(
@@ -261,19 +276,19 @@ def _check_model(model: HookedVLM) -> None:
         )
 
 
-def _checked(data: LabelledData, sources: Mapping[str, str | Transport], skip: bool) -> LabelledData:
+def _checked(
+    data: LabelledData, sources: Mapping[str, str | Transport], skip_unreadable: bool, skip_copies: bool
+) -> LabelledData:
     for name, photos in (("fitting", data.fit), ("held-out", data.heldout)):
         if not photos or len({photo.id for photo in photos}) < len(photos):
             raise InputError(f"The study needs at least one {name} photo, and each with its own id.")
     if len(set(data.concepts)) < len(data.concepts):
         raise InputError("Two concepts have the same name. Give each its own, or merge their masks.")
-    data = data.validate(skip_unreadable=skip)
+    given = [source for source in sources.values() if isinstance(source, Transport)]
+    data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies, transports=given)
     fitted = {concept for photo in data.fit for concept in photo.concepts}
     if all(fitted.isdisjoint(photo.concepts) for photo in data.heldout):
         raise InputError("No concept is in both splits, so nothing can be measured. Use more photos.")
-    data.check_disjoint(
-        photo for one in sources.values() if isinstance(one, Transport) for photo in one.photos
-    )
     return data
 
 
@@ -284,10 +299,9 @@ def _describe(job: Job, sources: Mapping[str, str | Transport]) -> dict[str, Any
         n: s if isinstance(s, str) else [map_hash(s, site) for site in s.sites] for n, s in sources.items()
     }
     return {
-        "model_hash": digest(view["model"]),
+        **_hashes(view),
         "dtype": view["dtype"],
         "processor_kwargs": job.model.adapter.processor_kwargs,
-        "processor_hash": digest(view["processor"]),
         "data_hash": job.data.fingerprint(),
         "fit_photos": len(job.data.fit),
         "heldout_photos": len(job.data.heldout),
@@ -296,6 +310,16 @@ def _describe(job: Job, sources: Mapping[str, str | Transport]) -> dict[str, Any
         "transports_hash": digest(given),
         **asdict(job.settings),
     }
+
+
+def _hashes(view: Mapping[str, Any]) -> dict[str, str]:
+    return {"model_hash": digest(view["model"]), "processor_hash": digest(view["processor"])}
+
+
+def _transferred(transports: Mapping[str, Transport]) -> dict[str, Any]:
+    """What each transport was fitted on, where that isn't this model."""
+    sources = {name: transport.meta.get("transferred_from") for name, transport in transports.items()}
+    return {name: source for name, source in sources.items() if source}
 
 
 def _keys(job: Job, arms: Sequence[Arm], transports: Mapping[str, Transport], search: str) -> dict[Arm, str]:

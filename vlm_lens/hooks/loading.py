@@ -6,23 +6,27 @@ import difflib
 import importlib
 import inspect
 import os
-import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.registry import adapter_for
-from vlm_lens.errors import FileFormatError, InputError, UnsupportedModelError
+from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.hooks import pretrained
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.hooks.pretrained import Checkpoint
 from vlm_lens.hooks.remote.settings import LOCAL, Remote, as_remote
+from vlm_lens.hooks.wrappers import unwrap
 from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
+FRAME_SAMPLING = ("fps", "num_frames", "do_sample_frames", "max_frames", "min_frames")
+TEMPLATE_HINT = "If it is a variable of the chat template, pass it in chat_template_kwargs."
 
 
 def load(
@@ -31,41 +35,60 @@ def load(
     dtype: str | torch.dtype | None = None,
     device_map: Any = None,
     processor_kwargs: dict[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     untiled: bool = False,
     remote: bool | str | Remote = False,
     **kwargs: Any,
 ) -> HookedVLM:
-    """A model by its Hugging Face name or folder, on the GPU if there is one.
+    """Loads a model or a PEFT adapter, on the GPU if there is one.
 
-    dtype             by default float32 on the CPU and the checkpoint's own on a GPU
-    processor_kwargs  settings for the processor, such as {"do_pan_and_scan": True}
-    untiled           one view of each photo, whatever the family calls that setting
-    remote            True runs it on NDIF, with no weights here; also a server's address or a `vl.Remote`;
-                      "local" loads the weights, and takes the same path through nnsight in this process
-    kwargs            go to transformers' `from_pretrained`
+    Args:
+        name: Its Hugging Face name or its folder. An adapter is loaded onto the base model that it names.
+        dtype: By default float32 on the CPU, and the checkpoint's own on a GPU.
+        device_map: A device, or any device map that transformers takes.
+        processor_kwargs: Settings for the processor, such as `{"do_pan_and_scan": True}`.
+        chat_template_kwargs: Variables of the chat template, such as `{"enable_thinking": False}`.
+        untiled: Whether to show one view of each photo, whatever the family calls that setting.
+        remote: True runs it on NDIF, with no weights here. It may also be a server's address or a `vl.Remote`.
+            "local" loads the weights, and takes the same path through nnsight in this process.
+        **kwargs: These go to transformers' `from_pretrained`.
+
+    Returns:
+        The hooked model.
+
+    Raises:
+        UnsupportedModelError: No adapter knows its family, or it lacks its processor or some of its weights.
+        InputError: A setting is unknown, or would have no effect.
     """
     _check_arguments(name, kwargs)
-    options = {"trust_remote_code": False, **kwargs}  # or transformers offers to run a folder's code
-    name, hub = os.fspath(name), {key: options[key] for key in HUB_OPTIONS if key in options}
-    where, config = as_remote(remote), load_config(name, hub)
-    adapter = adapter_for(config)  # before any weights are fetched
-    settings = {**(adapter.untiled if untiled else {}), **(processor_kwargs or {})}
-    processor = AutoProcessor.from_pretrained(name, **hub, **settings)
+    hub = {"trust_remote_code": False}  # or transformers offers to run a folder's code
+    hub |= {key: kwargs.pop(key) for key in HUB_OPTIONS if key in kwargs}
+    checkpoint = Checkpoint(os.fspath(name), hub)
+    where = as_remote(remote)
+    on_server = where is not None and where.host != LOCAL
+
+    peft_config = pretrained.adapter_config(checkpoint)
+    if peft_config and on_server:
+        raise InputError(
+            f"{name} is a PEFT adapter, and a server would run without it. Load it without `remote`."
+        )
+    base = pretrained.base_of(checkpoint, peft_config) if peft_config else checkpoint
+    config = pretrained.load_config(base)
+    kind = adapter_for(config)  # before any weights are fetched
+    settings = {**(kind.untiled if untiled else {}), **(processor_kwargs or {})}
+    processor = pretrained.load_processor(checkpoint, base, settings)
     settings = call_settings(processor, settings)
-    if where and where.host != LOCAL:
-        if unused := kwargs.keys() - {*HUB_OPTIONS, "attn_implementation"}:
-            raise InputError(f"The server decides how it loads a model. Leave out {min(unused)}.")
-        model = _weightless(name, config, hub, kwargs.get("attn_implementation"))
-        hooked = _hooked(model, adapter(model.config, processor, settings), where, hub.get("revision"))
+
+    with torch.inference_mode(False):  # weights that are made under it allow no gradients later
+        model = _weightless(base, config, kwargs) if on_server else _local(base, dtype, device_map, kwargs)
+        if peft_config:
+            model = pretrained.add_adapter(model, checkpoint, peft_config, kwargs.get("offload_folder"))
+    adapter = kind(model.config, processor, settings)
+    adapter.set_template_kwargs(chat_template_kwargs or {})
+    hooked = _hooked(model, adapter, where, hub.get("revision"))
+    if on_server:
         hooked.client.wanted_dtype = getattr(torch, str(_dtype(dtype)).removeprefix("torch."), None)
-        return hooked
-    if device_map is None:
-        device_map = "auto" if torch.cuda.is_available() else "cpu"
-    _check_device(device_map)
-    dtype = _dtype(dtype) or (torch.float32 if str(device_map) == "cpu" else "auto")
-    with out_of_memory("loading the model", "Use dtype='bfloat16', device_map='auto' or remote=True."):
-        model = _pretrained(name, {"dtype": dtype, "device_map": device_map, **options})
-    return _hooked(model, adapter(model.config, processor, settings), where)
+    return hooked
 
 
 def wrap(
@@ -73,30 +96,46 @@ def wrap(
     processor: Any,
     *,
     processor_kwargs: dict[str, Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
     untiled: bool = False,
     remote: bool | str | Remote = False,
 ) -> HookedVLM:
-    """Hooks a model that you already hold, without changing it. To run on a server, it must be weightless."""
-    where, config = as_remote(remote), getattr(hf_model, "config", None)
+    """Hooks a model that you already hold, without changing it.
+
+    Args:
+        hf_model: A transformers model, which may be compiled or inside a `PeftModel`. Later changes to it, such
+            as `disable_adapter()`, take effect here too. To run on a server, it must be weightless.
+        processor: The model's processor.
+        processor_kwargs: As for `vl.load`.
+        chat_template_kwargs: As for `vl.load`.
+        untiled: As for `vl.load`.
+        remote: As for `vl.load`.
+
+    Returns:
+        The hooked model. Its `hf_model` is the transformers model itself, without those wrappers.
+
+    Raises:
+        UnsupportedModelError: No adapter knows its family, or its PEFT adapter works outside the model's layers.
+        InputError: The processor isn't one, or a setting is unknown.
+    """
+    hf_model = unwrap(hf_model)
+    where = as_remote(remote)
+    config = getattr(hf_model, "config", None)
     kind = adapter_for(config)
     if not hasattr(processor, "image_processor"):
         raise InputError(f"Expected the model's processor (AutoProcessor), not {type(processor).__name__}.")
     settings = {**(kind.untiled if untiled else {}), **(processor_kwargs or {})}
     adapter = kind(config, processor, call_settings(processor, settings, built_with=False))
+    adapter.set_template_kwargs(chat_template_kwargs or {})
     for path in sorted({adapter.head, adapter.final_norm, *(site.module for site in adapter.sites.values())}):
         try:
             hf_model.get_submodule(path)
         except AttributeError:
             raise UnsupportedModelError(
-                f"{type(hf_model).__name__} has no module {path}. Load it with AutoModelForImageTextToText, and "
-                "merge or unwrap any adapters first."
+                f"{type(hf_model).__name__} has no module {path}. Load it with AutoModelForImageTextToText."
             ) from None
     if where and where.host != LOCAL and hf_model.device != torch.device("meta"):
         raise InputError("A server would run its own weights, not these. Use vl.load(name, remote=True).")
-    if hf_model.training:
-        warnings.warn(
-            "The model is in training mode, so dropout may blur results. Call .eval().", stacklevel=2
-        )
     return _hooked(hf_model, adapter, where)
 
 
@@ -110,20 +149,32 @@ def _check_arguments(name: Any, given: dict[str, Any]) -> None:
         raise InputError(f"vl.load has no `device`. Pass device_map={given['device']!r}.")
 
 
-def _pretrained(name: str, options: dict[str, Any]) -> Any:
+def _weightless(checkpoint: Checkpoint, config: Any, options: dict[str, Any]) -> Any:
+    if unused := options.keys() - {"attn_implementation"}:
+        raise InputError(f"The server decides how it loads a model. Leave out {min(unused)}.")
+    return pretrained.load_weightless(checkpoint, config, options.get("attn_implementation"))
+
+
+def _local(
+    checkpoint: Checkpoint, dtype: str | torch.dtype | None, device_map: Any, options: dict[str, Any]
+) -> Any:
+    if device_map is None:
+        device_map = "auto" if torch.cuda.is_available() else "cpu"
+    _check_device(device_map)
+    dtype = _dtype(dtype) or (torch.float32 if str(device_map) == "cpu" else "auto")
     try:
-        return AutoModelForImageTextToText.from_pretrained(name, **options)
+        with out_of_memory("loading the model", "Use dtype='bfloat16', device_map='auto' or remote=True."):
+            return pretrained.load_weights(checkpoint, {"dtype": dtype, "device_map": device_map, **options})
     except TypeError as error:
         if not (unknown := [key for key in options if f"unexpected keyword argument '{key}'" in str(error)]):
             raise
         nearest = difflib.get_close_matches(unknown[0], inspect.signature(load).parameters, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise InputError(f"Neither vl.load nor transformers knows {unknown[0]!r}.{hint}") from None
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else TEMPLATE_HINT
+        raise InputError(f"Neither vl.load nor transformers knows {unknown[0]!r}. {hint}") from None
 
 
-def _hooked(
-    model: nn.Module, adapter: Adapter, where: Remote | None, revision: str | None = None
-) -> HookedVLM:
+@torch.inference_mode(False)  # it holds a tensor of its own, by which gradients are taken
+def _hooked(model: nn.Module, adapter: Adapter, where: Remote | None, revision: Any = None) -> HookedVLM:
     if where is None:
         return HookedVLM(model, adapter)
     _import_before_nnsight()
@@ -139,30 +190,12 @@ def _import_before_nnsight() -> None:
         importlib.import_module("anyio.streams.tls")
 
 
-def _weightless(name: str, config: Any, hub: dict[str, Any], attention: str | None) -> Any:
-    with torch.device("meta"):
-        model = AutoModelForImageTextToText.from_config(
-            config, attn_implementation=attention, dtype=config.dtype
-        )
-    with suppress(OSError):  # it names the tokens that end a reply, but not every model has one
-        model.generation_config = GenerationConfig.from_pretrained(name, **hub)
-    return model.eval()
-
-
-def load_config(name: str, hub: dict[str, Any]) -> Any:
-    try:
-        return AutoConfig.from_pretrained(name, **hub)
-    except FileFormatError:
-        raise
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise UnsupportedModelError(
-            f"Can't load the model {name!r}: {reason} Check the name, and for gated weights run `hf auth login`."
-        ) from None
-
-
 def call_settings(processor: Any, settings: dict[str, Any], built_with: bool = True) -> dict[str, Any]:
     """The settings to repeat at each call: some processors' call defaults override what they were built with."""
+    for key in settings.keys() & FRAME_SAMPLING:
+        raise InputError(
+            f"The processor's {key!r} would have no effect. Give the number of frames with vl.Video(path, frames=N)."
+        )
     parts = [getattr(processor, name, None) for name in ("image_processor", "video_processor")]
     known = {
         key for part in parts for key in getattr(getattr(part, "valid_kwargs", None), "__annotations__", ())
@@ -171,6 +204,11 @@ def call_settings(processor: Any, settings: dict[str, Any], built_with: bool = T
         if not (built_with and any(hasattr(owner, key) for owner in (processor, *parts))):
             nearest = difflib.get_close_matches(key, known, n=1)
             hint = f"Did you mean {nearest[0]!r}?" if nearest else f"It has {', '.join(sorted(known))}."
+            hint = (
+                TEMPLATE_HINT
+                if key in str(processor.chat_template or processor.tokenizer.chat_template)
+                else hint
+            )
             raise InputError(f"{type(processor).__name__} has no setting {key!r}. {hint}")
     return {key: value for key, value in settings.items() if key in known}
 

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.hooks.wrappers import is_adapter_layer, modules_in_force
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 GRADIENT_TOLERANCE = 0.2  # rounding stays well within it, and a missing gradient is off by 1
@@ -23,11 +24,19 @@ def device_of(module: nn.Module) -> torch.device:
     if held.type != "meta":
         return held
     for part in module.modules():
-        hook = getattr(part, "_hf_hook", None)
-        for one in getattr(hook, "hooks", [hook]):
-            if (device := getattr(one, "execution_device", None)) is not None:
+        for hook in _accelerate_hooks(part):
+            if (device := getattr(hook, "execution_device", None)) is not None:
                 return torch.device(device)
     return held
+
+
+def offloaded_weight(module: nn.Module, name: str) -> Tensor | None:
+    """The values that accelerate keeps elsewhere for one of the module's own weights, if it does."""
+    for hook in _accelerate_hooks(module):
+        if getattr(hook, "offload", False):
+            values: Tensor = hook.weights_map[name].to(module.get_parameter(name).dtype)
+            return values
+    return None
 
 
 def is_plain(weight: Tensor) -> bool:
@@ -50,21 +59,38 @@ def matrix_of(linear: Any) -> Tensor | None:
 def quantised(model: nn.Module) -> dict[str, nn.Module]:
     """One linear layer of each kind that a quantiser has made, by the kind's name."""
     kinds = {}
-    for module in filter(_is_linear, model.modules()):
-        if _is_stock(module) or any(map(_is_linear, module.children())):  # an adapter, such as LoRA
+    for _, module in modules_in_force(model):
+        if not _is_linear(module) or is_adapter_layer(module):
+            continue
+        if _is_stock(module) or any(map(_is_linear, module.children())):  # a wrapper of the user's own
             continue
         kinds[type(module.weight if type(module) is nn.Linear else module).__name__] = module
     return kinds
 
 
 def require_gradients(model: Any) -> None:
-    """Some quantised layers pass no gradient. The residual stream still would, so the error would be silent."""
+    """Refuses to take gradients that would be missing or wrong."""
+    if torch.is_inference_mode_enabled():
+        raise InputError(
+            "This needs gradients, and torch.inference_mode() allows none. Use torch.no_grad() instead."
+        )
+    if any(weight.is_inference() for weight in model.parameters()):
+        raise InputError(
+            "This needs gradients, and the model's weights were made under torch.inference_mode(). Load the "
+            "model outside it, or with vl.load."
+        )
+    # Some quantised layers pass no gradient. The residual stream still would, so the error would be silent.
     for kind, linear in quantised(model).items():
         if not _passes_gradients(linear, model.dtype):
             raise UnsupportedModelError(
                 f"This model's quantised layers ({kind}) don't give true gradients. Load it unquantised, or "
                 "with only its weights quantised; or use a method without gradients, such as 'ridge'."
             )
+
+
+def _accelerate_hooks(module: nn.Module) -> list[Any]:
+    hook = getattr(module, "_hf_hook", None)
+    return list(getattr(hook, "hooks", [hook]))
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -14,8 +14,10 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_flatten
 
 from vlm_lens.hooks.interrupts import Undo, uninterrupted
+from vlm_lens.hooks.patches import has_hooks, is_patched
 from vlm_lens.hooks.placement import is_plain
 from vlm_lens.hooks.plan import Plan
+from vlm_lens.hooks.state import state_of
 from vlm_lens.hooks.tapping import is_listened_to
 from vlm_lens.hooks.variants import repeated
 
@@ -86,13 +88,13 @@ class TowerCache:
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves, shape = tree_flatten((args, {name: x for name, x in kwargs.items() if name not in UNREAD}))
-        if _is_patched(self.tower, forward) or not self._may_reuse(leaves):
+        if is_patched(self.tower, forward) or not self._may_reuse(leaves):
             return forward(*args, **kwargs)
         self._check_state()
         device = next((x.device.type for x in leaves if isinstance(x, Tensor)), "cpu")
         precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         inputs = [shape, precision, torch.get_float32_matmul_precision(), *map(_digest, leaves)]
-        if entry := next((entry for entry in self._entries if _same(entry.inputs, inputs)), None):
+        if entry := next((entry for entry in self._entries if entry.inputs == inputs), None):
             self._entries = [*(other for other in self._entries if other is not entry), entry]
             return repeated(entry.output, 1)
         if self._passing:
@@ -122,80 +124,28 @@ class TowerCache:
             return False
         inner = list(self.tower.modules())[1:]
         return not any(
-            module.training
-            or _has_hooks(module)
-            or is_listened_to(module)
-            or _is_patched(module, module.forward)
+            has_hooks(module) or is_listened_to(module) or is_patched(module, module.forward)
             for module in inner
         )
 
     def _check_state(self) -> None:
         if not self._checked:
-            if not _same(self._state, state := _state_of(self.tower)):
-                self._entries, self._state = [], state
+            if self._state != (state := _state_of(self.tower)):
+                self._entries = []
+                self._state = state
             self._checked = None if self._checked is None else True
 
 
 def _digest(x: Any) -> Any:
     """Keeping the pixels themselves would double an entry's memory."""
     if not isinstance(x, Tensor):
-        return x
+        return type(x), x
     data = x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
     return x.dtype, x.device, x.shape, hashlib.sha256(data).digest()
 
 
-def _is_patched(module: nn.Module, forward: Any) -> bool:
-    """Whether someone other than accelerate gave it a forward of their own, which may depend on anything."""
-    if hasattr(module, "_hf_hook") and isinstance(forward, partial):
-        forward = module._old_forward
-    return getattr(forward, "__func__", None) is not type(module).forward
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    """transformers leaves hooks of its own, which only fill the output."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
-
-
 def _state_of(tower: nn.Module) -> list[Any]:
-    """Settings and weights. Values are looked at too, since a change through `.data` leaves no other trace."""
-    state: list[Any] = [repr(vars(config)) if (config := getattr(tower, "config", None)) else None]
-    for module in tower.modules():
-        state.append(type(module).forward)
-        settings = {name: x for name, x in vars(module).items() if not name.startswith("_output_capturing")}
-        state += [_setting(x) for name, x in settings.items() if name not in ("forward", *_TORCH_OWN)]
-    for weight in (*tower.parameters(), *tower.buffers()):
-        state += [None if weight.is_inference() else weight._version, _summary(weight.detach())]
-    return state
-
-
-_TORCH_OWN = frozenset(vars(nn.Module()))
-
-
-def _setting(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    return repr(value) if isinstance(value, (list, tuple, dict, set, *PLAIN)) else id(value)
-
-
-def _summary(weight: Tensor) -> Tensor:
-    """One number a row, which moves if any weight changes or two change places."""
-    if weight.ndim < 2 or not weight.is_floating_point():
-        return weight.clone()
-    rows = weight.flatten(1)
-    with torch.autocast(weight.device.type, enabled=False):
-        mixed = rows @ (2 + torch.arange(rows.shape[1], device=rows.device).sin()).to(rows.dtype)
-    if weight.element_size() != 2:
-        return mixed
-    # Half precision would round one weight's change away, so the bits are summed too.
-    bits = rows.contiguous().view(torch.int16).sum(-1, dtype=torch.int32)
-    return torch.stack([mixed.view(torch.int16).int(), bits])
-
-
-def _same(a: list[Any], b: list[Any]) -> bool:
-    def equal(x: Any, y: Any) -> bool:
-        if isinstance(x, Tensor) and isinstance(y, Tensor):
-            return (x.dtype, x.device) == (y.dtype, y.device) and torch.equal(x, y)
-        return type(x) is type(y) and bool(x == y)
-
-    return len(a) == len(b) and all(map(equal, a, b))
+    """Its part of the model's identity, and what only this process can tell: its kernel, and its classes' code."""
+    state = state_of(tower)
+    kernel = getattr(getattr(tower, "config", None), "_attn_implementation", None)
+    return [state.digest(state.checksums()), kernel, *(type(module).forward for module in tower.modules())]

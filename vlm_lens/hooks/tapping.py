@@ -15,7 +15,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from vlm_lens.adapters.site import Site
 from vlm_lens.hooks.attention import Attention, mix
 from vlm_lens.hooks.interrupts import Undo, uninterrupted
+from vlm_lens.hooks.modes import evaluating, naming_inference_tensors, uncompiled
 from vlm_lens.hooks.taps import Taps
+from vlm_lens.hooks.wrappers import require_plain_adapters
 
 _listeners: dict[nn.Module, Callable[..., Any]] = {}
 _lock = threading.Lock()
@@ -24,8 +26,11 @@ _lock = threading.Lock()
 @contextmanager
 def tapping(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[None]:
     """`needs_full` says where a pattern must be built whole, to be handed to a hook or edited."""
-    with Undo() as stack:
+    require_plain_adapters(model)
+    with naming_inference_tensors(), Undo() as stack:
         with uninterrupted():
+            stack.enter_context(evaluating(model))
+            stack.enter_context(uncompiled(model))
             for attached in _attach(model, taps, needs_full):
                 stack.enter_context(attached)
         yield

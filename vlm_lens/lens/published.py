@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vlm_lens import limits
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.errors import FileFormatError, TransportError
+from vlm_lens.hooks.identity import Identity, label
 from vlm_lens.hooks.memory import is_out_of_memory
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.methods import is_last
@@ -19,17 +21,44 @@ from vlm_lens.results.files import PathLike
 if TYPE_CHECKING:
     from vlm_lens.hooks.model import HookedVLM
 
+STATED = (
+    "model_name",
+    "model_revision",
+    "corpus",
+    "d_model",
+    "target_layer",
+    "hook_convention",
+    "processing",
+)
 
-def load_jacobian_lens(path: PathLike, model: HookedVLM) -> Transport:
-    """A `torch.save` dict with `J` as {block: [d, d]}, as a transport for those blocks' outputs.
 
-    The file doesn't name its model, so only its width and depth can be checked: `model` is taken on trust.
+def load_jacobian_lens(path: PathLike, model: HookedVLM, *, transfer: bool = False) -> Transport:
+    """Reads a published Jacobian lens as a transport for its blocks' outputs.
+
+    What the file says of its own fit is checked. If it names no model, `model` is taken on trust, and only its width
+    and depth are checked.
+
+    Args:
+        path: A `torch.save` dict with `J` as {block: [d, d]}, as TransformerLens's `JacobianLens` saves it.
+        model: The model that it is for.
+        transfer: Whether to take a lens that names another model or revision of the same sizes, such as the
+            language model that `model` was built on. Results then say so.
+
+    Returns:
+        The transport. `meta["settings"]` has what the file says of its fit.
+
+    Raises:
+        TransportError: It is for another model, or doesn't map blocks' outputs to the last block's.
+        FileFormatError: The file is missing or damaged, or isn't such a lens.
     """
-    saved, adapter = _read(Path(path).expanduser()), model.adapter
+    saved = _read(Path(path).expanduser())
+    adapter = model.adapter
     if not adapter.in_context:
         raise TransportError(
             "A text lens reads the residual stream, where a layer-wise model has no patches."
         )
+    stated = _stated(saved)
+    _check_convention(path, stated, adapter)
     matrices = {adapter.n_layers - 1: None, **saved["J"]}
     maps = {}
     for layer, matrix in sorted(matrices.items()):
@@ -37,13 +66,70 @@ def load_jacobian_lens(path: PathLike, model: HookedVLM) -> Transport:
         if not fits or not 0 <= layer < adapter.n_layers:
             raise TransportError(
                 f"{path} is for another model: it has a {list(saved['J'][layer].shape)} matrix for block {layer}, "
-                f"and {model.identity['name']} has {adapter.n_layers} blocks of width {adapter.d_model}."
+                f"and {label(adapter)['name']} has {adapter.n_layers} blocks of width {adapter.d_model}."
             )
         stream, visual = (model.sites[f"blocks.{layer}.hook_{end}"] for end in ("resid_post", "visual"))
         site = (visual if visual.gather == "sequence" else stream).name
         maps[site] = Affine() if matrix is None or is_last(model, site) else Affine(weight=matrix.float())
-    settings = {"file": Path(path).name, "n_prompts": saved.get("n_prompts")}
-    return Transport(maps, "published", "logits", describe(model, settings, None, []))
+    settings = {"file": Path(path).name, "n_prompts": saved.get("n_prompts"), **stated}
+    meta = describe(model, settings, None, [])
+    if reason := _other_model(stated, meta["model"]):
+        if not transfer:
+            raise TransportError(
+                f"{path} is for another model: {reason}. To use it all the same, as on a model that was trained "
+                "from that one, call vl.load_jacobian_lens(path, model, transfer=True)."
+            )
+        source = {"name": meta["settings"]["model_name"], "revision": meta["settings"].get("model_revision")}
+        meta["transferred_from"] = {"model": source, "processor_kwargs": None}
+    return Transport(maps, "published", "logits", meta)
+
+
+def _stated(saved: dict[str, Any]) -> dict[str, Any]:
+    """What the file says of its fit. Writers put that at the top, or under either of two names."""
+    metadata = _table(saved, "metadata")
+    places = (_table(metadata, "provenance"), _table(saved, "provenance"), saved, metadata)
+    return {key: place[key] for place in places for key in STATED if place.get(key) is not None}
+
+
+def _table(saved: dict[str, Any], key: str) -> dict[str, Any]:
+    return saved[key] if isinstance(saved.get(key), dict) else {}
+
+
+def _check_convention(path: PathLike, stated: dict[str, Any], adapter: Adapter) -> None:
+    last = adapter.n_layers - 1
+    accepted: dict[str, tuple[Any, ...]] = {
+        "d_model": (adapter.d_model,),
+        "target_layer": (last, -1),
+        "hook_convention": ("blocks.{layer}.hook_out", "blocks.{layer}.hook_resid_post"),
+        "weight_basis": ("raw_huggingface",),
+        "compatibility_mode": (False,),
+    }
+    found = {**stated, **_table(stated, "processing")}
+    for key, values in accepted.items():
+        if key in found and str(found[key]) not in map(str, values):
+            raise TransportError(
+                f"{path} is for another model, or was fitted in another way: its {key} is {found[key]!r}, where "
+                f"{label(adapter)['name']} needs {values[0]!r}."
+            )
+
+
+def _other_model(stated: dict[str, Any], identity: Identity) -> str | None:
+    """Names are compared without their owner or folder, since a model may have been downloaded to one."""
+    if "model_name" not in stated:
+        return None
+    name = str(stated["model_name"])
+    if _bare(name) != _bare(identity["name"]):
+        return f"it was fitted on {name}, and this is {identity['name']}"
+    revision = str(stated.get("model_revision", ""))
+    if revision and identity["revision"] and not identity["revision"].startswith(revision):
+        return f"it was fitted on revision {revision}, and this is {identity['revision']}"
+    if identity["adapters"]:
+        return f"it was fitted on {name}, and here the adapter {identity['adapters'][0]['name']!r} is on"
+    return None
+
+
+def _bare(name: str) -> str:
+    return Path(name).name.casefold()
 
 
 def _read(path: Path) -> dict[str, Any]:

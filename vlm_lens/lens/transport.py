@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError
-from vlm_lens.hooks.identity import difference
+from vlm_lens.hooks.identity import SIZES, difference, field_difference, shortened
 from vlm_lens.lens.affine import PARTS, Affine
 from vlm_lens.results.files import PathLike, read_tensors, to_json, versions, write_tensors
 from vlm_lens.results.outputs import check_output, copy_aside
@@ -61,11 +61,43 @@ class Transport:
 
     def check(self, model: HookedVLM, sites: Iterable[str] = ()) -> None:
         """Refuses another model, or a site that has no map."""
-        if reason := difference(self.meta["model"], model.identity):
+        identity = model.identity
+        if reason := difference(self.meta["model"], identity):
+            alike = not field_difference(self.meta["model"], identity, SIZES)
             raise TransportError(
-                f"This transport was fitted on {self.meta['model']['name']}, and {model.identity['name']} is "
+                f"This transport was fitted on {self.meta['model']['name']}, and {identity['name']} is "
                 f"another model ({reason}). Fit one for it with vl.fit_transport or `vlm-lens fit`."
+                + " To read a fine-tune through its base's transport, pass transport.transfer(model)."
+                * alike
             )
+        self._check_widths(model, sites)
+
+    def transfer(self, model: HookedVLM) -> Transport:
+        """The same maps, for a model that they weren't fitted on, such as a fine-tune of the one that they were.
+
+        It shows how that model's patches read through the other's maps and its own head. Results say so.
+
+        Args:
+            model: The model as it now is, with its adapters and its processor's settings.
+
+        Returns:
+            A transport that suits `model` alone. `meta["transferred_from"]` names what it was fitted on.
+
+        Raises:
+            TransportError: The models differ in family or in size.
+        """
+        identity = model.identity
+        if reason := field_difference(self.meta["model"], identity, SIZES):
+            raise TransportError(
+                f"This transport was fitted on {self.meta['model']['name']}, and can't be transferred to "
+                f"{identity['name']} ({reason}). Fit one for it with vl.fit_transport or `vlm-lens fit`."
+            )
+        self._check_widths(model, self.sites)
+        fitted = {"model": shortened(self.meta["model"]), "processor_kwargs": self.meta["processor_kwargs"]}
+        now = {"model": identity, "processor_kwargs": model.adapter.processor_kwargs}
+        return replace(self, meta=json.loads(to_json({"transferred_from": fitted, **self.meta, **now})))
+
+    def _check_widths(self, model: HookedVLM, sites: Iterable[str]) -> None:
         for site in sites:
             if (width := _widths(self[site])[0]) not in (None, model.sites[site].width):
                 raise TransportError(
@@ -78,9 +110,11 @@ class Transport:
 
     def join(self, other: Transport) -> Transport:
         """The sites of both, which must differ only in their sites."""
-        ours, theirs = (
-            {**t.meta, "method": t.method, "versions": None, "skipped": None} for t in (self, other)
-        )
+        apart = dict.fromkeys(("versions", "skipped", "signatures"))
+        models = (self.meta["model"], other.meta["model"])
+        if not difference(*models) and not difference(*reversed(models)):
+            apart["model"] = None  # a file of an earlier release describes the same model in fewer fields
+        ours, theirs = ({**t.meta, "method": t.method, **apart} for t in (self, other))
         if differing := [key for key in {**ours, **theirs} if ours.get(key) != theirs.get(key)]:
             raise TransportError(f"These transports differ in {differing[0]}, so they can't be joined.")
         return replace(self, maps={**self.maps, **other.maps})
@@ -114,6 +148,8 @@ class Transport:
 
     def __repr__(self) -> str:
         fitted = f", fitted on {len(self.photos)} photo(s)" if self.photos else ""
+        if source := self.meta.get("transferred_from"):
+            fitted += f", transferred from {source['model']['name']}"
         return (
             f"Transport({self.method} for {self.meta['model']['name']} at {len(self.maps)} site(s){fitted})"
         )

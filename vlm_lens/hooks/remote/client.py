@@ -18,11 +18,15 @@ from torch import nn
 
 from vlm_lens import errors
 from vlm_lens.adapters.base import Adapter
+from vlm_lens.hooks.modes import uncompiled
+from vlm_lens.hooks.patches import attached_code
 from vlm_lens.hooks.remote import shipping
 from vlm_lens.hooks.remote.check import quote
 from vlm_lens.hooks.remote.plain import unflatten
 from vlm_lens.hooks.remote.server import TASK, TOO_LARGE, Server, TooLarge
 from vlm_lens.hooks.remote.settings import LOCAL, Remote
+from vlm_lens.hooks.state import state_of
+from vlm_lens.hooks.wrappers import require_plain_adapters
 
 SHIPPED_FILE = re.compile(r"\[.*?:\d+\] (.*)")  # how nnsight names the file of a function that it rebuilt
 OUR_FOLDER = errors.__file__.rpartition("errors.py")[0]
@@ -50,6 +54,7 @@ class Client:
     def _wrap(self) -> Any:
         model = self.model
         twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
+        twin.eval()
         processor = copy.copy(self.adapter.processor)
         return TransformersModel(twin, task=TASK, processor=processor, device=model.device)
 
@@ -73,18 +78,31 @@ class Client:
 
     def call(self, task: Any, work: Any) -> Any:
         """What `task.run(served, work)` returns on the server."""
+        self._check_model()
         traced = self.traced
         blob = shipping.request(traced, self.layout, task, work)
         self.jobs, self.bytes_up = self.jobs + 1, self.bytes_up + len(blob)
-        tree, tensors = (
-            self.server.run(blob, traced._remoteable_get_env()) if self.server else run_here(traced, blob)
-        )
+        if self.server:
+            tree, tensors = self.server.run(blob, traced._remoteable_get_env())
+        else:
+            with uncompiled(self.model):
+                tree, tensors = run_here(traced, blob)
         self.bytes_down += len(str(tree)) + sum(x.nbytes for x in tensors)
         reply = unflatten(tree, tensors)
         if "error" in reply:
             raise _error(**reply["error"])
         self.adopt(reply["dtype"])
         return reply["value"]
+
+    def _check_model(self) -> None:
+        require_plain_adapters(self.model)
+        if not self.server:
+            return
+        adapters = [f"the adapter {name!r}" for name in state_of(self.model).adapters]
+        if added := [*attached_code(self.model), *adapters]:
+            raise errors.InputError(
+                f"The model has {added[0]}, and a server would run without it. Remove it, or run the model here."
+            )
 
     def adopt(self, name: str) -> None:
         """The server chooses the dtype. The weightless model takes it on, so that provenance tells the truth."""

@@ -11,8 +11,10 @@ from typing import Any
 
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.errors import RemoteError
+from vlm_lens.hooks.identity import summarise
 from vlm_lens.hooks.interrupts import uninterrupted
 from vlm_lens.hooks.local import frozen
+from vlm_lens.hooks.placement import require_gradients
 from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.remote import checkpoints, shipping
 from vlm_lens.hooks.remote.client import Client
@@ -91,6 +93,8 @@ class RemoteRunner:
     ) -> States:
         """As `LocalRunner.run`. A run that fits one job is exported on the server, where its states are."""
         self.before_run()
+        if plan.needs_grad and not self.client.server:
+            require_gradients(self.client.model)
         states = {} if states is None else states
         with self.keeping(), frozen(self.client.model, plan.needs_grad):
             for record, samples in _Run(self, self.task(plan), batches, export).records():
@@ -133,8 +137,8 @@ class _Run:
         self.done = self.jobs = 0
         self.key, self.kept, self.dtypes = "", list[Path](), set[str]()
         if server := self.client.server:
-            commit = getattr(self.client.adapter.config, "_commit_hash", None)
-            model = [server.host, server.name, server.revision, commit, self.client.layout]
+            identity = summarise(self.client.model, self.client.adapter)["hash"]
+            model = [server.host, server.revision, identity, self.client.layout]
             self.key = shipping.fingerprint([model, task, export])
             server.tell = lambda status: runner.tell(f"job {self.jobs + 1}: {status}")
 
