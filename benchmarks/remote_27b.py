@@ -43,7 +43,7 @@ def main():
     readings = [
         Reading([(site, "ridge", "none", 1)], Affine(weight=torch.randn(d, d)), "logits") for site in sites
     ]
-    group = Group(readings, torch.zeros(preset.concepts, 1, dtype=torch.long), 4, 0)
+    group = Group(readings, torch.zeros(preset.concepts, 1, dtype=torch.long), [(0,)], 4, 0)
     task = model.runner.task(make_plan(model.sites, {"study": Counts(group, {})}))
     batches = (model.prepare(image) for image in islice(cycle(images), preset.heldout_photos))
     parcels = Waiting(batches).within(room_for_samples(preset.remote, 8 * d * d), preset.heldout_photos)

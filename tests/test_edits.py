@@ -323,7 +323,7 @@ def test_word_edits_work_on_every_paradigm(family):
 def test_a_direction_says_what_it_falls_back_on_and_keeps_to_its_model(gemma, tiny):
     with pytest.warns(UserWarning) as caught:
         edit = edits.add_word(gemma, "giraffe", sites=RESID)
-    assert "several tokens" in str(caught[0].message) and "plain unembedding" in str(caught[1].message)
+    assert len(caught) == 1 and "plain unembedding" in str(caught[0].message)
     assert caught[0].filename == __file__
     with pytest.raises(InputError, match="another model"), tiny("llava").edited(edit):
         pass

@@ -8,7 +8,7 @@ import vlm_lens as vl
 from vlm_lens.cli import main
 from vlm_lens.errors import InputError, TransportError
 from vlm_lens.lens import defaults
-from vlm_lens.lens.words import token_text, word_ids
+from vlm_lens.lens.words import spell, token_text
 
 pytestmark = pytest.mark.filterwarnings("ignore:lens. No transport ships")
 VISION = "vision_encoder.encoder_layers.1.hook_resid_post"
@@ -28,7 +28,7 @@ def test_at_the_last_block_the_lens_equals_the_logits(tiny, photos, family):
     ids, probability = (torch.tensor(result[name].to_numpy()[0, 0]) for name in ("token_id", "probability"))
     torch.testing.assert_close(probability, expected.gather(1, ids))
     torch.testing.assert_close(probability, expected.sort(descending=True).values)
-    followed = expected[:, word_ids(model.tokenizer, "a")].sum(-1)
+    followed = expected[:, model.tokenizer.convert_tokens_to_ids(["a", "A"])].sum(-1)
     np.testing.assert_allclose(result["chosen_probability"].squeeze(), followed, rtol=1e-4)
     boxes = np.stack([result[edge][0] for edge in ("x0", "y0", "x1", "y1")], -1)
     np.testing.assert_array_equal(boxes, batch.boxes(site)[0])
@@ -130,10 +130,9 @@ def test_vocabulary_items_as_text():
         "",
     ]
     assert token_text(tokenizer, [*range(9), tokenizer.eos_token_id, 99, -1]) == expected
-    assert word_ids(tokenizer, "cat") == [0, 1]
-    assert word_ids(tokenizer, "cats") == [pieces.index("c")]
+    assert spell(tokenizer, "cat") == [((0,), " cat"), ((1,), "Cat")]
     with pytest.raises(InputError, match="blank"):
-        word_ids(tokenizer, " ")
+        spell(tokenizer, " ")
 
     backend = Tokenizer(models.BPE({"▁café": 0, "<0xE2>": 1, "<0x41>": 2}, [], byte_fallback=True))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
@@ -159,7 +158,6 @@ def test_fit_then_look_on_the_command_line(photos, tmp_path, capsys):
     code, said = run(*look, "--word", "zebra")
     assert code == 0
     assert "blend transport, fitted on 3 photos" in said
-    assert "'zebra' isn't one vocabulary item" in said
     assert '"named": ["zebra"]' in page.read_text(encoding="utf-8")
     for arguments, cause in [
         (fit, "--overwrite"),

@@ -14,7 +14,7 @@ import vlm_lens as vl
 from vlm_lens.concepts.features import random_head
 from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, resample
 from vlm_lens.concepts.layout import around, make_layout, subdivide
-from vlm_lens.concepts.names import name_tokens
+from vlm_lens.concepts.names import own_names
 from vlm_lens.concepts.settings import Settings, default_sites
 from vlm_lens.concepts.split import place
 from vlm_lens.concepts.supervised import PENALTY
@@ -78,6 +78,10 @@ def logits(model, transport, site, x):
     return scores.log_softmax(-1) if transport.scoring == "log_probs" else scores
 
 
+def letters(model, text):
+    return model.tokenizer.convert_tokens_to_ids(list(text.replace(" ", "")))
+
+
 def painted(scores, shape, upsample=1):
     """16 scores as pixels. A pixel whose centre is on an edge belongs to the later cell."""
     grid = torch.nn.functional.interpolate(scores.view(1, 1, 4, 4), scale_factor=upsample, mode="bilinear")
@@ -114,7 +118,8 @@ def test_scores_are_those_of_pixels(study, data, grids, gemma, site, name, contr
     for concept, row in list(enumerate(table.itertuples()))[:5:2]:
 
         def fires(photo, row=row):
-            return painted(scores[photo.id][:, row.token_id], masks[photo.id], upsample) >= row.threshold
+            ids = letters(gemma, row.token) if control == "own name" else [row.token_id]
+            return painted(scores[photo.id][:, ids].mean(1), masks[photo.id], upsample) >= row.threshold
 
         assert pixel_scores(data.fit, concept, fires)[0] == pytest.approx(row.fit_iou)
         expected = (row.heldout_iou, row.precision, row.recall)
@@ -136,14 +141,18 @@ def best_ious(scores, area, labelled):
 
 def test_winner_runners_up_and_own_name_are_the_best_there_are(study, data, grids, gemma):
     x = torch.cat([grids[photo.id][EARLY] for photo in data.fit])
-    best = best_ious(logits(gemma, study.transport(), EARLY, x).numpy(), *fitting_table(data, 1))
+    scores = logits(gemma, study.transport(), EARLY, x).numpy()
+    best = best_ious(scores, *fitting_table(data, 1))
     wanted = {"concept": "yellow disc", "site": EARLY, "transport": "blend"}
     row, order = rows(study.detectors, **wanted).iloc[0], np.argsort(-best, kind="stable")
     assert (row.token_id, row.fit_iou) == (order[0], pytest.approx(best.max()))
     assert json.loads(row.runners_up) == vl.lens.words.token_text(gemma.tokenizer, order[1:4])
     own = rows(study.controls, control="own name", upsample=1, **wanted).iloc[0]
-    assert own.token in ("y", "d") and (row.own_name_token, row.own_name_iou) == (own.token, own.heldout_iou)
-    assert own.fit_iou == pytest.approx(best[gemma.tokenizer.convert_tokens_to_ids(["y", "d"])].max())
+    spellings = [" yellow disc", " Yellow disc"]
+    whole = np.stack([scores[:, letters(gemma, text)].mean(1) for text in spellings], 1)
+    ious = dict(zip(spellings, best_ious(whole, *fitting_table(data, 1)), strict=True))
+    assert own.fit_iou == pytest.approx(ious[own.token]) == max(ious.values())
+    assert (row.own_name_token, row.own_name_iou, own.token_id) == (own.token, own.heldout_iou, -1)
 
 
 def test_supervised_probe_is_weighted_ridge(study, data, grids):
@@ -257,9 +266,10 @@ def test_void_and_unseen_pixels_count_unless_dropped(data):
     assert (dropped["area"], dropped["missed"].sum()) == (labelled[:, :48].sum(), 0)
 
 
-def test_own_names_leave_out_cocos_suffixes(gemma):
-    found = name_tokens(gemma.tokenizer, ["sky-other-merged", "wall-brick", " "], 1000)
-    assert [sorted(gemma.tokenizer.decode(ids[ids >= 0])) for ids in found] == [["s"], ["b", "w"], []]
+def test_own_names_are_whole_as_they_are_said(gemma):
+    names = own_names(gemma, ["sky-other-merged", "wall-brick", "tv/monitor", " "])
+    said = [{names.spellings[place].text.lower() for place in own[own >= 0]} for own in names.candidates]
+    assert said == [{" sky"}, {" brick wall"}, {" tv", " monitor"}, set()]
 
 
 def test_default_sites_of_smolvlms_depths():

@@ -6,6 +6,8 @@ An outcome is the dict of tensors that `detect.outcome` makes:
     threshold             [concept]
     fired, intersection   [held-out photo, concept] pixels
     fires                 packed bits: for each held-out photo, [concept in the photo, row of its layout]
+
+An item is a token's id, or for the own-name control a place in `names.OwnNames.spellings`.
 """
 
 from __future__ import annotations

@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from vlm_lens.concepts import detect
 from vlm_lens.concepts.backend import Job, Outcomes
 from vlm_lens.concepts.features import Readout, random_head
 from vlm_lens.concepts.layout import make_layout
-from vlm_lens.concepts.names import name_tokens
+from vlm_lens.concepts.names import OwnNames, own_names
 from vlm_lens.concepts.recording import Recording
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED, Arm
 from vlm_lens.concepts.split import Layout, Split
@@ -25,6 +25,7 @@ from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.errors import NonFiniteError
 from vlm_lens.hooks.head import Head
+from vlm_lens.lens.scores import mean_rows
 from vlm_lens.results.writing import full_disk
 from vlm_lens.stats.search_api import best_detectors
 
@@ -108,7 +109,8 @@ class LocalBackend:
         if arm.control == SUPERVISED:
             candidates = torch.arange(self.concepts)[:, None]
         elif arm.control == OWN_NAME:
-            candidates = self._names
+            candidates = self._names.candidates
+            rows = mean_rows(rows, self._names.ids)
         elif coarse is not None:
             candidates = coarse["token"]
         else:
@@ -152,8 +154,8 @@ class LocalBackend:
         return random_head(self.head, self.job.settings.seed)
 
     @cached_property
-    def _names(self) -> Any:
-        return name_tokens(self.job.model.tokenizer, self.job.data.concepts, len(self.head.rows()))
+    def _names(self) -> OwnNames:
+        return own_names(self.job.model, self.job.data.concepts)
 
 
 def _reserve(file: IO[bytes], size: int) -> None:

@@ -1,28 +1,45 @@
-"""The vocabulary items that spell a concept's own name."""
+"""A concept's own name, as it is said and as tokens spell it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from vlm_lens.errors import InputError
-from vlm_lens.lens.words import word_ids
+from vlm_lens.lens.words import Spelling, spell
+
+if TYPE_CHECKING:
+    from vlm_lens.hooks.model import HookedVLM
 
 # COCO's bookkeeping, as in "tree-merged", "sky-other-merged" and "door-stuff".
 SUFFIXES = re.compile(r"(-(merged|other|stuff))+$")
 
 
-def name_tokens(tokenizer: Any, concepts: Sequence[str], vocabulary: int) -> Int[Tensor, "concept k"]:
-    """Each concept's items, padded with -1."""
-    found = [sorted(id for id in _items(tokenizer, name) if id < vocabulary) for name in concepts]
+class OwnNames(NamedTuple):
+    """What the own-name control chooses among. Its items are places in `spellings`, and not token ids."""
+
+    spellings: list[Spelling]
+    candidates: Int[Tensor, "concept k"]  # padded with -1
+
+    @property
+    def ids(self) -> list[tuple[int, ...]]:
+        """Never empty, since concepts without a detector read the first row and discard it."""
+        return [spelling.ids for spelling in self.spellings] or [(0,)]
+
+
+def own_names(model: HookedVLM, concepts: Sequence[str]) -> OwnNames:
+    found = [_spellings(model, name) for name in concepts]
+    spellings = sorted({spelling for own in found for spelling in own})
+    places = {spelling: place for place, spelling in enumerate(spellings)}
     most = max(1, *map(len, found))
-    return torch.tensor([ids + [-1] * (most - len(ids)) for ids in found])
+    candidates = [sorted(places[spelling] for spelling in own) + [-1] * (most - len(own)) for own in found]
+    return OwnNames(spellings, torch.tensor(candidates))
 
 
 def spoken(name: str) -> str:
@@ -31,10 +48,10 @@ def spoken(name: str) -> str:
     return re.sub(r"[_-]+", " ", name)
 
 
-def _items(tokenizer: Any, name: str) -> set[int]:
-    """The items that spell any word of the name, or the first piece of a word that none spells."""
-    items: set[int] = set()
-    for word in re.split(r"[\s_,/-]+", SUFFIXES.sub("", name)):
+def _spellings(model: HookedVLM, name: str) -> set[Spelling]:
+    """Of the whole name, or of each of its synonyms, as in "sofa, couch" and "tv/monitor"."""
+    found: set[Spelling] = set()
+    for synonym in re.split("[,;/]", name):
         with suppress(InputError):  # a blank, or beyond this vocabulary
-            items.update(word_ids(tokenizer, word))
-    return items
+            found.update(spell(model.tokenizer, spoken(synonym.strip())))
+    return {spelling for spelling in found if max(spelling.ids) < model.adapter.text_config.vocab_size}

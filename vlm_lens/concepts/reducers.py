@@ -18,6 +18,7 @@ from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED
 from vlm_lens.concepts.split import Split
 from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.hooks.context import Context
+from vlm_lens.lens.scores import mean_rows
 from vlm_lens.stats.search import search
 from vlm_lens.stats.search_counts import add_counts
 from vlm_lens.stats.search_exact import Detectors
@@ -37,10 +38,22 @@ class Reading:
 
 
 class Group:
-    """What every pass over some readings needs. `names` are each concept's own items."""
+    """What every pass over some readings needs. `names` are each concept's places in `spellings`."""
 
-    def __init__(self, readings: list[Reading], names: Int[Tensor, "concept k"], top: int, seed: int) -> None:
-        self.readings, self.names, self.concepts, self.top, self.seed = readings, names, len(names), top, seed
+    def __init__(
+        self,
+        readings: list[Reading],
+        names: Int[Tensor, "concept k"],
+        spellings: list[tuple[int, ...]],
+        top: int,
+        seed: int,
+    ) -> None:
+        self.readings = readings
+        self.names = names
+        self.spellings = spellings
+        self.concepts = len(names)
+        self.top = top
+        self.seed = seed
         self.head: Any = None  # known once a sample has been seen
         self._random: Any = None
 
@@ -49,6 +62,10 @@ class Group:
 
     def rows(self, reading: Reading) -> Float[Tensor, "vocab d"]:
         return self._readout(reading).rows()
+
+    def items(self, arm: Key, rows: Float[Tensor, "vocab d"]) -> Float[Tensor, "item d"]:
+        """The rows that the arm's detectors are numbered by."""
+        return mean_rows(rows, self.spellings) if arm[2] == OWN_NAME else rows
 
     def candidates(self, arm: Key) -> Int[Tensor, "concept k"] | None:
         """Each concept's own items, where the arm doesn't search the vocabulary."""
@@ -107,7 +124,7 @@ class Exact(Reducer):
                 else:
                     given = frozen[*arm[:3], 1]["token"] if given is None else given
                     frozen[arm] = detect.search_among(
-                        features, rows, given, split, shuffled, group.top, self.memory
+                        features, group.items(arm, rows), given, split, shuffled, group.top, self.memory
                     )
             del features, rows
         return frozen
@@ -186,7 +203,7 @@ class Pools(Reducer):
                 pixels, sums = (self.means[arm][name].to(sampled["mean"]) for name in ("pixels", "sum"))
                 moments = {**sampled, "mean": sums[-1] / pixels[-1]}
                 moments |= {"concept_pixels": pixels[:-1], "concept_sum": sums[:-1]}
-                pools[arm] = self._pool(moments, rows, self.group.candidates(arm))
+                pools[arm] = self._pool(moments, self.group.items(arm, rows), self.group.candidates(arm))
         return pools
 
     def _pool(self, moments: Tensors, rows: Tensor, candidates: Tensor | None) -> Tensors:
@@ -213,7 +230,7 @@ class Histograms(Adding):
         for arm in reading.arms:
             pool, split = self.pools[*arm[:3], 1], Split([layout], self.group.concepts, arm[3])
             if "rows" not in pool:
-                rows = self.group.rows(reading)
+                rows = self.group.items(arm, self.group.rows(reading))
                 pool["rows"] = rows[pool["items"].to(rows.device)]
             # Scores are linear in the features, so moving and interpolating either gives the same.
             x = split.placed(features.to(float64_device(features.device)).double(), arm[2] == SHUFFLED)
@@ -234,7 +251,7 @@ class Counts(Reducer):
             for arm in reading.arms:
                 frozen = self.frozen[arm]
                 if "rows" not in frozen:
-                    rows = self.group.rows(reading)
+                    rows = self.group.items(arm, self.group.rows(reading))
                     frozen["rows"] = rows[frozen["token"][:, 0].clamp(min=0).to(rows.device)]
                 counts = detect.count(frozen, features, ctx.labels, arm[2] == SHUFFLED, arm[3])
                 state.setdefault(arm, []).append(counts)

@@ -12,7 +12,7 @@ from vlm_lens.concepts import detect, reducers
 from vlm_lens.concepts.backend import Job, Outcomes
 from vlm_lens.concepts.budget import BINS, POOL_SIZE, Arms, Budget, readings
 from vlm_lens.concepts.layout import make_layout
-from vlm_lens.concepts.names import name_tokens
+from vlm_lens.concepts.names import own_names
 from vlm_lens.concepts.reducers import Group, Key, Reading
 from vlm_lens.concepts.settings import SUPERVISED, make_arms
 from vlm_lens.concepts.split import Layout
@@ -147,11 +147,9 @@ class RemoteBackend:
                 else Reading(keys, None, "")
             )
 
-        vocabulary = self.model.hf_model.get_submodule(self.model.adapter.head).out_features
-        names = name_tokens(self.model.tokenizer, self.job.data.concepts, vocabulary)
-        return Group(
-            list(map(reading, arms)), names, 1 + self.job.settings.runners_up, self.job.settings.seed
-        )
+        names = own_names(self.model, self.job.data.concepts)
+        top = 1 + self.job.settings.runners_up
+        return Group(list(map(reading, arms)), names.candidates, names.ids, top, self.job.settings.seed)
 
     def _search_pools(self, group: Group, sampled: int) -> dict[Key, detect.Frozen]:
         fit = self.job.data.fit

@@ -14,6 +14,7 @@ from vlm_lens.concepts.backend import Job, Outcomes
 from vlm_lens.concepts.causal import CausalTest
 from vlm_lens.concepts.gallery import Gallery
 from vlm_lens.concepts.intervals import mean_over
+from vlm_lens.concepts.names import own_names
 from vlm_lens.concepts.settings import BAR, NO_CONTROL
 from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import map_hash
@@ -44,8 +45,9 @@ def make_study(
     word = cache(lambda id: token_text(job.model.tokenizer, [id])[0])
     scores = Scores(job.data.concepts, fit, heldout, job.settings, lambda ids: list(map(word, ids)))
     gallery = Gallery(job.data.heldout, heldout, scores.labelled)
+    names = own_names(job.model, job.data.concepts).spellings
     for arm in outcomes.keys:
-        scores.add(arm, outcome := outcomes[arm])
+        scores.add(arm, outcome := outcomes[arm], names)
         if arm.control == NO_CONTROL:
             gallery.add(outcome, arm.upsample)
     tables = {

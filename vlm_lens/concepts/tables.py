@@ -27,6 +27,7 @@ from vlm_lens.concepts.settings import (
 )
 from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import Tensors
+from vlm_lens.lens.words import Spelling
 from vlm_lens.stats.search_counts import count_scores
 
 ONE_SITE, LANGUAGE_SITE = "one site", "one language site"
@@ -61,22 +62,21 @@ class Scores:
         self.min_photos = settings.min_photos if (least >= settings.min_photos).any() else 1
         self.common: Bool[Tensor, " concept"] = least >= self.min_photos
 
-    def add(self, arm: Arm, outcome: Tensors) -> None:
+    def add(self, arm: Arm, outcome: Tensors, names: Sequence[Spelling] = ()) -> None:
+        """`names` are the own-name control's items."""
         counts = {name: outcome[name].double() for name in ("intersection", "fired")} | {
             "labelled": self.labelled
         }
         self.iou[arm], self.fit[arm] = drawn_iou(self.weights, **counts), outcome["fit_iou"][:, 0]
         (iou, low, high), scores = interval(self.iou[arm]), count_scores(counts)
-        # The other controls' items are no words.
-        tokens = (
-            outcome["token"] if arm.control in (NO_CONTROL, OWN_NAME, SHUFFLED) else outcome["token"] * 0 - 1
-        )
-        others = [self.words([id for id in ids[1:] if id >= 0]) for ids in tokens.tolist()]
+        ranked = [self._spelled(arm, items, names) for items in outcome["token"].tolist()]
+        best = [found[0] if found else Spelling((), "") for found in ranked]
+        others = [[spelling.text for spelling in found[1:]] for found in ranked]
         columns: dict[str, Any] = {
             "concept": self.concepts,
             **arm._asdict(),
-            "token_id": tokens[:, 0],
-            "token": self.words(tokens[:, 0].tolist()),
+            "token_id": [one.ids[0] if len(one.ids) == 1 else -1 for one in best],
+            "token": [one.text for one in best],
             "threshold": outcome["threshold"],
             "fit_iou": self.fit[arm],
             "heldout_iou": iou,
@@ -91,6 +91,14 @@ class Scores:
         self.rows[arm] = pd.DataFrame(
             {k: v.numpy() if isinstance(v, Tensor) else v for k, v in columns.items()}
         )
+
+    def _spelled(self, arm: Arm, items: list[int], names: Sequence[Spelling]) -> list[Spelling]:
+        items = [item for item in items if item >= 0]
+        if arm.control == OWN_NAME:
+            return [names[item] for item in items]
+        if arm.control in (NO_CONTROL, SHUFFLED):
+            return [Spelling((item,), text) for item, text in zip(items, self.words(items), strict=True)]
+        return []  # the other controls' items are no words
 
     def detectors(self) -> pd.DataFrame:
         """The real detectors, each with its controls' held-out IoU beside it."""

@@ -2,12 +2,14 @@
 
 A patch's score for a word is u . norm(T x), with u the word's unembedding and T the transport's affine map. Up to
 the norm's rescaling that is linear in x, along T'(g * u), where g is the final norm's gain: the word's direction.
+A word of several tokens has the mean of their unembeddings, as the lens gives it the mean of their scores.
 """
 
 from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -30,7 +32,7 @@ from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.defaults import at_sites, default_transport
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.lens.words import token_text, word_ids
+from vlm_lens.lens.words import Spelling, spell, token_text
 from vlm_lens.results.files import PathLike
 
 Word = str | int  # or a token's id
@@ -49,7 +51,7 @@ def project_out(
 ) -> Edit:
     """Brings visual tokens to the level of the transport's average patch along a word's direction.
 
-    word       text, or a token's id
+    word       a word or a phrase, or a token's id
     sites      by default all of the transport's
     transport  a `Transport` or its file; by default the one that `vl.probes.Lens` uses
     random     a seed, for a control: each token moves just as far, but along a random direction
@@ -103,21 +105,24 @@ def _steer(
     random: int | None,
 ) -> Edit:
     require_model(model)
-    chosen, strength, ids = as_selection(where), number("strength", strength), [_id(model, w) for w in words]
-    if len(set(ids)) < len(ids):
-        raise InputError(f"{words[0]!r} and {words[1]!r} are the same token, so there is nothing to swap.")
+    chosen = as_selection(where)
+    strength = number("strength", strength)
+    spellings = [_spelling(model, word) for word in words]
+    if how == "swap" and sorted(spellings[0].ids) == sorted(spellings[1].ids):
+        raise InputError(f"{words[0]!r} and {words[1]!r} have the same tokens, so there is nothing to swap.")
     if not isinstance(random, Integral | None) or isinstance(random, bool):
         raise InputError(
             f"random is a seed, such as 0, or None for the word's own direction; not {random!r}."
         )
     transport = _transport(model, transport, sites)
-    readers, lines = word_readers(model, ids, transport.scoring == "log_probs"), {}
+    readers = word_readers(model, [one.ids for one in spellings], transport.scoring == "log_probs")
+    lines = {}
     for site, affine in transport.maps.items():
         units = unit(pulled_back(affine, readers), site)
         direction = unit(units[0] - units[1], site) if how == "swap" else units[0]
         lines[site] = (direction, affine.parts.get("centre", torch.zeros(())).float())
     options: dict[str, Any] = {"transport": transport.method, "strength": strength, "random": random}
-    name = called(NAMES[how], *token_text(model.tokenizer, ids), where, **options)
+    name = called(NAMES[how], *(one.text for one in spellings), where, **options)
     edit = made(model, name, Steer(chosen, how, lines, strength, random), transport.sites)
     edit.identity = model.identity
     in_series = any(model.sites[site].gather != "visual" for site in transport.sites)
@@ -161,21 +166,19 @@ def _transport(model: HookedVLM, transport: Transport | PathLike | None, sites: 
     return at_sites(transport, model, sites)
 
 
-def _id(model: HookedVLM, word: Any) -> int:
-    if isinstance(word, Integral):
-        if not 0 <= int(word) < model.adapter.text_config.vocab_size:
-            raise InputError(f"There is no token {word} in this model's vocabulary.")
-        return int(word)
-    first = word_ids(model.tokenizer, word)[0]
-    if (text := token_text(model.tokenizer, [first])[0]).strip().casefold() != word.strip().casefold():
-        warnings.warn(
-            f"{word!r} is several tokens, so its first, {text!r}, is used.", stacklevel=caller_level()
-        )
-    return first
+def _spelling(model: HookedVLM, word: Any) -> Spelling:
+    if not isinstance(word, Integral):
+        return spell(model.tokenizer, word)[0]
+    if not 0 <= int(word) < model.adapter.text_config.vocab_size:
+        raise InputError(f"There is no token {word} in this model's vocabulary.")
+    return Spelling((int(word),), token_text(model.tokenizer, [word])[0])
 
 
-def word_readers(model: HookedVLM, ids: list[int], centred: bool) -> Float[Tensor, "word d_model"]:
-    """By way of a run on one word, which reaches the weights wherever they are."""
+def word_readers(
+    model: HookedVLM, words: Sequence[int | tuple[int, ...]], centred: bool
+) -> Float[Tensor, "word d_model"]:
+    """For tokens or spellings. It runs the model on one word, which reaches the weights wherever they are."""
+    ids = [word if isinstance(word, tuple) else (word,) for word in words]
     # The first layer of self-attention, since those of cross-attention don't run without a photo.
     layer = next(site.layer for site in model.sites.values() if site.keys == "sequence")
     reducer, outer = Readers(f"blocks.{layer}.hook_resid_pre", ids, centred), model.edits

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from vlm_lens.edits.selections import candidates
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.hooks.context import Context
 from vlm_lens.hooks.reducers import Measuring
+from vlm_lens.lens.scores import mean_rows
 
 
 class Whole(Measuring):
@@ -66,8 +68,10 @@ class Readers(Measuring):
 
     reduce = "none"
 
-    def __init__(self, site: str, ids: list[int], centred: bool) -> None:
-        self.sites, self.ids, self.centred = site, ids, centred
+    def __init__(self, site: str, spellings: Sequence[Sequence[int]], centred: bool) -> None:
+        self.sites = site
+        self.spellings = spellings
+        self.centred = centred
 
     def read(self, x: Tensor, ctx: Context) -> bool:
         return True
@@ -80,7 +84,7 @@ class Readers(Measuring):
                 "A word's direction is defined only for models that end in an RMS norm."
             )
         every = ctx.head.rows()
-        rows = every[torch.tensor(self.ids, device=every.device)].float().cpu()
+        rows = mean_rows(every, self.spellings).cpu()
         if self.centred:  # what all words share moves no probability
             rows = rows - torch.stack([part.float().sum(0).cpu() for part in every.split(8192)]).sum(0) / len(
                 every

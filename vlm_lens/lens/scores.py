@@ -5,6 +5,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -27,3 +29,10 @@ def search_features(
 def search_rows(head: Head, scoring: str) -> Float[Tensor, "vocab feature"]:
     rows = head.rows()
     return rows if scoring == "logits" else torch.cat([rows, rows.new_ones(len(rows), 1)], dim=1)
+
+
+def mean_rows(
+    rows: Float[Tensor, "vocab d"], spellings: Sequence[Sequence[int]]
+) -> Float[Tensor, "spelling d"]:
+    """A row for each list of token ids, whose score is the mean of those tokens' scores."""
+    return torch.stack([rows[list(ids)].float().mean(0) for ids in spellings])

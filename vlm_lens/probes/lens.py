@@ -14,7 +14,7 @@ from vlm_lens.errors import InputError
 from vlm_lens.hooks.decorators import Probe
 from vlm_lens.lens.defaults import at_sites, default_transport
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.lens.words import token_text, word_ids
+from vlm_lens.lens.words import spell, token_text
 from vlm_lens.probes.reducers.lens import PLACES, LensReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.files import PathLike, to_json
@@ -56,7 +56,7 @@ class Lens(Probe):
         return {**super().settings(), "transport": self.transport and repr(self.transport)}
 
     def reducer(self, model: HookedVLM) -> LensReducer:
-        chosen = [word_ids(model.tokenizer, word) for word in self.words]
+        chosen = [[one.ids for one in spell(model.tokenizer, word)] for word in self.words]
         return LensReducer(self._choose(model)[0].maps, self.top, chosen, self.appearing)
 
     def present(self, state: Any, run: Run) -> Result:
@@ -69,13 +69,6 @@ class Lens(Probe):
                 "Its words may be less apt."
             )
         data = self._dataset(state, run).assign_coords(transport=np.array(transport.method, dtype=object))
-        for word, items in zip(
-            self.words, data["chosen_items"].to_numpy() if self.words else (), strict=True
-        ):
-            if word.strip().lower() not in items.lower():
-                notes.append(
-                    f"{word!r} isn't one vocabulary item, so its first piece, {items}, stands for it."
-                )
         about = {"method": transport.method, "source": source, "photos": len(transport.photos)}
         photos = {name: run.previews[name] for name, _ in state if name in run.previews}
         return Result("lens", data, "probability", notes, {"transport": about}, photos)
@@ -107,12 +100,17 @@ class Lens(Probe):
         if self.appearing:
             data["appearing_word"] = _texts(tokenizer, data["appearing_id"])
         if self.words:
-            items = [", ".join(map(repr, token_text(tokenizer, word_ids(tokenizer, w)))) for w in self.words]
+            items = [_items(tokenizer, word) for word in self.words]
             data = data.assign_coords(chosen_items=("chosen", np.array(items, dtype=object)))
         edges = {
             name: data["boxes"].isel(edge=i, drop=True) for i, name in enumerate(("x0", "y0", "x1", "y1"))
         }
         return data.drop_dims("edge").assign_coords(edges).set_coords(PLACES)
+
+
+def _items(tokenizer: Any, word: str) -> str:
+    """Such as "' to' + 'aster', 'To' + 'aster'"."""
+    return ", ".join(" + ".join(map(repr, token_text(tokenizer, one.ids))) for one in spell(tokenizer, word))
 
 
 def _texts(tokenizer: Any, ids: xr.DataArray) -> xr.DataArray:

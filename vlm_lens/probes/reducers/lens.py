@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,26 +13,28 @@ from vlm_lens.hooks.context import Context
 from vlm_lens.hooks.engine import finite
 from vlm_lens.hooks.reducers import Measuring
 from vlm_lens.lens.affine import Affine
+from vlm_lens.lens.scores import mean_rows
 
 CHUNK = 96  # patches whose scores over the whole vocabulary are held at once
 BLOCK = 128  # vocabulary items that `_top` passes over together
 MOST_APPEARING_VALUES = 4_000_000  # for one sample, over sites, patches and words
 PLACES = ("image", "frame", "tile", "row", "column", "overview")
+Spellings = Sequence[Sequence[int]]  # of one word, each as its token ids
 
 
 class LensReducer(Measuring):
-    """`chosen` lists, for each word to follow, the token ids whose probabilities it sums."""
+    """`chosen` has the words to follow. Each sums its spellings' probabilities."""
 
     reduce, tokens, wants_photos = "none", "image", True
 
-    def __init__(self, maps: dict[str, Affine], top: int, chosen: list[list[int]], appearing: int) -> None:
-        self.maps, self.sites, self.top, self.chosen, self.appearing = (
-            maps,
-            list(maps),
-            top,
-            chosen,
-            appearing,
-        )
+    def __init__(
+        self, maps: dict[str, Affine], top: int, chosen: Sequence[Spellings], appearing: int
+    ) -> None:
+        self.maps = maps
+        self.sites = list(maps)
+        self.top = top
+        self.chosen = chosen
+        self.appearing = appearing
 
     def read(self, x: Float[Tensor, "token d_in"], ctx: Context) -> Float[Tensor, "patch d"]:
         return self.maps[str(ctx.site)](ctx.pool(x)[0])
@@ -50,7 +53,7 @@ class LensReducer(Measuring):
             )
 
         chunks = moved.flatten(0, 1).split(CHUNK)
-        best, token_id, chosen = zip(*[self._words(_probabilities(x, ctx)) for x in chunks], strict=True)
+        best, token_id, chosen = zip(*[self._words(_scores(x, ctx)) for x in chunks], strict=True)
         fields = {
             "probability": joined(best, torch.nan),
             "token_id": joined(token_id, -1),
@@ -59,22 +62,30 @@ class LensReducer(Measuring):
         if self.appearing:
             most = max(min(self.appearing, MOST_APPEARING_VALUES // absent.numel()), 1)
             ids = _commonest(fields["token_id"][~absent], fields["probability"][~absent])[:most]
-            parts = [_probabilities(x, ctx)[:, ids.to(x.device)] for x in chunks]
+            parts = [_softmax(_scores(x, ctx))[0][:, ids.to(x.device)] for x in chunks]
             fields.update(appearing_id=ids, appearing_probability=joined(parts, torch.nan))
         cells = ctx.sample.patches["visual"]
         cells = cells[cells.used]
         return {**fields, "boxes": cells.boxes, **{name: getattr(cells, name).long() for name in PLACES}}
 
-    def _words(self, probabilities: Float[Tensor, "row vocab"]) -> tuple[Tensor, Tensor, Tensor]:
-        sums = [probabilities[:, ids].sum(-1, keepdim=True) for ids in self.chosen]
+    def _words(self, scores: Float[Tensor, "row vocab"]) -> tuple[Tensor, Tensor, Tensor]:
+        # Means are taken before the softmax, in which a rare token could round to zero.
+        means = [mean_rows(scores.T, spellings).T for spellings in self.chosen]
+        probabilities, total = _softmax(scores)
+        sums = [(mean.exp() / total).sum(-1, keepdim=True) for mean in means]
         return *_top(probabilities, self.top), torch.cat([probabilities[:, :0], *sums], dim=1)
 
 
-def _probabilities(moved: Float[Tensor, "row d"], ctx: Context) -> Float[Tensor, "row vocab"]:
-    """A softmax in place, which halves the lens's memory."""
+def _scores(moved: Float[Tensor, "row d"], ctx: Context) -> Float[Tensor, "row vocab"]:
+    """Logits, less the highest."""
     scores = finite(ctx.unembed(moved), f"The lens's output for {ctx.sample_id}")
-    scores.sub_(scores.amax(-1, keepdim=True)).exp_()
-    return scores.div_(scores.sum(-1, keepdim=True))
+    return scores.sub_(scores.amax(-1, keepdim=True))
+
+
+def _softmax(scores: Float[Tensor, "row vocab"]) -> tuple[Float[Tensor, "row vocab"], Float[Tensor, "row 1"]]:
+    """In place, which halves the lens's memory. Also gives the divisor."""
+    total = scores.exp_().sum(-1, keepdim=True)
+    return scores.div_(total), total
 
 
 def _top(x: Float[Tensor, "row vocab"], k: int) -> tuple[Float[Tensor, "row k"], Int[Tensor, "row k"]]:
