@@ -113,6 +113,7 @@ def dissect(
     plain: bool = False,
     untiled: bool = True,
     skip_unreadable: bool = False,
+    skip_copies: bool = False,
     causal: bool = False,
     **settings: Any,
 ) -> Estimate:
@@ -131,7 +132,8 @@ def dissect(
             [s.images for s in example_photos()],
         )
     else:
-        data = data.validate(skip_unreadable=True) if skip_unreadable else data
+        if skip_unreadable or skip_copies:
+            data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies)
         sizes = (len(data.fit), len(data.heldout), len(data.concepts))
         images = [photo.image() for photo in data.fit[:MEASURED]]
     if not all(sizes):

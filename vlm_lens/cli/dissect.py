@@ -48,6 +48,9 @@ def dissect(
     heldout_photos: Annotated[int | None, _count("Score on such a subset of the held-out photos.")] = None,
     limit: Annotated[int | None, _count("Use at most this many photos of each split.")] = None,
     skip_unreadable: Annotated[bool, Option("--skip-unreadable", help="Leave out faulty photos.")] = False,
+    skip_copies: Annotated[
+        bool, Option("--skip-copies", help="Leave out held-out photos that are copies of fitting ones.")
+    ] = False,
     sites: options.Sites = None,
     transports: Annotated[
         list[str] | None,
@@ -125,7 +128,7 @@ def dissect(
     processes = Processes()
     sizes = [min(filter(None, (size, limit)), default=None) for size in (fit_photos, heldout_photos)]
     settings |= {"sites": options.site_list(sites), "transports": options.site_list(transports)}
-    settings |= {"plain": plain, "untiled": untiled, "causal": causal}
+    settings |= {"plain": plain, "untiled": untiled, "causal": causal, "skip_copies": skip_copies}
     details: dict[str, Any] = {
         "annotations": annotations,
         "names": names,
@@ -150,7 +153,7 @@ def dissect(
         download_coco(coco, fit=sizes[0], heldout=sizes[1], seed=seed)
     processes.wait()
     data = read().subset(*sizes, seed=seed)
-    data = data.validate(skip_unreadable=skip_unreadable)
+    data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies)
     if device is None and processes.device is not None:
         device = str(processes.device).replace("cpu:0", "cpu")
     hooked = options.load_model(model, dtype, device, untiled=False, remote=where)
