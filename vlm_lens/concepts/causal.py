@@ -174,7 +174,9 @@ class CausalTest:
 
     def _file(self, question: Question) -> str:
         asked = self.causal.asking(question.concept)
-        return digest("effects", question.photo.fingerprint(), asked, self.causal.answer)
+        return digest(
+            "effects, after the generation prompt", question.photo.fingerprint(), asked, self.causal.answer
+        )
 
     def _key(self, question: Question, variant: Variant) -> str:
         """All that an effect depends on, beyond its file's photo and question."""

@@ -21,7 +21,7 @@ FACTS = {
     "quantised": "quantisation",
     "visual_tokens": "tiling or resolution, in visual tokens a sample",
     "processor_kwargs": "tiling or other processor settings",
-    "template_kwargs": "chat template settings",
+    "chat_template_kwargs": "chat template settings",
     "generate": "reply length or other generation settings",
     "edits": "edits",
     "hooks": "hooks",
