@@ -46,7 +46,7 @@ class Measuring:
         state = {} if state is None else state
         state.update(self._merge_moments(state, new))
         photo = photo_key(ctx.sample.photo_hashes)
-        expected = getattr(ctx.sample, "photo_samples", None)
+        expected = ctx.sample.photo_samples
         if photo and expected != 1:
             add_sample(state.setdefault(REPEATS, no_repeats()), photo, new, expected)
         return state
