@@ -20,7 +20,7 @@ class AblatePatches:
         if self.name not in ctx.labels:
             return x
         where = Numbered(ctx.labels[self.name].tolist())
-        return Ablate(where, "mean", {str(ctx.site): self.mean[None]}, 0)(x, ctx)
+        return Ablate(where, "mean", {str(ctx.site): self.mean[None]}, seed=0, same_draws=False)(x, ctx)
 
 
 class RemoveDirection:
