@@ -278,6 +278,12 @@ def test_a_compiled_model_is_the_same_model_under_the_same_hooks(tiny, compiled)
         assert model.identity == plain.identity
 
 
+def test_compiling_the_hooked_model_itself_is_refused():
+    model = vl.wrap(*vl.testing.tiny("llava"))
+    with pytest.raises(InputError, match=r"torch\.compile"):
+        torch.compile(model, backend="eager")(model.prepare(PHOTO))
+
+
 def test_a_model_in_training_mode_is_measured_without_dropout_and_left_as_it_was(peft):
     hf_model, processor = vl.testing.tiny("llava")
     model = vl.wrap(trained(peft, hf_model, target_modules=["v_proj"], lora_dropout=0.5), processor)

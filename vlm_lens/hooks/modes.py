@@ -29,6 +29,10 @@ def evaluating(model: Any) -> Iterator[None]:
 
 def uncompiled(model: nn.Module) -> AbstractContextManager[Any]:
     """Compiled code doesn't notice hooks that are added later, so compiled parts run as they were written."""
+    if _is_being_compiled():
+        raise InputError(
+            "This call is inside torch.compile, which would leave out hooks. Call the hooked model uncompiled."
+        )
     compiled = any(_is_compiled(module) for module in model.modules())
     return torch.compiler.set_stance("force_eager") if compiled else nullcontext()
 
@@ -44,6 +48,11 @@ def naming_inference_tensors() -> Iterator[None]:
             "Gradients are being recorded, but the model, the batch or an edit was made under "
             "torch.inference_mode(). Make it under torch.no_grad() instead, or run this under torch.no_grad()."
         ) from None
+
+
+def _is_being_compiled() -> bool:
+    """A function of its own, since torch gives up compiling one that raises, and it then answers False."""
+    return torch.compiler.is_compiling()
 
 
 def _is_compiled(module: nn.Module) -> bool:

@@ -150,7 +150,10 @@ def add_adapter(model: Any, adapter: Checkpoint, config: Any, offload_folder: An
     config.revision = model.config._commit_hash
     options = {"strict_adapter_check": "error", "offload_folder": offload_folder, **adapter.lookup}
     cause = f"The adapter {adapter.name} doesn't fit its base model, {model.config.name_or_path}"
-    with _refusing(cause, "Check that the adapter is whole, and was trained on that model."):
+    way_out = "Check that the adapter is whole, and was trained on that model."
+    if "disk" in getattr(model, "hf_device_map", {}).values():
+        way_out += " PEFT can also fail on weights that are offloaded to disk: merge the adapter first."
+    with _refusing(cause, way_out):
         tuned = unwrap(PeftModel.from_pretrained(model, adapter.name, config=config, **options))
     tuned.config.name_or_path = adapter.name
     tuned.config._commit_hash = adapter.commit(ADAPTER)
