@@ -139,7 +139,7 @@ def test_code_that_retries_still_can_and_gets_its_memory_back():
 )
 def test_running_out_of_memory_names_the_setting(run, setting, monkeypatch):
     model = make.load()
-    monkeypatch.setattr(torch.nn.Linear, "forward", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(OutOfMemoryError, match=setting):
         run(model)
 

@@ -15,6 +15,7 @@ from vlm_lens.concepts.names import spoken
 from vlm_lens.concepts.questions import Detector
 from vlm_lens.concepts.settings import Settings
 from vlm_lens.errors import InputError, SiteError
+from vlm_lens.hooks.reuse import TowerCache
 
 pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:The unedited model gives")
 VISION, EARLY, LAST = (
@@ -211,12 +212,12 @@ def test_it_resumes_and_grows_and_the_tower_runs_once_a_photo(gemma, data, root,
         vl.dissect(gemma, data, out, **options)
     assert vl.load_study(out).causal.empty  # and still whole
     gemma.forget()
-    layer, runs = type(gemma.hf_model.get_submodule(gemma.sites[VISION].module)), []
+    runs = []  # each output that the tower computes is offered to its cache
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(layer, "forward", lambda *a, f=layer.forward, **k: runs.append(a[0]) or f(*a, **k))
+        patch.setattr(TowerCache, "_keep", lambda *a, keep=TowerCache._keep: runs.append(1) or keep(*a))
         resumed = vl.dissect(gemma, data, out, **options)
     assert len(sweeps) == 10 and resumed.meta["causal"]["sites"] == [EARLY]
-    assert runs.count(runs[0]) == len({samples[0].id.split()[0] for samples, _ in sweeps[3:]})
+    assert len(runs) == len({samples[0].id.split()[0] for samples, _ in sweeps[3:]})
 
     with pytest.raises(InputError, match=r"other causal_sites|causal_sites was"):
         vl.dissect(gemma, data, out, **STUDY, **CAUSAL)
