@@ -71,7 +71,7 @@ def test_results_say_what_was_really_run(gemma, photos):
         )
     mass = results["attention_mass"]
     assert (mass.meta["prompt"], mass.meta["hooks"]) == ("Which?", ["blocks.0.hook_visual"])
-    assert "2 sample(s) have a forced answer" in mass.notes[0] and "hooks on" in mass.notes[1]
+    assert "hooks on" in mass.notes[0] and mass.meta["first_sample"].endswith("Which?\nA:")
     for part in ({"site": "blocks.1.attn.hook_pattern"}, {"segment": "image"}, {"label": 1}):
         assert "<img" in mass.sel(**part)._repr_html_()
 

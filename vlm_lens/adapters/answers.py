@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from vlm_lens import limits
 from vlm_lens.adapters.messages import require_characters
 from vlm_lens.errors import InputError
 
@@ -25,7 +24,6 @@ def spellings(answer: Any) -> list[Spelling]:
     if not isinstance(answer, list | tuple):
         text = "" if answer is None else str(answer).rstrip()
         require_characters(text, "The answer")
-        limits.check("prompt_characters", len(text), "The answer")
         return [text] if text else []
     ids = [int(item) for item in answer if _is_id(item)]
     if not ids:

@@ -30,7 +30,7 @@ from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens
 from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample, as_samples, file_names
 from vlm_lens.data.video import Clip, Video
-from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.errors import InputError
 
 
 class Adapter(Prompting):
@@ -219,6 +219,7 @@ class Adapter(Prompting):
             )
         return first
 
+    @torch.inference_mode(False)  # or the batch couldn't be used for gradients later
     def prepare_spellings(self, sample: Sample) -> list[Prepared]:
         """The sample with each spelling of its answer, or alone if it has none.
 
@@ -305,11 +306,6 @@ class Adapter(Prompting):
             )
 
     def _clips(self, videos: list[Video]) -> list[Clip]:
-        if videos and not self.takes_video:
-            raise UnsupportedModelError(
-                f"Models of type {self.config.model_type!r} take no video. Give its frames as photos: "
-                "vl.Video(path).read().frames."
-            )
         clips = [video.read() for video in videos]
         if len(counts := {len(clip.frames) for clip in clips}) > 1:  # most processors pad or fail
             raise InputError(
@@ -352,6 +348,7 @@ class Adapter(Prompting):
         """
         return len(item.videos[0].frames) if item.videos else None
 
+    @torch.inference_mode(False)
     def collate(self, items: list[Prepared]) -> Batch:
         """Samples are processed singly and joined here, so no sample's inputs depend on its batch."""
         if len({self.batch_key(item) for item in items}) > 1:

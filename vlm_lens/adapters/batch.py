@@ -55,6 +55,7 @@ class Batch:
         """`generate` finds positions from the mask by itself, and PaliGemma's would shift given ones."""
         return {name: value for name, value in self.inputs.items() if name != "position_ids"}
 
+    @torch.inference_mode(False)
     def to(self, device: torch.device | str) -> Batch:
         """This batch with its inputs on that device."""
         return replace(self, inputs={name: value.to(device) for name, value in self.inputs.items()})

@@ -41,8 +41,6 @@ def conversation(sample: Sample, marks: Marks) -> tuple[Messages, list[Any]]:
     if len(messages) > 1 and _is_unwritten_reply(messages[-1]):
         messages.pop()
     sources = _place_pictures(messages, sample.image_list)
-    written = sum(len(part.get("text", "")) for message in messages for part in message["content"])
-    limits.check("prompt_characters", written, "The prompt")
     limits.check("frames", len(sources), "The prompt, with a frame for each photo,")
     return messages, sources
 

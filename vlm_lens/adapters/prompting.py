@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from vlm_lens import limits
 from vlm_lens.adapters import answers, prompts
 from vlm_lens.adapters.dialect import Dialect, template_variables
 from vlm_lens.adapters.messages import Messages, conversation, inline, text_message, without_mark_lines
 from vlm_lens.adapters.prompts import Span
 from vlm_lens.data.samples import Sample
-from vlm_lens.errors import InputError
+from vlm_lens.data.video import Video
+from vlm_lens.errors import InputError, UnsupportedModelError
 
 
 class Written(NamedTuple):
@@ -83,14 +85,13 @@ class Prompting:
 
     def check_prompt(self, sample: Sample) -> None:
         """Refuse a malformed or oversized conversation or answer, without reading its photos."""
-        conversation(sample, self.marks)
-        answers.spellings(sample.answer)
+        self._conversation(sample)
         self._is_templated(sample)
         self._refuse_template_settings(sample.metadata)
 
     def write(self, sample: Sample) -> tuple[Written, list[Any]]:
         """The sample's prompt without its answer, and its photos or `Video`s in their order."""
-        messages, sources = conversation(sample, self.marks)
+        messages, sources = self._conversation(sample)
         self._refuse_template_settings(sample.metadata)
         if self._is_templated(sample):
             text, spans = self.dialect.read(str(sample.prompt), self.marks, self._bos, self.completed)
@@ -133,6 +134,17 @@ class Prompting:
     @property
     def _bos(self) -> str:
         return self.processor.tokenizer.bos_token or ""
+
+    def _conversation(self, sample: Sample) -> tuple[Messages, list[Any]]:
+        messages, sources = conversation(sample, self.marks)
+        if not self.takes_video and any(isinstance(source, Video) for source in sources):
+            raise UnsupportedModelError(
+                f"{type(self).__name__} models take no video. Give its frames as photos: vl.Video(path).read().frames."
+            )
+        written = sum(len(part.get("text", "")) for message in messages for part in message["content"])
+        answered = max(map(len, answers.spellings(sample.answer)), default=0)
+        limits.check("prompt_characters", written + answered, "The prompt")
+        return messages, sources
 
     def _is_templated(self, sample: Sample) -> bool:
         return isinstance(sample.prompt, str) and self.dialect.is_applied_to(sample.prompt, self._bos)

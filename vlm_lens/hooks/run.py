@@ -19,13 +19,14 @@ from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample, as_samples, sample_name
 from vlm_lens.errors import InputError, PhotoError
 from vlm_lens.hooks.decoding import settings_in_force
-from vlm_lens.hooks.identity import difference, label
+from vlm_lens.hooks.identity import Identity, difference, summarise
 from vlm_lens.hooks.lookahead import PhotoCounts
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.placement import quantised
 from vlm_lens.hooks.plan import Plan, States
 from vlm_lens.hooks.planning import make_plan
 from vlm_lens.hooks.reducers import photo_key
+from vlm_lens.hooks.state import unchanged
 from vlm_lens.results.averages import with_photos
 from vlm_lens.results.build import from_state, grouped
 from vlm_lens.results.collection import Results
@@ -82,6 +83,7 @@ class Run:
     wants_photos: bool = False
     stopped: str | None = None  # what ended the run early
     hooks: list[str] = field(default_factory=list)  # the sites that had TransformerLens hooks
+    identity: Identity = field(default_factory=dict)  # of the model, when the run began
 
     def samples_in(self, passes: int) -> int:
         """How many samples that many passes finish. A sweep makes one for each spelling of an answer."""
@@ -91,7 +93,7 @@ class Run:
 
     def provenance(self) -> dict[str, Any]:
         return {
-            "model": label(self.model.adapter),
+            "model": self.identity,
             "dtype": str(self.model.hf_model.dtype).removeprefix("torch."),
             **({"quantised": sorted(kinds)} if (kinds := quantised(self.model.hf_model)) else {}),
             "processor_kwargs": self.model.adapter.processor_kwargs,
@@ -141,8 +143,9 @@ def probe(model: HookedVLM, data: Any, probes: Any, options: Options) -> Results
         found = finished | {name: _present(name, named[name], run) for name in run.plan.readers}
         return Results({name: found[name] for name in named if name in found})
 
-    for run in _runs(model, data, reducers_of(model, named), options):
-        finished.update(carry_out(run, data, present, True))
+    with unchanged():
+        for run in _runs(model, data, reducers_of(model, named), options):
+            finished.update(carry_out(run, data, present, True))
     return Results({name: finished[name] for name in named})
 
 
@@ -168,8 +171,9 @@ def reduce(
     model: HookedVLM, data: Any, reducers: Mapping[str, Any], options: Options, export: bool = False
 ) -> Run:
     """The reducers' states, in `.states[name][group]`; the group is None without `groupby`."""
-    run = _planned(model, reducers, options)
-    _execute(run, data, export, [])
+    with unchanged():
+        run = _planned(model, reducers, options)
+        _execute(run, data, export, [])
     return run
 
 
@@ -226,6 +230,7 @@ def _planned(model: HookedVLM, reducers: Mapping[str, Any], options: Options) ->
 
 def _execute(run: Run, data: Any, export: bool, counts: list[int]) -> None:
     model, options = run.model, run.options
+    run.identity = summarise(model.hf_model, model.adapter)
     run.hooks = list(model.list_hooks(dir="fwd"))
     samples, total = checked_samples(
         data,

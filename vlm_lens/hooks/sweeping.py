@@ -18,6 +18,7 @@ from vlm_lens.hooks.decorators import Edit
 from vlm_lens.hooks.plan import Plan, Request
 from vlm_lens.hooks.planning import change_of, make_plan, require_singly, with_earlier
 from vlm_lens.hooks.spellings import by_sample, spelling_notes, summed
+from vlm_lens.hooks.state import unchanged
 from vlm_lens.hooks.variants import PLACES, Change, Score, SweepPlan, Varied
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -61,9 +62,10 @@ class Sweep:
 
 
 def sweep(model: HookedVLM, data: Any, settings: Sweep, options: run.Options) -> Result:
-    plan = make_sweep(model, settings, options)
-    started = run.Run(model, plan, replace(options, label="Sweeping"), wants_photos=True)
-    result: Result = run.carry_out(started, data, lambda done: _present(done, settings), export=False)
+    with unchanged():
+        plan = make_sweep(model, settings, options)
+        started = run.Run(model, plan, replace(options, label="Sweeping"), wants_photos=True)
+        result: Result = run.carry_out(started, data, lambda done: _present(done, settings), export=False)
     return result
 
 
