@@ -4,10 +4,13 @@ INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
 REMOTE_TESTS := tests/test_remote_server.py tests/test_examples.py tests/test_notebooks.py
+LOWEST := .venv/lowest
+# Between them, these use every dependency and every model family.
+LOWEST_TESTS := versions cli copies data_coco deep_photos families lens photo_forms video
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-docs test-wheel test-remote lint docs bench record-api
+.PHONY: install demo test test-docs test-wheel test-lowest test-remote lint docs bench record-api
 
 install: $(INSTALLED)
 
@@ -28,6 +31,14 @@ test-docs: $(INSTALLED)
 
 test-wheel: $(INSTALLED)
 	$(BIN)/python -m pytest -q tests/test_wheel.py
+
+# Each direct dependency is at its lower bound, and what those need in turn is at its newest.
+test-lowest: $(INSTALLED)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable '.[peft]'
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint constraints.txt hypothesis pytest pytest-xdist
+	LOWEST_VERSIONS=1 PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 \
+		--disable-warnings -m 'not remote and not real' $(LOWEST_TESTS:%=tests/test_%.py)
 
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)

@@ -9,7 +9,7 @@ import io
 import sys
 import tempfile
 from pathlib import Path
-from time import perf_counter
+from time import process_time
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageOps
@@ -83,8 +83,8 @@ with tempfile.TemporaryDirectory() as folder:
 
 for count in (10_000, 100_000):
     fit, heldout = (list(random_crops(half, count)) for half in (photos[::2], photos[1::2]))
-    start = perf_counter()
+    start = process_time()
     found = find_copies(heldout, fit)
     print(
-        f"{count:,} crops against as many of other photos: {len(found)} found in {perf_counter() - start:.1f} s"
+        f"{count:,} crops against as many of other photos: {len(found)} found in {process_time() - start:.1f} s of CPU"
     )

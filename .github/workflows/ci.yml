@@ -17,14 +17,14 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [lint, docs, test, test-docs, test-wheel, test-remote]
+        target: [lint, docs, test, test-docs, test-wheel, test-lowest, test-remote]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
       - name: Make room for two copies of torch
-        if: matrix.target == 'test-wheel' || matrix.target == 'test-remote'
+        if: contains(fromJSON('["test-wheel", "test-lowest", "test-remote"]'), matrix.target)
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Install micromamba, for the NDIF test server
         if: matrix.target == 'test-remote'
