@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 
 import av
 import numpy as np
@@ -17,12 +18,10 @@ OPTIONS = {"progress": False, "generate": {"max_new_tokens": 2, "min_new_tokens"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def write_video(path, rotation=0):
+def write_video(path):
     """20 frames at 5 a second. Frame i has brightness 10 i, and a white left edge."""
     with av.open(str(path), "w") as file:
         stream = file.add_stream("mpeg4", rate=5, width=64, height=48)
-        if rotation:
-            stream.set_display_rotation(rotation)
         for i in range(20):
             pixels = np.full((48, 64, 3), 10 * i, np.uint8)
             pixels[:, :8] = 255
@@ -48,7 +47,11 @@ def test_a_file_gives_evenly_spaced_frames_and_their_times(tmp_path, suffix):
 
 
 def test_a_phones_turned_video_is_read_upright(tmp_path):
-    frame = vl.Video(write_video(tmp_path / "clip.mov", rotation=-90), frames=1).read().frames[0]
+    # The track's display matrix is written by hand, since only recent versions of PyAV can set one.
+    content = bytearray(write_video(path := tmp_path / "clip.mov").read_bytes())
+    struct.pack_into(">5i", content, content.index(b"tkhd") + 44, 0, 65536, 0, -65536, 0)
+    path.write_bytes(content)
+    frame = vl.Video(path, frames=1).read().frames[0]
     assert frame.size == (48, 64) and frame.getpixel((24, 2))[0] > 240  # clockwise: left goes to the top
 
 
