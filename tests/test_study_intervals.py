@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
 
@@ -36,3 +37,6 @@ def test_copies_of_held_out_photos_narrow_no_interval(gemma, tmp_path):
     )
     assert twice.causal["photos"].max() == 2
     assert set(twice.causal_trials["photo"]) == {photo.id for photo in data.heldout}
+    once = vl.dissect(gemma, data, tmp_path / "once", **options)
+    columns = ["heldout_iou", "heldout_low", "heldout_high"]
+    pd.testing.assert_frame_equal(twice.detectors[columns], once.detectors[columns])

@@ -43,7 +43,8 @@ def make_study(
     test: CausalTest | None = None,
 ) -> Study:
     word = cache(lambda id: token_text(job.model.tokenizer, [id])[0])
-    scores = Scores(job.data.concepts, fit, heldout, job.settings, lambda ids: list(map(word, ids)))
+    hashes = [photo.fingerprint() for photo in job.data.heldout]
+    scores = Scores(job.data.concepts, fit, heldout, job.settings, lambda ids: list(map(word, ids)), hashes)
     gallery = Gallery(job.data.heldout, heldout, scores.labelled)
     names = own_names(job.model, job.data.concepts).spellings
     for arm in outcomes.keys:
