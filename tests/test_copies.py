@@ -106,3 +106,21 @@ def test_a_transport_knows_copies_of_its_photos(gemma, root, tmp_path):
     assert list(data.validate(skip_copies=True, transports=[transport]).skipped) == ["val2017/3", "val2017/4"]
     del transport.meta["signatures"]  # as in files of the first release
     assert list(data.validate(skip_copies=True, transports=[transport]).skipped) == ["val2017/4"]
+
+
+def test_a_study_holds_out_no_copy_of_a_given_transports_photos(gemma, root, tmp_path):
+    data = vl.data.coco_panoptic(root)
+    transport = vl.fit_transport(
+        gemma, [CHANGES["jpeg"](data.heldout[0].image())], "ridge", SITE, progress=False
+    )
+    options = {"sites": SITE, "controls": "none", "min_photos": 1, "progress": False}
+    options["transports"] = {"given": transport, "own": "ridge"}
+    with pytest.raises(InputError, match="val2017/3 is a near copy"):
+        vl.dissect(gemma, data, tmp_path / "refused", **options)
+    with pytest.warns(UserWarning, match="or copies were left out"):
+        study = vl.dissect(gemma, data, tmp_path / "study", skip_copies=True, **options)
+    assert study.meta["heldout_photos"] == 2 and list(study.meta["skipped"]) == ["val2017/3"]
+    assert study.transport("own").meta["signatures"] == sorted(photo.signature() for photo in data.fit)
+    del transport.meta["signatures"]
+    with pytest.warns(UserWarning, match="'given' knows its fitting photos only by their exact pixels"):
+        vl.dissect(gemma, data, tmp_path / "earlier", **options)
