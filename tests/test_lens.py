@@ -76,10 +76,6 @@ def test_it_says_which_transport_it_chose(gemma, photos, tmp_path, monkeypatch):
     assert "shipped ridge transport" in shipped.plot(sites=VISION).get_suptitle()
     stream = lens(gemma, photos[:1], tmp_path / "gemma.safetensors", "blocks.0.hook_resid_post")
     np.testing.assert_allclose(stream.data[0, 0], shipped.data[0, 1], atol=1e-6)
-    with pytest.warns(UserWarning, match="shipped transport has only"):
-        assert lens(gemma, photos[:1], None, "blocks.1.hook_visual").meta["transport"]["method"] == "identity"
-    with pytest.warns(UserWarning, match="fitted with processor settings"):
-        lens(vl.wrap(gemma.hf_model, gemma.processor, untiled=True), photos[:1])
 
 
 def test_words_never_overlap_and_stay_text(tiny):

@@ -273,7 +273,7 @@ def test_smolvlm_agrees_though_its_head_is_untied(smolvlm_folder):
     local, photos = vl.load(smolvlm_folder, untiled=True, device_map="cpu"), vl.data.example_photos()[:2]
     probes = {
         "cka": vl.probes.CKA(),
-        "lens": vl.probes.Lens(sites="blocks.2[37].hook_visual"),
+        "lens": vl.probes.Lens(sites="blocks.2[39].hook_visual"),
         "search": Search(),
     }
     expected = local.probe(photos, probes, **QUIET)

@@ -28,6 +28,7 @@ from .hooks.loading import load as load
 from .hooks.loading import wrap as wrap
 from .hooks.model import HookedVLM as HookedVLM
 from .hooks.remote.settings import Remote as Remote
+from .lens.defaults import shipped_transport as shipped_transport
 from .lens.fit import fit_transport as fit_transport
 from .lens.published import load_jacobian_lens as load_jacobian_lens
 from .lens.transport import Transport as Transport

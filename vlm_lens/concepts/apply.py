@@ -19,13 +19,13 @@ from torch import Tensor
 from vlm_lens.concepts.features import ItemScores
 from vlm_lens.concepts.layout import around, subdivide
 from vlm_lens.concepts.split import place
-from vlm_lens.concepts.views import processing
 from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.memory import out_of_memory
 from vlm_lens.hooks.model import HookedVLM, require_model
+from vlm_lens.hooks.processing import differing_settings, processing
 from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.viz.depth import detections_plot
 from vlm_lens.viz.style import Figure
@@ -80,6 +80,7 @@ def apply(
     name = study.meta["transports"][0] if name is None else name
     transport, factor = study.transport(name), study.meta["upsample"] if upsampled else 1
     transport.check(model, [] if site is None else [site])
+    _check_processor(model, study.meta["processor_kwargs"])
     if hooked := list(model.list_hooks(dir="fwd")):
         warnings.warn(
             f"The hook at {hooked[0]} acts on this photo. The detectors were chosen without it.", stacklevel=3
@@ -109,6 +110,15 @@ def apply(
         (_areas(boxes, photo).double() @ (margins >= 0).double()).numpy() / photo.width / photo.height
     )
     return Detections(photo, table, boxes, margins)
+
+
+def _check_processor(model: HookedVLM, settings: dict[str, Any]) -> None:
+    """The study's settings replace the model's, but one that it didn't name may be built into the processor."""
+    if added := [name for name in differing_settings(model, settings) if name not in settings]:
+        raise InputError(
+            f"This model has the processor setting {added[0]}={model.adapter.setting(added[0])!r}, and the study's "
+            "detectors were chosen without it. Load the model with no processor settings, and without untiled=True."
+        )
 
 
 def _detectors(

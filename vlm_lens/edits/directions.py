@@ -7,7 +7,6 @@ A word of several tokens has the mean of their unembeddings, as the lens gives i
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Sequence
 from numbers import Integral
@@ -29,9 +28,10 @@ from vlm_lens.errors import InputError, TransportError
 from vlm_lens.hooks.decorators import Edit
 from vlm_lens.hooks.model import HookedVLM, require_model
 from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.hooks.state import unchanged
 from vlm_lens.lens.affine import Affine
-from vlm_lens.lens.defaults import at_sites, default_transport
-from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
+from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import Spelling, spell, token_text
 from vlm_lens.results.files import PathLike
 
@@ -51,10 +51,21 @@ def project_out(
 ) -> Edit:
     """Brings visual tokens to the level of the transport's average patch along a word's direction.
 
-    word       a word or a phrase, or a token's id
-    sites      by default all of the transport's
-    transport  a `Transport` or its file; by default the one that `vl.probes.Lens` uses
-    random     a seed, for a control: each token moves just as far, but along a random direction
+    Args:
+        model: The model that the edit is for.
+        word: A word or a phrase, or a token's id. One of several tokens has the mean of their directions.
+        where: The visual tokens to change; by default all.
+        sites: By default all of the transport's.
+        transport: A `Transport` or its file; by default the one that `vl.probes.Lens` uses.
+        strength: The share of the change that is made.
+        random: A seed, for a control: each token moves just as far, but along a random direction.
+
+    Returns:
+        The edit.
+
+    Raises:
+        TransportError: The transport lacks one of the sites, or was fitted on another model or with other
+            processor settings.
     """
     return _steer("project", model, [word], where, sites, transport, strength, random)
 
@@ -114,17 +125,20 @@ def _steer(
         raise InputError(
             f"random is a seed, such as 0, or None for the word's own direction; not {random!r}."
         )
-    transport = _transport(model, transport, sites)
-    readers = word_readers(model, [one.ids for one in spellings], transport.scoring == "log_probs")
+    with unchanged():
+        identity = model.identity
+        transport = _transport(model, transport, sites)
+        readers = word_readers(model, [one.ids for one in spellings], transport.scoring == "log_probs")
     lines = {}
     for site, affine in transport.maps.items():
         units = unit(pulled_back(affine, readers), site)
         direction = unit(units[0] - units[1], site) if how == "swap" else units[0]
         lines[site] = (direction, affine.parts.get("centre", torch.zeros(())).float())
-    options: dict[str, Any] = {"transport": transport.method, "strength": strength, "random": random}
+    method = transport.method + ", transferred" * ("transferred_from" in transport.meta)
+    options: dict[str, Any] = {"transport": method, "strength": strength, "random": random}
     name = called(NAMES[how], *(one.text for one in spellings), where, **options)
     edit = made(model, name, Steer(chosen, how, lines, strength, random), transport.sites)
-    edit.identity = model.identity
+    edit.identity = identity
     in_series = any(model.sites[site].gather != "visual" for site in transport.sites)
     if random is not None and how != "add" and in_series:
         edit.only_singly = (
@@ -149,21 +163,12 @@ def unit(x: Float[Tensor, "*word d"], site: str) -> Float[Tensor, "*word d"]:
     return scaled
 
 
-def _transport(model: HookedVLM, transport: Transport | PathLike | None, sites: Selector | None) -> Transport:
-    if transport is None:
-        transport, reason = default_transport(model, sites)
-        if reason:
-            warnings.warn(
-                f"{reason}, so the word's direction is its plain unembedding, which early layers don't use. "
-                "Pass transport=vl.fit_transport(...).",
-                stacklevel=caller_level(),
-            )
-        return transport
-    if isinstance(transport, str | os.PathLike):
-        transport = load_transport(transport)
-    if not isinstance(transport, Transport):
-        raise InputError(f"transport takes a vl.Transport or its file, not {transport!r:.60}.")
-    return at_sites(transport, model, sites)
+def _transport(model: HookedVLM, given: Transport | PathLike | None, sites: Selector | None) -> Transport:
+    transport, source = choose_transport(model, as_transport(given), sites)
+    if source == "default":
+        consequence = "the word's direction is its plain unembedding, which early layers don't use"
+        warnings.warn(fallback_note(model, consequence), stacklevel=caller_level())
+    return transport
 
 
 def _spelling(model: HookedVLM, word: Any) -> Spelling:

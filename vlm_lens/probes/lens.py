@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +11,12 @@ import xarray as xr
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError
 from vlm_lens.hooks.decorators import Probe
-from vlm_lens.lens.defaults import at_sites, default_transport
-from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
+from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import spell, token_text
 from vlm_lens.probes.reducers.lens import PLACES, LensReducer
 from vlm_lens.results.build import measured
-from vlm_lens.results.files import PathLike, to_json
+from vlm_lens.results.files import PathLike
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
@@ -25,15 +24,22 @@ if TYPE_CHECKING:
     from vlm_lens.hooks.run import Run
 
 PATCH = ("site", "patch")
+UNTRANSPORTED = "patches are decoded as they are ('identity'), which reads well only in late layers"
 
 
 class Lens(Probe):
     """Each patch's `top` words, with their probabilities and the patch's box, for every sample.
 
-    transport  a `Transport` or its file; by default the one shipped for this model, else the identity
-    sites      by default the transport's own. Finer sites are averaged onto the language model's grid
-    words      words to follow on every patch, as `chosen_probability`
-    appearing  follows up to this many of each sample's own top words too, as `appearing_probability`
+    A run raises `TransportError` if the transport lacks one of the sites, or was fitted on another model or with
+    other processor settings, such as tiling.
+
+    Args:
+        transport: A `Transport` or its file. By default the one shipped for this model, or else the identity.
+        sites: By default the transport's own. Finer sites are averaged onto the language model's grid.
+        top: How many words to keep for each patch.
+        words: Words or phrases to follow on every patch, as `chosen_probability`. One of several tokens gets the
+            geometric mean of their probabilities.
+        appearing: Follows up to this many of each sample's own top words too, as `appearing_probability`.
     """
 
     def __init__(
@@ -47,9 +53,10 @@ class Lens(Probe):
     ) -> None:
         if top < 1 or appearing < 0:
             raise InputError(f"top must be at least 1 and appearing at least 0, not {top} and {appearing}.")
-        if not isinstance(transport, Transport | None):
-            transport = load_transport(transport)
-        self.transport, self.sites, self.top, self.appearing = transport, sites, top, appearing
+        self.transport = as_transport(transport)
+        self.sites = sites
+        self.top = top
+        self.appearing = appearing
         self.words = list(dict.fromkeys([words] if isinstance(words, str) else words))
 
     def settings(self) -> dict[str, Any]:
@@ -57,34 +64,18 @@ class Lens(Probe):
 
     def reducer(self, model: HookedVLM) -> LensReducer:
         chosen = [[one.ids for one in spell(model.tokenizer, word)] for word in self.words]
-        return LensReducer(self._choose(model)[0].maps, self.top, chosen, self.appearing)
+        transport, _ = choose_transport(model, self.transport, self.sites)
+        return LensReducer(transport.maps, self.top, chosen, self.appearing)
 
     def present(self, state: Any, run: Run) -> Result:
-        model = run.model
-        transport, source, notes = self._choose(model)
-        fitted, used = transport.meta["processor_kwargs"], json.loads(to_json(model.adapter.processor_kwargs))
-        if transport.photos and fitted != used:
-            notes.append(
-                f"The transport was fitted with processor settings {fitted}, and this run has {used}. "
-                "Its words may be less apt."
-            )
+        transport, source = choose_transport(run.model, self.transport, self.sites)
+        notes = [fallback_note(run.model, UNTRANSPORTED)] if source == "default" else []
         data = self._dataset(state, run).assign_coords(transport=np.array(transport.method, dtype=object))
         about = {"method": transport.method, "source": source, "photos": len(transport.photos)}
+        if "transferred_from" in transport.meta:
+            about["transferred_from"] = transport.meta["transferred_from"]
         photos = {name: run.previews[name] for name, _ in state if name in run.previews}
         return Result("lens", data, "probability", notes, {"transport": about}, photos)
-
-    def _choose(self, model: HookedVLM) -> tuple[Transport, str, list[str]]:
-        """The transport, where it came from, and what the user should know of that."""
-        if self.transport is not None:
-            return at_sites(self.transport, model, self.sites), "given", []
-        transport, reason = default_transport(model, self.sites)
-        if reason is None:
-            return transport, "shipped", []
-        note = (
-            f"{reason}, so patches are decoded as they are ('identity'), which reads well only in late layers. "
-            "Fit a transport with vl.fit_transport or `vlm-lens fit`."
-        )
-        return transport, "default", [note]
 
     def _dataset(self, state: Any, run: Run) -> xr.Dataset:
         tokenizer = run.model.tokenizer

@@ -8,6 +8,9 @@ from typing import Any
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import Prompt, Sample
 from vlm_lens.hooks.model import HookedVLM, require_model
+from vlm_lens.hooks.processing import processing
+from vlm_lens.hooks.state import unchanged
+from vlm_lens.lens.defaults import fitted_transport
 from vlm_lens.lens.transport import Transport
 from vlm_lens.probes.lens import Lens
 from vlm_lens.results.files import PathLike
@@ -28,10 +31,31 @@ def look(
 ) -> LookPage:
     """A page with a site slider, each patch's words, and heat maps for them and for any `words`.
 
-    `photo` may be a list, for one prompt with several photos. The page shows itself in Jupyter, `.save(path)`
-    writes it as one offline file, and `.result` holds its numbers. Other arguments are those of `Lens`.
+    The model is shown the photo with the processor settings that the transport was fitted with, so untiled under the
+    shipped one.
+
+    Args:
+        model: From `vl.load` or `vl.wrap`.
+        photo: A photo, a `vl.Sample`, or a list of photos for one prompt.
+        transport: As for `vl.probes.Lens`.
+        sites: As for `vl.probes.Lens`.
+        words: As for `vl.probes.Lens`.
+        top: As for `vl.probes.Lens`.
+        prompt: "Describe the image." by default.
+
+    Returns:
+        The page. It shows itself in Jupyter, `.save(path)` writes it as one offline file, and `.result` holds its
+        numbers.
+
+    Raises:
+        TransportError: The transport lacks one of the sites, is another model's, or contradicts a processor setting
+            that the model was given.
     """
     require_model(model)
     sample = photo if isinstance(photo, Sample) else Sample(photo)
     lens = Lens(transport, sites, top, words=words, appearing=APPEARING)
-    return LookPage(model.probe([sample], {"lens": lens}, prompt, progress=False)["lens"])
+    with unchanged():
+        fitted = fitted_transport(model, lens.transport)
+        view = fitted.meta["processor_kwargs"] if fitted else {}
+        with processing(model, {**view, **model.adapter.processor_kwargs}):
+            return LookPage(model.probe([sample], {"lens": lens}, prompt, progress=False)["lens"])

@@ -49,4 +49,7 @@ def transport_caption(result: Result) -> str:
     if about["method"] == "identity":
         return "plain decoding (identity transport)"
     fitted = f", fitted on {about['photos']} photos" if about["photos"] else ""
+    if original := about.get("transferred_from"):
+        settings = f" with {original['processor_kwargs']}" if original["processor_kwargs"] else ""
+        fitted += f", transferred from {original['model']['name']}{settings}"
     return f"{'shipped ' * (about['source'] == 'shipped')}{about['method']} transport{fitted}"
