@@ -36,7 +36,7 @@ def checksums(tensors: Iterable[Tensor], rounded_to: torch.dtype | None = None) 
 
 def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     plain = tensor.detach().as_subclass(Tensor)
-    return plain.reshape(-1).contiguous().split(CHUNK)
+    return torch.split(plain.reshape(-1).contiguous(), CHUNK)
 
 
 def _sum(chunk: Tensor, rounded_to: torch.dtype | None) -> Int64[Tensor, ""]:
