@@ -216,6 +216,13 @@ def test_the_revision_is_the_commit_that_was_loaded(base, tmp_path):
     assert vl.load(base).identity["revision"] is None
 
 
+def test_a_hook_that_a_server_would_never_call_is_refused(base):
+    model = vl.load(base, remote=vl.Remote("http://127.0.0.1:9", retry_seconds=0))
+    model.hf_model.lm_head.register_forward_hook(lambda module, args, x: -x)
+    with pytest.raises(InputError, match="torch hook on lm_head, and a server would run without it"):
+        model(model.prepare(PHOTO))
+
+
 # Settings
 
 
