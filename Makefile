@@ -6,7 +6,10 @@ DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
 REMOTE_TESTS := tests/test_remote_server.py tests/test_examples.py tests/test_notebooks.py
 LOWEST := .venv/lowest
 # Between them, these use every dependency and every model family.
-LOWEST_TESTS := versions cli copies data_coco deep_photos families lens photo_forms video
+LOWEST_TESTS := checkpoints cli copies data_coco data_download deep_photos families hooks identity \
+	label_forms lens paradigms_training photo_forms probes question_files remote_jobs \
+	remote_local results search stored study templates transformer_lens transport_fit unreadable \
+	versions video
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -38,7 +41,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable '.[peft]'
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint constraints.txt hypothesis pytest pytest-xdist
 	LOWEST_VERSIONS=1 PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 \
-		--disable-warnings -m 'not remote and not real' $(LOWEST_TESTS:%=tests/test_%.py)
+		--dist loadfile --disable-warnings -m 'not remote and not real' $(LOWEST_TESTS:%=tests/test_%.py)
 
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)
