@@ -336,6 +336,7 @@ def test_inference_mode_serves_all_but_gradients(tiny, base):
             with pytest.raises(InputError, match="inference_mode"):
                 work()
     assert attribution(model) == pytest.approx(attribution(tiny("llava")))
+    assert model.run_with_cache(batch, SITE, incl_bwd=True)[1][f"{SITE}_grad"].any()
     for work in (lambda: attribution(made_inside), lambda: made_inside(batch)):
         with pytest.raises(InputError, match="inference_mode"):
             work()

@@ -12,7 +12,7 @@ from stored import make
 import vlm_lens as vl
 from vlm_lens.concepts import earlier
 from vlm_lens.errors import InputError, TransportError
-from vlm_lens.hooks import checksums, state
+from vlm_lens.hooks import checksums
 from vlm_lens.hooks.identity import difference
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -75,11 +75,11 @@ def test_weights_are_read_once_in_a_run(monkeypatch):
     monkeypatch.setattr(checksums, "parts_of", lambda x: read.append(x) or usual(x))
     lens = vl.probes.Lens(vl.fit_transport(model, method="identity", sites=SITE))
     read.clear()
-    with state.unchanged():
-        model.probe(PHOTOS, lens, progress=False)
+    result = model.probe(PHOTOS, lens, progress=False)["lens"]
     assert [sum(x is weight for x in read) for weight in model.parameters()] == [1] * len(
         [*model.parameters()]
     )
+    assert result.meta["model"]["hash"] == model.identity["hash"]
 
 
 # The same model, and another
