@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
-REMOTE_TESTS := tests/test_remote_server.py tests/test_examples.py tests/test_notebooks.py
+REMOTE_TESTS := tests/remote/test_remote_server.py tests/test_examples.py tests/test_notebooks.py
 LOWEST := .venv/lowest
 # Between them, these use every dependency and every model family.
 LOWEST_TESTS := checkpoints cli copies data_coco data_download deep_photos families hooks identity \
@@ -41,7 +41,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable '.[peft]'
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint constraints.txt hypothesis pytest pytest-xdist
 	LOWEST_VERSIONS=1 PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 \
-		--dist loadfile --disable-warnings -m 'not remote and not real' $(LOWEST_TESTS:%=tests/test_%.py)
+		--dist loadfile --disable-warnings -m 'not remote and not real' $(foreach name,$(LOWEST_TESTS),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)

@@ -14,9 +14,9 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.concepts.reducers import Counts, Group, Reading
-from vlm_lens.hooks.planning import make_plan
-from vlm_lens.hooks.remote.runner import Waiting, room_for_samples
+from vlm_lens.engine.resolve import make_plan
 from vlm_lens.lens.affine import Affine
+from vlm_lens.remote.jobs import Waiting, room_for_samples
 from vlm_lens.testing.large import write_gemma3_27b
 
 

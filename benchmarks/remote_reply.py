@@ -8,8 +8,8 @@ Jobs are serialised and run in this process, as with remote="local". Sizes are b
 import sys
 
 import vlm_lens as vl
-from vlm_lens.hooks.remote.plain import flatten
-from vlm_lens.hooks.run import Options, reduce, reducers_of
+from vlm_lens.engine.plain import flatten
+from vlm_lens.model.run import Options, reduce, reducers_of
 
 PHOTOS, NEW_TOKENS = 20, 8
 

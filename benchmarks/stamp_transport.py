@@ -11,7 +11,7 @@ from pathlib import Path
 
 import vlm_lens as vl
 from vlm_lens.lens.transport import FORMAT
-from vlm_lens.results.files import read_tensors, write_tensors
+from vlm_lens.storage.files import read_tensors, write_tensors
 
 path = Path(sys.argv[1])
 transport = vl.load_transport(path)

@@ -7,10 +7,10 @@ import vlm_lens as vl
 from vlm_lens.adapters.geometry import grid
 from vlm_lens.concepts.backend import Job, Outcomes
 from vlm_lens.concepts.layout import make_layout
-from vlm_lens.concepts.processes import Processes
 from vlm_lens.concepts.report import make_study
 from vlm_lens.concepts.settings import Settings, make_arms
 from vlm_lens.lens.records import neighbours
+from vlm_lens.storage.processes import Processes
 
 CONCEPTS, SIZE, CELLS = 133, (480, 320), 256
 SITES = [f"vision_encoder.encoder_layers.{i}.hook_resid_post" for i in range(2, 27, 3)]

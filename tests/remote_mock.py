@@ -15,7 +15,7 @@ import zstandard
 from nnsight.schema.response import ResponseModel
 
 import vlm_lens as vl
-from vlm_lens.hooks.remote.client import run_here
+from vlm_lens.remote.client import run_here
 
 WEBSOCKET_ID = "258EAFA5-E914-47DA-95CA-C5AB0DC85B11"  # from RFC 6455
 

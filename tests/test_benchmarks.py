@@ -11,7 +11,7 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.probes.reducers.lens import BLOCK, _top
+from vlm_lens.probes.on_server.lens import BLOCK, _top
 
 RUN = Path(__file__).parents[1] / "benchmarks" / "peers" / "run.py"
 HEAVY = {

@@ -18,7 +18,7 @@ from markdown_it import MarkdownIt
 
 import vlm_lens as vl
 from vlm_lens.cli import app
-from vlm_lens.hooks.remote.settings import as_remote
+from vlm_lens.remote.settings import as_remote
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -44,7 +44,7 @@ def test_an_example_uses_only_public_names_and_is_listed(path):
 @pytest.mark.parametrize(
     "source",
     [
-        "from vlm_lens.hooks.engine import Pass",
+        "from vlm_lens.engine.forward_pass import Pass",
         "import vlm_lens.hooks",
         "from . import sink_tokens",
         "vl.edits.changes.Block",

@@ -7,7 +7,7 @@ from typing import assert_type
 import vlm_lens as vl
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.data.samples import Sample
-from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.results.result import Result
 
 

@@ -21,17 +21,17 @@ from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.preflight import readable_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, as_samples
+from vlm_lens.engine.resolve import make_plan
 from vlm_lens.errors import InputError, VLMLensError
-from vlm_lens.hooks import run
-from vlm_lens.hooks.decorators import as_edits
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.planning import make_plan
-from vlm_lens.hooks.remote import rehearsal, shipping
-from vlm_lens.hooks.remote.estimate import MEASURED, Estimate, Photos, Stage, readable
-from vlm_lens.hooks.remote.settings import Remote
 from vlm_lens.lens import methods
 from vlm_lens.lens import remote as fitting
 from vlm_lens.lens.fitting import Fitting
+from vlm_lens.model import run
+from vlm_lens.model.decorators import as_edits
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.remote import rehearsal, shipping
+from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, Stage, readable
+from vlm_lens.remote.settings import Remote
 
 __all__ = ["dissect", "fit_transport", "probe"]
 

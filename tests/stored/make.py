@@ -1,4 +1,4 @@
-"""Makes a sample of a stored format, which tests/test_stored.py then holds every later release to.
+"""Makes a sample of a stored format, which tests/storage/test_stored.py then holds every later release to.
 
     python tests/stored/make.py results-2
 
@@ -243,8 +243,8 @@ def causal(name):
 
 
 def job(name):
-    from vlm_lens.hooks.remote import checkpoints
-    from vlm_lens.hooks.run import Options, reduce, reducers_of
+    from vlm_lens.remote import checkpoints
+    from vlm_lens.model.run import Options, reduce, reducers_of
 
     model = load()
     reducers = reducers_of(model, {"cka": vl.probes.CKA(), "each": vl.probes.Fourier(reduce="none")})

@@ -35,8 +35,8 @@ def demo(
     from vlm_lens.data.examples import CREDIT, example_photos
     from vlm_lens.probes.lens import Lens
     from vlm_lens.probes.standard import standard_probes
-    from vlm_lens.results.files import write_text
-    from vlm_lens.results.outputs import PAGE, check_output
+    from vlm_lens.storage.files import write_text
+    from vlm_lens.storage.outputs import PAGE, check_output
     from vlm_lens.viz.html import report
 
     page = out / PAGE

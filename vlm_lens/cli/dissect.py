@@ -101,9 +101,9 @@ def dissect(
 ) -> None:
     """The concept study: which word finds each labelled concept, site by site. Run it again to resume."""
     from vlm_lens.concepts import presets, run
-    from vlm_lens.concepts.processes import Processes
     from vlm_lens.concepts.questions import causal_settings
     from vlm_lens.concepts.settings import Settings
+    from vlm_lens.storage.processes import Processes
 
     chosen = presets.preset(preset) if preset else None
     if chosen:  # flags win over it

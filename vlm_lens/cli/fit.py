@@ -44,7 +44,7 @@ def fit(
     from vlm_lens.errors import TransportError
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
-    from vlm_lens.results.outputs import check_output
+    from vlm_lens.storage.outputs import check_output
 
     # Mistakes shouldn't wait for the model, let alone for the fit.
     columns = options.column_names(column)

@@ -40,7 +40,7 @@ def look(
     import vlm_lens as vl
     from vlm_lens.data.paths import printable
     from vlm_lens.data.photos import load_photo
-    from vlm_lens.results.outputs import check_page
+    from vlm_lens.storage.outputs import check_page
     from vlm_lens.viz.lens_views import transport_caption
 
     # Mistakes shouldn't wait for the model.

@@ -15,7 +15,7 @@ from vlm_lens.errors import InputError, PhotoError
 
 if TYPE_CHECKING:
     from vlm_lens.data.samples import Sample
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 LONGEST_SHOWN = 2000  # characters of the first sample
 
@@ -70,7 +70,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Print what --remote would sen
 
 def remote_settings(wanted: bool, changes: list[str] | None, defaults: Any = None) -> Any:
     """What to pass as `remote=`."""
-    from vlm_lens.hooks.remote.settings import Remote
+    from vlm_lens.remote.settings import Remote
 
     if changes and not wanted:
         raise InputError("--remote-set goes with --remote or --dry-run. Give one of those too.")
@@ -78,7 +78,7 @@ def remote_settings(wanted: bool, changes: list[str] | None, defaults: Any = Non
 
 
 def load_model(name: str, dtype: str | None, device: str | None, untiled: bool, **options: Any) -> HookedVLM:
-    from vlm_lens.hooks.loading import load
+    from vlm_lens.model.loading import load
 
     model = load(name, dtype=dtype, device_map=device, untiled=untiled, **options)
     print(model)

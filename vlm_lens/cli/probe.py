@@ -38,9 +38,9 @@ def probe(
     from vlm_lens.data.preflight import checked_samples
     from vlm_lens.data.samples import sample_name
     from vlm_lens.probes.standard import standard_probes
-    from vlm_lens.results.outputs import check_output
     from vlm_lens.results.store import FILE
-    from vlm_lens.results.writing import together
+    from vlm_lens.storage.atomic import together
+    from vlm_lens.storage.outputs import check_output
 
     out = out.expanduser()
     # A wrong path or a damaged photo shouldn't wait for the model.

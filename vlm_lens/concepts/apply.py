@@ -23,10 +23,10 @@ from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.memory import out_of_memory
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.processing import differing_settings, processing
-from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.memory import out_of_memory
+from vlm_lens.model.processing import differing_settings, processing
+from vlm_lens.model.run import Options, reduce
 from vlm_lens.viz.depth import detections_plot
 from vlm_lens.viz.style import Figure
 

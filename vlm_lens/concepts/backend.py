@@ -20,15 +20,15 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tqdm.auto import tqdm
 
-from vlm_lens.concepts.processes import Processes
 from vlm_lens.concepts.settings import Arm, Settings
 from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import Store, Tensors
 from vlm_lens.data.labelled import LabelledData
+from vlm_lens.storage.processes import Processes
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
     from vlm_lens.lens.transport import Transport
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 
 @dataclass

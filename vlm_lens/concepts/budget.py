@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from vlm_lens.concepts.questions import MEAN_PHOTOS, REMOTE_QUESTIONS, Causal
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm
-from vlm_lens.hooks.model import HookedVLM
-from vlm_lens.hooks.remote.estimate import CODE_BYTES, Photos, Stage, in_groups
-from vlm_lens.hooks.remote.settings import Remote
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.remote.estimate import CODE_BYTES, Photos, Stage, in_groups
+from vlm_lens.remote.settings import Remote
 
 POOL_SIZE, BINS = 32, 128
 SEARCH_BYTES = 2**29  # the exact search's working memory, at most

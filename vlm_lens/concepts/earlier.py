@@ -17,12 +17,12 @@ from vlm_lens.concepts import views
 from vlm_lens.concepts.store import Store
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.samples import Prompt, Sample
-from vlm_lens.hooks.model import HookedVLM
-from vlm_lens.hooks.placement import parts_of, quantised
-from vlm_lens.hooks.run import Options, reduce
-from vlm_lens.hooks.state import config_settings
 from vlm_lens.lens.records import Records
-from vlm_lens.results.files import write_text
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.placement import parts_of, quantised
+from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.state import config_settings
+from vlm_lens.storage.files import write_text
 
 OWNER = "owner.txt"
 SAMPLED_VALUES = 8192

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.hooks.context import Context
-from vlm_lens.hooks.head import Head
+from vlm_lens.engine.context import Context
+from vlm_lens.engine.head import Head
 from vlm_lens.lens.records import Records
 from vlm_lens.lens.scores import search_features, search_rows
 from vlm_lens.stats.search_labels import float64_device

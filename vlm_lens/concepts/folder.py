@@ -10,9 +10,9 @@ from typing import Any
 
 from vlm_lens.concepts.questions import Causal
 from vlm_lens.errors import InputError
-from vlm_lens.results.files import check_format, to_json, write_text
-from vlm_lens.results.outputs import check_output, holds
-from vlm_lens.results.writing import settle, together
+from vlm_lens.storage.atomic import settle, together
+from vlm_lens.storage.files import check_format, to_json, write_text
+from vlm_lens.storage.outputs import check_output, holds
 
 RUN, STUDY, PAGE, PLOT, TRANSPORTS = "run.json", "study.json", "index.html", "depth.png", "transports"
 CAUSAL_PLOT, CAUSAL_TABLES = "causal.png", ("causal", "causal_trials")

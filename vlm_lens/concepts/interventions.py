@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vlm_lens.edits.changes import Ablate, Steer
 from vlm_lens.edits.selections import Numbered, Selection
-from vlm_lens.hooks.context import Context
+from vlm_lens.engine.context import Context
 
 
 class AblatePatches:

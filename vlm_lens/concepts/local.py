@@ -23,11 +23,11 @@ from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED, A
 from vlm_lens.concepts.split import Layout, Split
 from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.data.labelled import LabelledPhoto
+from vlm_lens.engine.head import Head
 from vlm_lens.errors import NonFiniteError
-from vlm_lens.hooks.head import Head
 from vlm_lens.lens.scores import mean_rows
-from vlm_lens.results.writing import full_disk
 from vlm_lens.stats.search_api import best_detectors
+from vlm_lens.storage.atomic import full_disk
 
 if TYPE_CHECKING:
     from vlm_lens.lens.transport import Transport

@@ -15,7 +15,7 @@ from vlm_lens.errors import InputError
 from vlm_lens.lens.words import Spelling, spell
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 # COCO's bookkeeping, as in "tree-merged", "sky-other-merged" and "door-stuff".
 SUFFIXES = re.compile(r"(-(merged|other|stuff))+$")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.remote.settings import Remote
+from vlm_lens.remote.settings import Remote
 
 if TYPE_CHECKING:
     from vlm_lens.data.labelled import LabelledData

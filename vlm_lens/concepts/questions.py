@@ -19,7 +19,7 @@ from vlm_lens.data.labelled import LabelledData, LabelledPhoto
 from vlm_lens.errors import InputError, SiteError
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 PATCHES, DIRECTION = "patches", "direction"
 TESTED, SILENT, CROWDED = "tested", "silent", "crowded"

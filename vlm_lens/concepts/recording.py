@@ -16,11 +16,11 @@ from vlm_lens.concepts.store import Parts, Tensors, digest, unless_damaged
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import FileFormatError
-from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.records import Records
 from vlm_lens.lens.sums import Sums
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.model.run import Options, reduce
 from vlm_lens.stats.search_labels import float64_device
 
 CHECKPOINT_SECONDS = 900  # between saves of the regressions' sums, which are large

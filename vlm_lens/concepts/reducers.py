@@ -17,7 +17,7 @@ from vlm_lens.concepts.features import Readout, random_head
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED
 from vlm_lens.concepts.split import Split
 from vlm_lens.concepts.supervised import probe_rows, probe_sums
-from vlm_lens.hooks.context import Context
+from vlm_lens.engine.context import Context
 from vlm_lens.lens.scores import mean_rows
 from vlm_lens.stats.search import search
 from vlm_lens.stats.search_counts import add_counts

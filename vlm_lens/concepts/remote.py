@@ -21,12 +21,12 @@ from vlm_lens.concepts.supervised import probe_rows
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.remote.estimate import MEASURED, Photos
-from vlm_lens.hooks.run import Options, reduce
 from vlm_lens.lens import remote as fitting
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.records import neighbours, tile_boxes
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.model.run import Options, reduce
+from vlm_lens.remote.estimate import MEASURED, Photos
 from vlm_lens.stats.search_pool import pool_detectors
 
 

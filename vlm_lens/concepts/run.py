@@ -14,7 +14,6 @@ from vlm_lens.concepts import earlier, folder
 from vlm_lens.concepts.backend import Backend, Job, Outcomes
 from vlm_lens.concepts.causal import CausalTest
 from vlm_lens.concepts.local import LocalBackend
-from vlm_lens.concepts.processes import Processes
 from vlm_lens.concepts.questions import Causal, causal_settings, choose_questions
 from vlm_lens.concepts.report import make_study
 from vlm_lens.concepts.settings import (
@@ -35,15 +34,16 @@ from vlm_lens.concepts.tables import Scores
 from vlm_lens.concepts.views import processing, view_key, view_note
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
-from vlm_lens.hooks.identity import summarise
-from vlm_lens.hooks.memory import out_of_memory
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.patches import attached_code
-from vlm_lens.hooks.run import Options, check_options
-from vlm_lens.hooks.state import unchanged
 from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.results.files import PathLike, versions
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.identity import summarise
+from vlm_lens.model.memory import out_of_memory
+from vlm_lens.model.patches import attached_code
+from vlm_lens.model.run import Options, check_options
+from vlm_lens.model.state import unchanged
+from vlm_lens.storage.files import PathLike, versions
+from vlm_lens.storage.processes import Processes
 
 Source = str | os.PathLike[str] | Transport
 LOWER = "Lower memory or batch_size, or load the model with dtype='bfloat16'. Finished work is kept."

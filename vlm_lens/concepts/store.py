@@ -20,8 +20,8 @@ from torch import Tensor
 
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport
-from vlm_lens.results.files import NewerFormatError, open_tensors, read_tensors, write_tensors
-from vlm_lens.results.writing import full_disk
+from vlm_lens.storage.atomic import full_disk
+from vlm_lens.storage.files import NewerFormatError, open_tensors, read_tensors, write_tensors
 
 FORMAT = 1
 Tensors = dict[str, Tensor]

@@ -19,15 +19,15 @@ from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.results.files import PathLike, atomic, read_json, to_json, write_csv, write_text
-from vlm_lens.results.outputs import holds
+from vlm_lens.storage.files import PathLike, atomic, read_json, to_json, write_csv, write_text
+from vlm_lens.storage.outputs import holds
 from vlm_lens.viz.depth import causal_plot, depth_plot, series_name
 from vlm_lens.viz.explorer import explorer
 from vlm_lens.viz.style import Figure, short_names
 
 if TYPE_CHECKING:
     from vlm_lens.concepts.apply import Detections
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 KIND, FORMAT = "study", 1
 TABLES = ("detectors", "controls", "summary", "best_sites", "overall", "comparisons")

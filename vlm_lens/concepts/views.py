@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.data.samples import Prompt
-from vlm_lens.hooks.identity import summarise
+from vlm_lens.model.identity import summarise
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 ACTIVATIONS = "0.1.0"  # the last release that changed what is stored; raising it orphans every store
 

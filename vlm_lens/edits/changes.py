@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vlm_lens.adapters.tokens import ANSWER, IMAGE, role_mask
 from vlm_lens.edits.selections import Selection, candidates
+from vlm_lens.engine.context import Context
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.hooks.context import Context
 
 Rows = Float[Tensor, "token ..."]
 

@@ -25,15 +25,15 @@ from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.edits.selections import Selection
 from vlm_lens.errors import InputError, TransportError
-from vlm_lens.hooks.decorators import Edit
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.run import Options, reduce
-from vlm_lens.hooks.state import unchanged
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import Spelling, spell, token_text
-from vlm_lens.results.files import PathLike
+from vlm_lens.model.decorators import Edit
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.state import unchanged
+from vlm_lens.storage.files import PathLike
 
 Word = str | int  # or a token's id
 NAMES = {"project": "project_out", "add": "add_word", "swap": "swap_words"}

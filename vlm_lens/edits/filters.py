@@ -8,8 +8,8 @@ from vlm_lens.edits.making import called, made, number, token_sites
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.edits.selections import Selection
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.decorators import Edit
-from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.model.decorators import Edit
+from vlm_lens.model.hooked_vlm import HookedVLM
 
 HIGHEST = 0.71  # a chequerboard's frequency, the square root of a half, rounded up
 

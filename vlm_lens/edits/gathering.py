@@ -11,9 +11,9 @@ from torch import Tensor
 
 from vlm_lens.edits.changes import layout, seen_by_image
 from vlm_lens.edits.selections import candidates
+from vlm_lens.engine.context import Context
+from vlm_lens.engine.reducers import Measuring
 from vlm_lens.errors import UnsupportedModelError
-from vlm_lens.hooks.context import Context
-from vlm_lens.hooks.reducers import Measuring
 from vlm_lens.lens.scores import mean_rows
 
 

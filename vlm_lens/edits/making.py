@@ -11,10 +11,10 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
+from vlm_lens.engine.resolve import change_of
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.hooks.decorators import Edit, Kinds
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.planning import change_of
+from vlm_lens.model.decorators import Edit, Kinds
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 
 
 def token_sites(model: HookedVLM, sites: Selector | None, visual: bool = True) -> list[str]:

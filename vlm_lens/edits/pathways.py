@@ -13,10 +13,10 @@ from vlm_lens.adapters.tokens import ROLES
 from vlm_lens.edits.changes import Block, Scale
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.selections import Selection
+from vlm_lens.engine.resolve import token_kinds
 from vlm_lens.errors import InputError, SiteError, UnsupportedModelError
-from vlm_lens.hooks.decorators import Edit, Kinds
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.model.decorators import Edit, Kinds
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 
 Numbers = int | Iterable[int] | None
 NOT_IMAGE = tuple(role for role in ROLES if role != "image")

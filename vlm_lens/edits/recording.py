@@ -12,8 +12,8 @@ from vlm_lens.data.samples import Prompt
 from vlm_lens.edits.gathering import Pool
 from vlm_lens.edits.making import token_sites
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.model import HookedVLM
-from vlm_lens.hooks.run import Options, reduce
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.run import Options, reduce
 
 
 @dataclass(repr=False, eq=False)

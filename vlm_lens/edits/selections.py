@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import IMAGE, Patches
+from vlm_lens.engine.context import Context
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.context import Context
 
 ROUNDING = 1e-4  # so that a token which is exactly half covered counts, and one that only touches doesn't
 

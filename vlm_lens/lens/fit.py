@@ -13,12 +13,12 @@ from vlm_lens.data.photos import pixel_hash
 from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, sample_name
 from vlm_lens.errors import InputError, PhotoError, TransportError
-from vlm_lens.hooks.memory import out_of_memory
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.run import OWN_PROMPTS, Options, reduce
 from vlm_lens.lens import methods
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.transport import Transport
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.memory import out_of_memory
+from vlm_lens.model.run import OWN_PROMPTS, Options, reduce
 
 RECORD_BYTES = 2**31  # of activations held from the gradients' pass, to spare the model a second one
 LESS_MEMORY = (

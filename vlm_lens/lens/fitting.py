@@ -14,16 +14,16 @@ from torch import Tensor
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
 from vlm_lens.errors import InputError, TransportError
-from vlm_lens.hooks.placement import require_gradients
 from vlm_lens.lens import methods as recipes
 from vlm_lens.lens.affine import PARTS, Affine
 from vlm_lens.lens.jacobian import Sweeps
 from vlm_lens.lens.records import Record, Records
 from vlm_lens.lens.sums import Sums
 from vlm_lens.lens.transport import Transport, describe
+from vlm_lens.model.placement import require_gradients
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 State = dict[str, Tensor]
 

@@ -14,8 +14,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.engine.context import Context
 from vlm_lens.errors import TransportError
-from vlm_lens.hooks.context import Context
 from vlm_lens.lens.records import text_start
 
 SAMPLED_PATCHES = 1024  # over all photos, for the size of what each Jacobian gives

@@ -9,7 +9,7 @@ from vlm_lens.errors import SiteError, TransportError
 from vlm_lens.lens.records import ValuePath
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 RIDGE_PENALTY = 0.01
 _BLEND = {"penalty": 0.1, "whitening": 0.5}

@@ -11,15 +11,15 @@ import torch
 from vlm_lens import limits
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.errors import FileFormatError, TransportError
-from vlm_lens.hooks.identity import Identity, label
-from vlm_lens.hooks.memory import is_out_of_memory
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.methods import is_last
 from vlm_lens.lens.transport import Transport, describe
-from vlm_lens.results.files import PathLike
+from vlm_lens.model.identity import Identity, label
+from vlm_lens.model.memory import is_out_of_memory
+from vlm_lens.storage.files import PathLike
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 STATED = (
     "model_name",

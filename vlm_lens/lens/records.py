@@ -19,8 +19,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import IMAGE, Patches
+from vlm_lens.engine.context import Context
 from vlm_lens.errors import TransportError
-from vlm_lens.hooks.context import Context
 
 Record = dict[str, Tensor]
 # One block's value site, its pattern site, and the modules that lead from the heads to the residual stream.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from vlm_lens.errors import TransportError
-from vlm_lens.hooks.remote.estimate import Photos, Stage, in_groups
-from vlm_lens.hooks.remote.settings import Remote
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.jacobian import SAMPLED_PATCHES
+from vlm_lens.remote.estimate import Photos, Stage, in_groups
+from vlm_lens.remote.settings import Remote
 
 
 def require_gradients(fit: Fitting) -> None:

@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.hooks.head import Head
+from vlm_lens.engine.head import Head
 
 
 def search_features(

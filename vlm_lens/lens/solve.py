@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.engine.head import Head
 from vlm_lens.errors import TransportError
-from vlm_lens.hooks.head import Head
 from vlm_lens.lens.affine import Affine
 
 TUNING_BATCH = 128

@@ -17,9 +17,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.engine.context import Context
+from vlm_lens.engine.head import Head
 from vlm_lens.errors import TransportError
-from vlm_lens.hooks.context import Context
-from vlm_lens.hooks.head import Head
 from vlm_lens.lens import solve
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.records import Record, Records, smooth

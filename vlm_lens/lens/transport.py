@@ -15,13 +15,13 @@ from torch import Tensor
 
 from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError
-from vlm_lens.hooks.identity import SIZES, difference, field_difference, shortened
 from vlm_lens.lens.affine import PARTS, Affine
-from vlm_lens.results.files import PathLike, read_tensors, to_json, versions, write_tensors
-from vlm_lens.results.outputs import check_output, copy_aside
+from vlm_lens.model.identity import SIZES, difference, field_difference, shortened
+from vlm_lens.storage.files import PathLike, read_tensors, to_json, versions, write_tensors
+from vlm_lens.storage.outputs import check_output, copy_aside
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 FORMAT = 1
 SCORINGS = ("logits", "log_probs")

@@ -15,8 +15,8 @@ from vlm_lens.errors import FileFormatError, InputError, UnsupportedModelError
 from vlm_lens.paradigms.auto import ReferenceConfig, ReferenceForConditionalGeneration, ReferenceProcessor
 from vlm_lens.paradigms.config import PARADIGMS
 from vlm_lens.paradigms.processor import IMAGE
-from vlm_lens.results.outputs import check_output
-from vlm_lens.results.writing import PARTIAL, whole_folder
+from vlm_lens.storage.atomic import PARTIAL, whole_folder
+from vlm_lens.storage.outputs import check_output
 
 # Goes before the language model's own template, which expects each message to be plain text.
 FLATTEN = (

@@ -21,10 +21,10 @@ from vlm_lens.paradigms import figures, runs
 from vlm_lens.paradigms.differences import Difference, result_differences, training_differences
 from vlm_lens.paradigms.summaries import by_group, summarise
 from vlm_lens.results import store
-from vlm_lens.results.files import PathLike, atomic, read_labels, write_csv, write_text
-from vlm_lens.results.outputs import PAGE, STUDY, check_output
 from vlm_lens.results.result import Result
-from vlm_lens.results.writing import settle, together
+from vlm_lens.storage.atomic import settle, together
+from vlm_lens.storage.files import PathLike, atomic, read_labels, write_csv, write_text
+from vlm_lens.storage.outputs import PAGE, STUDY, check_output
 from vlm_lens.viz.html import templates
 
 TABLE = "comparison.csv"

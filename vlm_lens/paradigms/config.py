@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from transformers import AutoConfig, PreTrainedConfig
 
 from vlm_lens.errors import InputError, UnsupportedModelError
-from vlm_lens.results.files import check_format
+from vlm_lens.storage.files import check_format
 
 FORMAT = 1
 PARADIGMS = ("in-ct", "lw-gc", "lw-at", "hybrid")

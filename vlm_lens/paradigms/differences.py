@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vlm_lens.results.files import to_json
 from vlm_lens.results.result import Result
+from vlm_lens.storage.files import to_json
 
 TRAINING = "training"
 LONGEST = 60  # characters of a value that are shown

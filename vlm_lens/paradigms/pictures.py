@@ -12,7 +12,7 @@ import transformers as hf
 from PIL import Image
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from vlm_lens.results.files import write_text
+from vlm_lens.storage.files import write_text
 
 SIDE, PATCH = 24, 4
 COLOURS = {"red": (210, 40, 40), "green": (40, 170, 60), "blue": (50, 80, 220), "yellow": (190, 170, 20)}

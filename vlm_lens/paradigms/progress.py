@@ -18,8 +18,8 @@ from safetensors import SafetensorError, safe_open
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.paradigms import runs
 from vlm_lens.paradigms.recipe import Recipe
-from vlm_lens.results.files import NewerFormatError, versions
-from vlm_lens.results.outputs import check_output
+from vlm_lens.storage.files import NewerFormatError, versions
+from vlm_lens.storage.outputs import check_output
 
 SAVED = "saved"  # marks a checkpoint that was written to its end
 LOCK = ".lock"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vlm_lens.errors import FileFormatError
-from vlm_lens.results import files
+from vlm_lens.storage import files
 
 RUN, SCORES = "run.json", "scores.json"
 FORMAT = 1

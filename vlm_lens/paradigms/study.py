@@ -14,17 +14,17 @@ import transformers as hf
 
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.loading import load
-from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.loading import load
 from vlm_lens.paradigms import pictures, runs
 from vlm_lens.paradigms.comparison import compare
 from vlm_lens.paradigms.recipe import SHIPPED, read_recipe
 from vlm_lens.paradigms.records import read_records
 from vlm_lens.paradigms.training import train
 from vlm_lens.probes import CKA, PCA, AttentionMass, Fourier, Gates
-from vlm_lens.results.files import PathLike, read_labels, write_csv
-from vlm_lens.results.outputs import check_output
-from vlm_lens.results.writing import full_disk
+from vlm_lens.storage.atomic import full_disk
+from vlm_lens.storage.files import PathLike, read_labels, write_csv
+from vlm_lens.storage.outputs import check_output
 
 VARIANTS = ("in-ct", "lw-at", "lw-gc", "lw-gc-4", "hybrid")
 FINDINGS = "findings.csv"

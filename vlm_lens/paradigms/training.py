@@ -18,15 +18,15 @@ from accelerate.utils import gather_object
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
 from vlm_lens.errors import FileFormatError, InputError, NonFiniteError
-from vlm_lens.hooks.memory import out_of_memory
+from vlm_lens.model.memory import out_of_memory
 from vlm_lens.paradigms import progress, runs
 from vlm_lens.paradigms.auto import ReferenceForConditionalGeneration
 from vlm_lens.paradigms.building import build, load_processor, parse_variant
 from vlm_lens.paradigms.cost import cost, standard_input
 from vlm_lens.paradigms.recipe import SHIPPED, Recipe, Stage, read_recipe
 from vlm_lens.paradigms.records import MOST_NAMED, Examples, UnusableRecords, read_records, refuse
-from vlm_lens.results.files import PathLike, write_text
-from vlm_lens.results.writing import PARTIAL, flush_folder, full_disk
+from vlm_lens.storage.atomic import PARTIAL, flush_folder, full_disk
+from vlm_lens.storage.files import PathLike, write_text
 
 LESS_MEMORY = (
     "Lower the stage's device_batch_size, which leaves the result as it is, or set "

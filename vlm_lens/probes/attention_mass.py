@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.hooks.decorators import Probe, check_reduce
-from vlm_lens.probes.reducers.attention_mass import SEGMENTS, AttentionMassReducer
+from vlm_lens.model.decorators import Probe, check_reduce
+from vlm_lens.probes.on_server.attention_mass import SEGMENTS, AttentionMassReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-    from vlm_lens.hooks.run import Run
+    from vlm_lens.model.hooked_vlm import HookedVLM
+    from vlm_lens.model.run import Run
 
 
 class AttentionMass(Probe):

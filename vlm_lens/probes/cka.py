@@ -5,17 +5,17 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.sites import Selector
+from vlm_lens.engine.resolve import token_kinds
 from vlm_lens.errors import SiteError
-from vlm_lens.hooks.decorators import Kinds, Probe, check_reduce
-from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.model.decorators import Kinds, Probe, check_reduce
 from vlm_lens.probes.advice import advise_more_tokens
-from vlm_lens.probes.reducers.cka import CKAReducer
+from vlm_lens.probes.on_server.cka import CKAReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-    from vlm_lens.hooks.run import Run
+    from vlm_lens.model.hooked_vlm import HookedVLM
+    from vlm_lens.model.run import Run
 
 FEW_TOKENS = 16
 

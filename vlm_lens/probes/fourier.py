@@ -9,15 +9,15 @@ import xarray as xr
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import SiteError
-from vlm_lens.hooks.decorators import Probe, check_reduce
-from vlm_lens.probes.reducers.fourier import FourierReducer
+from vlm_lens.model.decorators import Probe, check_reduce
+from vlm_lens.probes.on_server.fourier import FourierReducer
 from vlm_lens.results.build import field_names, measured
 from vlm_lens.results.result import Result
 from vlm_lens.stats.fourier import NARROWEST, as_cutoff
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-    from vlm_lens.hooks.run import Run
+    from vlm_lens.model.hooked_vlm import HookedVLM
+    from vlm_lens.model.run import Run
 
 
 class Fourier(Probe):

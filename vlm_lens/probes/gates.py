@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
+from vlm_lens.engine.resolve import token_kinds
 from vlm_lens.errors import UnsupportedModelError
-from vlm_lens.hooks.decorators import Probe, check_reduce
-from vlm_lens.hooks.planning import token_kinds
-from vlm_lens.probes.reducers.gates import GatesReducer
+from vlm_lens.model.decorators import Probe, check_reduce
+from vlm_lens.probes.on_server.gates import GatesReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-    from vlm_lens.hooks.run import Run
+    from vlm_lens.model.hooked_vlm import HookedVLM
+    from vlm_lens.model.run import Run
 
 
 class Gates(Probe):

@@ -10,18 +10,18 @@ import xarray as xr
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError
-from vlm_lens.hooks.decorators import Probe
 from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import spell, token_text
-from vlm_lens.probes.reducers.lens import PLACES, LensReducer
+from vlm_lens.model.decorators import Probe
+from vlm_lens.probes.on_server.lens import PLACES, LensReducer
 from vlm_lens.results.build import measured
-from vlm_lens.results.files import PathLike
 from vlm_lens.results.result import Result
+from vlm_lens.storage.files import PathLike
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-    from vlm_lens.hooks.run import Run
+    from vlm_lens.model.hooked_vlm import HookedVLM
+    from vlm_lens.model.run import Run
 
 PATCH = ("site", "patch")
 UNTRANSPORTED = "patches are decoded as they are ('identity'), which reads well only in late layers"

@@ -7,13 +7,13 @@ from typing import Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import Prompt, Sample
-from vlm_lens.hooks.model import HookedVLM, require_model
-from vlm_lens.hooks.processing import processing
-from vlm_lens.hooks.state import unchanged
 from vlm_lens.lens.defaults import fitted_transport
 from vlm_lens.lens.transport import Transport
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.processing import processing
+from vlm_lens.model.state import unchanged
 from vlm_lens.probes.lens import Lens
-from vlm_lens.results.files import PathLike
+from vlm_lens.storage.files import PathLike
 from vlm_lens.viz.look import LookPage
 
 APPEARING = 1000

@@ -9,16 +9,16 @@ import numpy as np
 import xarray as xr
 
 from vlm_lens.adapters.sites import Selector
+from vlm_lens.engine.resolve import token_kinds
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.hooks.decorators import Kinds, Probe
-from vlm_lens.hooks.planning import token_kinds
+from vlm_lens.model.decorators import Kinds, Probe
 from vlm_lens.probes.advice import advise_more_tokens
-from vlm_lens.probes.reducers.pca import PCAReducer
+from vlm_lens.probes.on_server.pca import PCAReducer
 from vlm_lens.results.result import Result
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
-    from vlm_lens.hooks.run import Run
+    from vlm_lens.model.hooked_vlm import HookedVLM
+    from vlm_lens.model.run import Run
 
 FEW_TOKENS = 8
 

@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.hooks.decorators import Probe
+from vlm_lens.model.decorators import Probe
 from vlm_lens.probes.attention_mass import AttentionMass
 from vlm_lens.probes.cka import CKA
 from vlm_lens.probes.fourier import Fourier
@@ -14,7 +14,7 @@ from vlm_lens.probes.gates import Gates
 from vlm_lens.probes.pca import PCA
 
 if TYPE_CHECKING:
-    from vlm_lens.hooks.model import HookedVLM
+    from vlm_lens.model.hooked_vlm import HookedVLM
 
 TEXT = ("text", "generated")  # a prompt alone is too short to measure, so the model's reply counts too
 

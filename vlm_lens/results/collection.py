@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vlm_lens.errors import InputError
 from vlm_lens.results import store
-from vlm_lens.results.files import PathLike, write_text
-from vlm_lens.results.outputs import MARKS, check_page, copy_aside, holds, is_index
 from vlm_lens.results.result import Result
+from vlm_lens.storage.files import PathLike, write_text
+from vlm_lens.storage.outputs import MARKS, check_page, copy_aside, holds, is_index
 
 
 class Results(dict[str, Result]):

@@ -10,8 +10,8 @@ import xarray as xr
 
 from vlm_lens.errors import InputError
 from vlm_lens.results.averages import average
-from vlm_lens.results.files import PathLike
 from vlm_lens.results.previews import Preview
+from vlm_lens.storage.files import PathLike
 
 
 @dataclass(repr=False, eq=False)

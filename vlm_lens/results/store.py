@@ -14,10 +14,10 @@ import torch
 import xarray as xr
 
 from vlm_lens.errors import FileFormatError, InputError
-from vlm_lens.results.files import PathLike, open_tensors, read_tensors, to_json, write_csv, write_tensors
-from vlm_lens.results.outputs import check_output
 from vlm_lens.results.result import Result
-from vlm_lens.results.writing import together
+from vlm_lens.storage.atomic import together
+from vlm_lens.storage.files import PathLike, open_tensors, read_tensors, to_json, write_csv, write_tensors
+from vlm_lens.storage.outputs import check_output
 
 KIND, FORMAT = "results", 1
 FILE = "results.safetensors"

@@ -14,9 +14,9 @@ from transformers import PreTrainedConfig
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.data.samples import Sample
-from vlm_lens.hooks.local import frozen
-from vlm_lens.hooks.model import HookedVLM
-from vlm_lens.hooks.residuals import updates_before
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.local_runner import frozen
+from vlm_lens.model.residuals import updates_before
 from vlm_lens.testing import prompt_checks
 from vlm_lens.testing.oracle import box_errors
 from vlm_lens.testing.parts import photo

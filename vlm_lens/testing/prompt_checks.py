@@ -9,7 +9,7 @@ import torch
 
 from vlm_lens.adapters.answers import ids_after
 from vlm_lens.adapters.batch import Batch
-from vlm_lens.hooks.model import HookedVLM
+from vlm_lens.model.hooked_vlm import HookedVLM
 
 PROMPT = "What is in this picture?"
 REPLY_TOKENS = 4

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from vlm_lens.errors import InputError, VLMLensError
-from vlm_lens.hooks.loading import wrap
-from vlm_lens.hooks.model import HookedVLM
-from vlm_lens.hooks.placement import device_of, quantised
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.loading import wrap
+from vlm_lens.model.placement import device_of, quantised
 from vlm_lens.testing.checks import CHECKS, Trial
 
 

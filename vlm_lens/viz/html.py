@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from vlm_lens.results.files import to_json
+from vlm_lens.storage.files import to_json
 
 if TYPE_CHECKING:
     from vlm_lens.results.result import Result

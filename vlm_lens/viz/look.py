@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vlm_lens.errors import InputError
-from vlm_lens.results.files import PathLike, write_text
-from vlm_lens.results.outputs import check_page
+from vlm_lens.storage.files import PathLike, write_text
+from vlm_lens.storage.outputs import check_page
 from vlm_lens.viz.html import templates
 from vlm_lens.viz.lens_views import View, transport_caption, views
 from vlm_lens.viz.overlay import unseen

@@ -1,0 +1,320 @@
+"""The study's causal test, against plain forward passes with torch's own hooks."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import vlm_lens as vl
+from vlm_lens.concepts import causal, effects, local
+from vlm_lens.concepts.names import spoken
+from vlm_lens.concepts.questions import Detector
+from vlm_lens.concepts.settings import Settings
+from vlm_lens.errors import InputError, SiteError
+from vlm_lens.model.reuse import TowerCache
+
+pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:The unedited model gives")
+VISION, EARLY, LAST = (
+    "vision_encoder.encoder_layers.1.hook_resid_post",
+    "blocks.0.hook_visual",
+    "blocks.3.hook_visual",
+)
+QUICK = {"progress": False, "draws": 200, "min_photos": 1, "controls": "none"}
+STUDY = {**QUICK, "sites": [VISION, EARLY], "transports": ["blend_forward", "identity"]}
+CAUSAL = {
+    "causal": True,
+    "causal_sites": [VISION, EARLY],
+    "causal_photos": 2,
+    "causal_question": "{concept}?",
+}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return vl.data.coco_panoptic(vl.testing.write_coco(tmp_path_factory.mktemp("coco"), fit=4, heldout=3))
+
+
+@pytest.fixture(scope="module")
+def root(tiny, data, tmp_path_factory):
+    """A finished study, and a copy to which the test was added."""
+    root = tmp_path_factory.mktemp("studies")
+    vl.dissect(tiny("gemma3"), data, root / "plain", **STUDY)
+    shutil.copytree(root / "plain", root / "causal")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(local.LocalBackend, "_fill", lambda *_: pytest.fail("searched again"))
+        vl.dissect(tiny("gemma3"), data, root / "causal", **STUDY, **CAUSAL)
+    return root
+
+
+@pytest.fixture(scope="module")
+def study(root):
+    return vl.load_study(root / "causal")
+
+
+@pytest.fixture
+def sweeps(monkeypatch):
+    """The samples and the names of the edits of each sweep."""
+    seen, sweep = [], vl.HookedVLM.sweep
+
+    def watched(model, samples, edits, **options):
+        seen.append((samples := list(samples), edits))
+        return sweep(model, samples, edits, **options)
+
+    monkeypatch.setattr(vl.HookedVLM, "sweep", watched)
+    return seen
+
+
+def plain_pass(model, photo, prompt, site, change=lambda x: x):
+    """log P("Yes") and the site's visual tokens, which `change` replaces."""
+    inner, inputs, seen = model.hf_model.model, model.prepare(photo.image(), prompt, answer="Yes").inputs, []
+    ids = inputs["input_ids"][0]
+    tower = getattr(inner.vision_tower, "vision_model", inner.vision_tower)
+    module = tower.encoder.layers[1] if site == VISION else inner.language_model.layers[0]
+    rows = slice(None) if site == VISION else ids == model.processor.tokenizer.image_token_id
+
+    def hook(module, args, output):
+        seen.append(output[0, rows].clone())
+        output[0, rows] = change(seen[0].clone())
+
+    with torch.no_grad(), module.register_forward_hook(hook):
+        scores = model.hf_model(**inputs).logits[0].log_softmax(-1)
+    assert model.tokenizer.decode(ids[-3:]) == "Yes"  # a byte a token
+    return float(scores[-4:-1].gather(1, ids[-3:, None]).sum()), seen[0]
+
+
+def on_rows(cells, x):
+    """The rows of x that fall in these of the 4 by 4 cells."""
+    grid, side = torch.zeros(16, dtype=torch.bool), int(len(x) ** 0.5) // 4
+    grid[cells] = True
+    return grid.view(4, 4).repeat_interleave(side, 0).repeat_interleave(side, 1).flatten()[:, None]
+
+
+@pytest.mark.parametrize("site", [VISION, EARLY])
+def test_effects_are_those_of_plain_passes(gemma, data, root, study, site, sweeps, tmp_path):
+    again = vl.dissect(gemma, data, shutil.copytree(root / "plain", tmp_path / "s"), **STUDY, **CAUSAL)
+    pd.testing.assert_frame_equal(again.causal_trials, study.causal_trials)
+    labels = {sample.id: sample.labels for samples, _ in sweeps for sample in samples}
+    mean = torch.cat([plain_pass(gemma, photo, "Describe the image.", site)[1] for photo in data.fit]).mean(0)
+    affine, head = study.transport()[site], gemma.hf_model.lm_head.weight.detach()
+    norm, centre = gemma.hf_model.model.language_model.norm, affine.parts["centre"]
+    detectors = study.detectors.query("site == @site and transport == 'blend_forward'").set_index("concept")
+    photos, trials = {photo.id: photo for photo in data.heldout}, study.causal_trials.query("site == @site")
+    assert (trials["status"] == "tested").groupby(trials["edit"]).sum().min() >= 3
+    for trial in trials.itertuples():
+        photo, word = photos[trial.photo], detectors.loc[trial.concept]
+        assert data.concepts.index(trial.concept) in photo.concepts
+        baseline, x = plain_pass(gemma, photo, f"{trial.concept}?", site)
+        assert trial.baseline == pytest.approx(baseline, abs=1e-4)
+
+        def effect(change, asked=(gemma, photo, f"{trial.concept}?", site), baseline=baseline):
+            return pytest.approx(plain_pass(*asked, change)[0] - baseline, abs=2e-5)
+
+        if trial.edit == "direction":
+            reader = (head[word.token_id] - head.mean(0)) * (1 + norm.weight.detach())
+            line = torch.func.grad(lambda x, reader=reader: affine(x) @ reader)(x[0])
+            line = line / line.norm()
+            assert trial.effect == effect(lambda x, line=line: x - torch.outer((x - centre) @ line, line))
+            continue
+        side = int(len(x) ** 0.5) // 4
+        pooled = x.view(4, side, 4, side, -1).mean((1, 3)).flatten(0, 1)
+        scores = (norm(affine(pooled)) @ head.T).log_softmax(-1)[:, word.token_id]
+        fired = (scores >= word.threshold).nonzero()[:, 0]
+        assert trial.fired == len(fired)
+        assert trial.status == ("silent" if not len(fired) else "crowded" if len(fired) > 8 else "tested")
+        if trial.status != "tested":
+            assert np.isnan(trial.effect) and np.isnan(trial.control)
+            continue
+        random = labels[f"{trial.photo} ({trial.concept})"][f"patches 1 at {site}"]
+        assert len(set(random.tolist()) - set(fired.tolist())) == len(random) == len(fired)
+        for measured, cells in ((trial.effect, fired), (trial.control, random)):
+            assert measured == effect(lambda x, cells=cells: torch.where(on_rows(cells, x), mean, x))
+    assert trials["effect"].abs().median() > 2e-4  # far above the tolerance
+
+
+def test_a_random_direction_moves_each_token_as_far(gemma, data, root, sweeps, tmp_path):
+    options = {**STUDY, **CAUSAL, "causal_sites": EARLY, "causal_photos": 1, "causal_draws": 2}
+    study = vl.dissect(gemma, data, shutil.copytree(root / "plain", tmp_path / "s"), **options)
+    ((sample,), edits), batch = sweeps[0], gemma.prepare(sweeps[0][0])
+    clean, moves, changes = gemma.run_with_cache(batch, EARLY), [], []
+    answer = batch.inputs["input_ids"][0, -3:, None]
+    for draw in range(3):
+        with gemma.edited(edits[f"direction {draw} at {EARLY}"]):
+            logits, cache = gemma.run_with_cache(batch, EARLY)
+        moves.append((cache[EARLY] - clean[1][EARLY])[0])
+        scores = logits[0, -4:-1].log_softmax(-1) - clean[0][0, -4:-1].log_softmax(-1)
+        changes.append(float(scores.gather(1, answer).sum()))
+    for one, other in ((0, 1), (0, 2), (1, 2)):
+        torch.testing.assert_close(moves[one].norm(dim=-1), moves[other].norm(dim=-1))
+        assert torch.cosine_similarity(moves[one], moves[other]).abs().max() < 0.8
+    trial = study.causal_trials.query("edit == 'direction'").iloc[0]
+    assert sample.id == f"{trial.photo} ({trial.concept})"
+    assert trial.control == pytest.approx(np.mean(changes[1:]), abs=2e-5)
+
+
+def test_tables_columns_and_files(root, study, tmp_path):
+    plain, trials = vl.load_study(root / "plain"), study.causal_trials
+    assert plain.causal.empty and not (root / "plain" / "causal.csv").exists()
+    with pytest.raises(InputError, match="--causal"):
+        plain.plot_causal()
+    pd.testing.assert_frame_equal(study.detectors[list(plain.detectors)], plain.detectors)
+    assert trials.groupby("concept")["photo"].nunique().tolist() == [2] * 5
+    for row in study.causal.itertuples():
+        own = trials[(trials["site"] == row.site) & (trials["edit"] == row.edit)]
+        assert row.silent + row.crowded + row.tested == row.questions == len(own) == 10
+        assert row.difference == pytest.approx((own["effect"] - own["control"]).mean())
+    table = pd.read_csv(root / "causal" / "detectors.csv").set_index(["transport", "concept", "site"])
+    assert table.loc["identity"].filter(like="causal_").isna().all(axis=None)
+    for (edit, *key), own in trials.groupby(["edit", "concept", "site"]):
+        expected = pytest.approx((own["effect"] - own["control"]).mean(), nan_ok=True)
+        assert table.loc[("blend_forward", *key), f"causal_{edit}"] == expected
+    assert "log P('Yes')" in repr(study) and "crowded" in repr(study)
+    study.save(tmp_path)
+    pd.testing.assert_frame_equal(vl.load_study(tmp_path).causal, study.causal)
+    assert all((tmp_path / name).exists() for name in ("causal.csv", "causal_trials.csv", "causal.png"))
+    json.loads((tmp_path / "study.json").read_text(encoding="utf-8"), parse_constant=pytest.fail)
+    assert any("set causal_answer" in warning for warning in study.meta["warnings"])
+
+
+def test_intervals_are_paired_and_resample_photos():
+    """Ten questions a photo share its effect, and a large noise is common to both sides of each pair."""
+    random = np.random.default_rng(0)
+    by_photo, noise = random.normal(-1, 1, 60), random.normal(0, 50, 600)
+    columns = {"photo": np.repeat(range(60), 10), "effect": noise + by_photo.repeat(10), "control": noise}
+    trials = pd.DataFrame({**columns, "status": "tested", "fired": 3, "baseline": -1.0})
+    left_out = trials[:7].assign(status=["silent"] * 4 + ["crowded"] * 3, effect=np.nan, control=np.nan)
+    found = effects.means(pd.concat([trials, left_out]), Settings(draws=4000))
+    assert [found[name] for name in ("questions", "silent", "crowded", "photos")] == [607, 4, 3, 60]
+    margin = 1.96 * by_photo.std() / 60**0.5
+    ends = [found[f"difference{end}"] for end in ("_low", "", "_high")]
+    assert ends == pytest.approx(by_photo.mean() + np.array([-margin, 0, margin]), abs=0.1 * margin)
+    few = effects.means(trials[:40], Settings())
+    assert np.isfinite(few["difference"]) and np.isnan(few["difference_low"])
+    assert np.isnan(effects.means(left_out, Settings())["difference"])
+    statuses = [Detector(0, torch.arange(n), torch.arange(n, 16)).status for n in (0, 1, 8, 9)]
+    assert statuses == ["silent", "tested", "tested", "crowded"]
+
+
+def test_it_resumes_and_grows_and_the_tower_runs_once_a_photo(gemma, data, root, sweeps, tmp_path):
+    out, options = shutil.copytree(root / "plain", tmp_path / "s"), {**STUDY, **CAUSAL, "causal_sites": None}
+    sweep = causal.CausalTest._sweep
+
+    def interrupted(test, questions):
+        if len(sweeps) == 3:
+            raise KeyboardInterrupt
+        sweep(test, questions)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(causal.CausalTest, "_sweep", interrupted)
+        vl.dissect(gemma, data, out, **options)
+    assert vl.load_study(out).causal.empty  # and still whole
+    gemma.forget()
+    runs = []  # each output that the tower computes is offered to its cache
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TowerCache, "_keep", lambda *a, keep=TowerCache._keep: runs.append(1) or keep(*a))
+        resumed = vl.dissect(gemma, data, out, **options)
+    assert len(sweeps) == 10 and resumed.meta["causal"]["sites"] == [EARLY]
+    assert len(runs) == len({samples[0].id.split()[0] for samples, _ in sweeps[3:]})
+
+    with pytest.raises(InputError, match=r"other causal_sites|causal_sites was"):
+        vl.dissect(gemma, data, out, **STUDY, **CAUSAL)
+    assert vl.dissect(gemma, data, out, **STUDY).causal.equals(resumed.causal)
+    with pytest.raises(InputError, match="it has a causal test"):
+        vl.load_study(root / "plain").save(out)
+    grown = vl.dissect(gemma, data, out, **STUDY, **CAUSAL, overwrite=True)
+    assert all(VISION in name for _, edits in sweeps[10:] for name in edits)
+    pd.testing.assert_frame_equal(grown.causal, vl.load_study(root / "causal").causal, atol=1e-5)
+    vl.load_study(root / "plain").save(out, overwrite=True)
+    assert not list(out.glob("causal*"))
+
+
+@pytest.mark.parametrize("changed", [{"causal_answer": "No"}, {"causal_question": "Any {concept}?"}])
+def test_stored_effects_are_not_reused_for_another_question(gemma, data, root, study, tmp_path, changed):
+    out = shutil.copytree(root / "causal", tmp_path / "s")
+    other = vl.dissect(gemma, data, out, **STUDY, **{**CAUSAL, **changed}, overwrite=True)
+    assert (other.causal_trials["baseline"] != study.causal_trials["baseline"]).all()
+
+
+def test_through_nnsight_and_its_dry_run(gemma, data, study, tmp_path):
+    model = vl.wrap(gemma.hf_model, gemma.processor, remote=vl.Remote("local"))
+    options = {**STUDY, "transports": {"blend_forward": study.transport()}}
+    vl.dissect(model, data, tmp_path, **options)
+    jobs, sent = model.client.jobs, model.client.bytes_up
+    remote = vl.dissect(model, data, tmp_path, **options, **CAUSAL)
+    pd.testing.assert_frame_equal(remote.causal_trials, study.causal_trials, atol=5e-5)
+    plan = vl.dry_run.dissect(model, data, **options, **CAUSAL)
+    stages = [stage for stage in plan.stages if stage.name == "Causal test"]
+    assert sum(stage.jobs for stage in stages) == model.client.jobs - jobs
+    assert 0.5 < sum(stage.up for stage in stages) / (model.client.bytes_up - sent) < 2
+    assert "at most 10 questions" in repr(plan)
+
+
+@pytest.mark.parametrize("name", ["in-ct", "lw-gc", "lw-at", "hybrid", "mllama", "qwen3_vl"])
+def test_every_paradigm_agrees_with_the_public_edits(tiny, name, data, tmp_path):
+    model, site = tiny(name), next(site for site in tiny(name).sites if site.endswith("hook_visual"))
+    data = replace(data, heldout=data.heldout[:1])
+    options = {**QUICK, **CAUSAL, "sites": site, "causal_sites": None, "transports": "identity"}
+    study = vl.dissect(model, data, tmp_path, **options, untiled=False)
+    photo = data.heldout[0].image()
+    source = vl.edits.record(model, [one.image() for one in data.fit], site, progress=False)
+    found, tested = study.apply(model, photo), study.causal_trials.query("status == 'tested'")
+    assert set(tested["edit"]) == {"patches", "direction"} and (tested["effect"] != 0).all()
+    for trial in tested.groupby("edit").head(1).itertuples():
+        if trial.edit == "patches":
+            where = vl.edits.fired(found, trial.concept)
+            edit = vl.edits.ablate(model, where, site, source=source)
+        else:
+            word = found.table.set_index("concept").loc[trial.concept, "token_id"]
+            edit = vl.edits.project_out(model, word, transport=study.transport())
+        swept = model.sweep(photo, edit, f"{trial.concept}?", answer="Yes", progress=False)
+        assert trial.effect == pytest.approx(swept.data.item(), abs=2e-5)
+
+
+def test_a_site_that_nothing_reads_is_called_out(gemma, data, tmp_path):
+    options = {**QUICK, "sites": LAST, "transports": "identity", "causal": True, "causal_photos": 1}
+    with pytest.warns(UserWarning, match=f"No edit at {LAST} changed"):
+        vl.dissect(gemma, data, tmp_path, **options)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "message"),
+    [
+        ({"causal": False}, InputError, "Add --causal"),
+        ({"causal": [EARLY]}, InputError, "causal_sites"),
+        ({"causal_photo": 2}, InputError, "causal_photos"),
+        ({"causal_photos": 0}, InputError, "1 or more"),
+        ({"causal_question": "Is it there?"}, InputError, "{concept}"),
+        ({"causal_answer": " "}, InputError, "word for yes"),
+        ({"causal_sites": [EARLY, LAST]}, SiteError, f"no detectors at {LAST}"),
+    ],
+)
+def test_wrong_settings_are_refused_before_any_work(gemma, data, tmp_path, wrong, error, message):
+    with pytest.raises(error, match=message):
+        vl.dissect(gemma, data, tmp_path / "out", **STUDY, **CAUSAL | wrong)
+    assert not (tmp_path / "out").exists()
+
+
+def test_names_are_asked_in_plain_words():
+    names = ["sky-other-merged", "wall-brick", "wall-other-merged", "window-blind", "hot_dog", "Pizza"]
+    assert list(map(spoken, names)) == ["sky", "brick wall", "wall", "window blind", "hot dog", "Pizza"]
+
+
+def test_fired_selects_a_detectors_patches_and_names_may_be_in_any_case(gemma, data, study):
+    photos = [photo.image() for photo in data.heldout[:2]]
+    found = [study.apply(gemma, photo, ["SKY", "sky", "Grass"], site=EARLY) for photo in photos]
+    assert found[0].table["concept"].tolist() == ["sky", "grass"]
+    edit = vl.edits.ablate(gemma, vl.edits.fired(found, "Sky"), EARLY, method="zero")
+    for photo, one in zip(photos, found, strict=True):
+        with gemma.edited(edit):
+            zeroed = ~gemma.run_with_cache(gemma.prepare(photo), EARLY)[1][EARLY][0].any(-1)
+        assert torch.equal(zeroed, one.margins[:, 0] >= 0) and 0 < zeroed.sum() < 16
+    with pytest.raises(InputError, match="other photos"), gemma.edited(edit):
+        gemma(gemma.prepare(data.fit[0].image()))
+    with pytest.raises(InputError, match="Did you mean 'sky'"):
+        vl.edits.fired(found, "SKI")
+    silent = replace(found[0], margins=found[0].margins - torch.inf)
+    with pytest.raises(InputError, match="may not fire"):
+        gemma.sweep(photos[0], vl.edits.ablate(gemma, vl.edits.fired(silent, "sky")), progress=False)

@@ -1,0 +1,201 @@
+"""Jobs, retries and checkpoints, against a stand-in server on loopback."""
+
+import socket
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+import nnsight
+import pytest
+import torch
+from remote_cases import assert_same, saved_tiny, summary
+from remote_mock import Mock
+
+import vlm_lens as vl
+from vlm_lens.cli import main
+from vlm_lens.engine.plain import flatten, size_of, unflatten, unpack
+from vlm_lens.errors import InputError, RemoteError
+from vlm_lens.remote import checkpoints
+from vlm_lens.remote import server as talking
+from vlm_lens.remote.packing import pack
+
+KEY = "11111111-2222-3333-4444-555555555555"
+PROBE = vl.probe("blocks.0.hook_visual", reduce="none")(summary)
+
+
+@pytest.fixture(scope="module")
+def name(tmp_path_factory):
+    return saved_tiny(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def running(name):
+    with Mock(name) as mock:
+        yield mock
+        mock.shutdown()
+
+
+@pytest.fixture
+def mock(running, name, tmp_path, monkeypatch):
+    running.listed, running.script, running.requests, running.pauses = [name], [], 0, []
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(nnsight.CONFIG.API, "HOST", running.host)
+    monkeypatch.setattr(nnsight.CONFIG.API, "APIKEY", KEY)
+    monkeypatch.setattr(
+        talking, "time", SimpleNamespace(monotonic=talking.time.monotonic, sleep=running.pauses.append)
+    )
+    return running
+
+
+@pytest.fixture
+def run(name, photos):
+    def run(data=photos[:3], probe=PROBE, **settings):
+        return vl.load(name, remote=vl.Remote(**settings)).probe(data, probe, progress=False)
+
+    return run
+
+
+@pytest.fixture
+def expected(gemma, photos):
+    return gemma.probe(photos[:3], PROBE, progress=False)
+
+
+def kept(folder):
+    return list(folder.rglob("*.safetensors"))
+
+
+def test_passing_faults_are_retried_with_back_off_and_large_jobs_halved(mock, run, expected, tmp_path):
+    mock.script = [503, "cut", "Replica was evicted. Please try again later.", "CUDA out of memory"]
+    assert_same(expected, run())
+    assert mock.pauses == [1, 2, 4] and mock.requests == 4 + 3  # a photo each
+    assert not kept(tmp_path)
+
+
+def test_an_interrupted_run_resumes_and_counts_no_photo_twice(mock, run, expected, tmp_path):
+    mock.script = ["ok", "ok", 503]
+    with pytest.raises(RemoteError, match="run again"):
+        run(job_seconds=0, retry_seconds=0)
+    assert len(kept(tmp_path)) == 2 and not any(KEY.encode() in path.read_bytes() for path in kept(tmp_path))
+    assert_same(expected, run())
+    assert mock.requests == 3 + 1
+
+
+def test_checkpoints_of_other_code_or_photos_or_damaged_ones_are_not_used(mock, run, gemma, photos, tmp_path):
+    def scaled(factor):
+        return vl.probe("blocks.0.hook_visual", reduce="none")(lambda x, ctx: factor * x.sum())
+
+    mock.script = ["CUDA out of memory", "ok", 503]
+    with pytest.raises(RemoteError):
+        run(photos, scaled(torch.ones(1)), retry_seconds=0)
+    for data, probe in ((photos[:2], scaled(-torch.ones(1))), (photos[::2], scaled(torch.ones(1)))):
+        (path,) = kept(tmp_path)
+        assert_same(gemma.probe(data, probe, progress=False), run(data, probe))
+    path.write_bytes(b"cut short")
+    assert_same(gemma.probe(data, probe, progress=False), run(data, probe))
+    assert mock.requests == 3 + 3
+
+
+def test_a_folder_that_cannot_hold_checkpoints_loses_no_result(mock, run, expected, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="won't resume"):
+        assert_same(expected, run(checkpoints=tmp_path / "file"))
+
+
+def test_jobs_of_another_dtype_are_never_merged(mock, run, expected, tmp_path):
+    mock.script = ["ok", 503]
+    with pytest.raises(RemoteError):
+        run(job_seconds=0, retry_seconds=0)
+    (path,) = kept(tmp_path)
+    checkpoints.save(path, {**checkpoints.load(path), "dtype": "torch.bfloat16"})
+    with pytest.raises(RemoteError, match="earlier jobs"):
+        run()
+    assert not path.exists()
+
+
+def test_an_interrupted_study_repeats_no_job(mock, name, tmp_path):
+    data = vl.data.coco_panoptic(vl.testing.write_coco(tmp_path / "coco", fit=2, heldout=1))
+    options = {"sites": "blocks.1.hook_visual", "transports": "ridge", "controls": "none", "min_photos": 1}
+    mock.script = ["ok", "ok", "ok", 403]  # the greeting, the fit, the search, and then the counts
+    with pytest.raises(RemoteError):
+        vl.dissect(vl.load(name, remote=True), data, tmp_path / "out", draws=20, **options)
+    study = vl.dissect(vl.load(name, remote=True), data, tmp_path / "out", draws=20, **options)
+    assert mock.requests == 4 + 2 and study.detectors["fit_iou"].notna().any()
+
+
+def test_a_state_keeps_its_types_or_is_refused():
+    state = {"seen": Counter(a=2), (1, "b"): [{3}, None]}
+    back = unflatten(flatten(state, []), [])
+    assert back == state and type(back["seen"]) is Counter
+    with pytest.raises(InputError, match="defaultdict"):
+        flatten(defaultdict(int), [])
+
+
+def test_jobs_are_cut_by_bytes(mock, run, expected):
+    with pytest.warns(UserWarning, match="larger than job_bytes"):
+        assert_same(expected, run(job_bytes=1000))
+    assert mock.requests == 3
+
+
+@pytest.mark.parametrize(
+    ("outcome", "message"),
+    [(403, "NDIF_API_KEY"), ("stuck", "still queued"), ("ValueError: the model broke", "the model broke")],
+)
+def test_what_cannot_pass_ends_at_once_without_the_key(mock, run, outcome, message):
+    mock.script = [outcome]
+    with pytest.raises(RemoteError, match=message) as caught:
+        run(deadline=1 if outcome == "stuck" else 60)
+    assert mock.requests == 1 and KEY not in str(caught.value) and caught.value.__cause__ is None
+
+
+def test_an_error_in_the_users_code_is_not_retried(mock, run):
+    with pytest.raises(RemoteError, match=r"(?s)1 // 0.*ZeroDivisionError"):
+        run(probe=vl.probe("blocks.0.hook_visual")(lambda x, ctx: 1 // 0))
+    assert mock.requests == 1
+
+
+def test_an_unreachable_host_is_given_up(mock, run):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))  # and never listening
+        with pytest.raises(RemoteError, match=r"still fails after .* NDIF_HOST"):
+            run(host=f"http://127.0.0.1:{taken.getsockname()[1]}")
+    assert 60 < sum(mock.pauses) <= vl.Remote().retry_seconds
+
+
+def test_a_model_that_the_server_lacks_is_named_with_those_it_has(mock, run):
+    mock.listed, mock.script = ["some/other"], ["Could not deploy this model. It isn't pinned."]
+    with (
+        pytest.warns(UserWarning, match="running some/other"),
+        pytest.raises(RemoteError, match="host it yourself"),
+    ):
+        run()
+
+
+def test_commands_run_remotely_and_a_dry_run_sends_nothing(mock, name, photos, tmp_path, capsys):
+    photos[0].save(photo := tmp_path / "photo.png")
+    probe = ["probe", name, str(photo), "--out", str(tmp_path / "out"), "--max-new-tokens", "2"]
+    fit = ["fit", name, str(photo), "--out", str(tmp_path / "t.safetensors"), "--method", "ridge"]
+    for command in (
+        [*probe, "--dry-run"],
+        [*fit, "--dry-run"],
+        [*fit, "--remote", "--remote-set", "deadline=99"],
+    ):
+        assert not mock.requests
+        with pytest.raises(SystemExit, match="0"):
+            main(command)
+    assert capsys.readouterr().out.count("server memory") == 2 and not (tmp_path / "out").exists()
+    assert mock.requests == 1 and vl.load_transport(tmp_path / "t.safetensors").method == "ridge"
+
+
+def test_pixels_travel_as_bytes_and_arrive_to_the_bit():
+    pixels = torch.randint(256, (2, 3, 64, 64), generator=torch.Generator().manual_seed(0))
+    normalised = (pixels / 255 - torch.tensor([0.48, 0.45, 0.40])[:, None, None]) / 0.27
+    for x in (
+        normalised,
+        normalised.flatten(1),
+        pixels,
+        torch.randn(200, 200),
+        torch.zeros(2000),
+        pixels > 9,
+    ):
+        assert unpack(pack(x)).dtype == x.dtype and torch.equal(unpack(pack(x)), x)
+    assert size_of(pack(normalised)) < 0.3 * normalised.nbytes

@@ -1,0 +1,138 @@
+"""`check` must catch each kind of lie, and the manual's adapter must pass it."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+
+import vlm_lens as vl
+from vlm_lens.adapters import registry
+from vlm_lens.adapters.blocks import LLAMA
+from vlm_lens.adapters.tokens import Patches
+from vlm_lens.cli import main
+from vlm_lens.engine.attention import Attention
+from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.testing.checks import CHECKS, Trial
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text(encoding="utf-8")
+
+
+def problem(model, check, **members):
+    """What one check says of the model under an adapter with these members changed."""
+    kind = type("Lying", (type(model.adapter),), members)
+    lying = vl.HookedVLM(model.hf_model, kind(model.hf_model.config, model.processor))
+    with torch.no_grad():
+        return next(run for name, run in CHECKS.items() if check in name)(Trial(lying))
+
+
+def test_each_kind_of_lie_is_caught(tiny, monkeypatch):
+    llava, qwen, base = tiny("llava"), tiny("qwen2_5_vl"), vl.Adapter
+
+    def without_cls(self, sizes, inputs):
+        spaces = llava.adapter.geometry(sizes, inputs)
+        return {**spaces, "tower": spaces["visual"]}
+
+    def shifted(self, ids):
+        return base.visual_positions(self, ids).roll(1)
+
+    assert "fired before" in problem(llava, "order", tower_sites=lambda self: [*base.tower_sites(self)][::-1])
+    assert "65 tokens" in problem(llava, "counts", geometry=without_cls)
+    assert "encoder_layers.2" in problem(llava, "edits", tower_sites=base.tower_sites)
+    assert "hook_attn_out" in problem(tiny("paligemma2"), "sum", language_block=LLAMA)
+    assert "blocks.1.hook_resid_pre" in problem(tiny("qwen3_vl"), "sum", block_sites=base.block_sites)
+    assert "marked as image" in problem(llava, "image matters", visual_positions=shifted)
+    assert "soft cap" in problem(tiny("paligemma2"), "lens", softcap=None)
+    assert "padding" in problem(llava, "padding", sequence_inputs=("input_ids",))
+    assert "off by" in problem(qwen, "boxes", tower_order=type(tiny("qwen2_vl").adapter).tower_order)
+    assert "off by" in problem(llava, "boxes", setting=lambda self, name: None)  # forgets the crop
+    nowhere = {
+        "tower": Patches(65, image=0),
+        "projector": Patches(64, image=0),
+        "visual": Patches(64, image=0),
+    }
+    assert "off by" in problem(llava, "boxes", geometry=lambda *_: dict(nowhere))
+    monkeypatch.setattr(Attention, "_masked", lambda self, scores, *_: scores)
+    assert "blocks.0.attn.hook_pattern" in problem(llava, "attention")
+    monkeypatch.setattr("vlm_lens.model.torch_hooks.mix", lambda *_: torch.tensor(1e-3))
+    assert "hooks move" in problem(llava, "unchanged")
+
+
+def test_boxes_that_are_one_processed_pixel_off_are_caught(tiny):
+    def nudged(self, sizes, inputs):
+        spaces = tiny("paligemma").adapter.geometry(sizes, inputs)
+        spaces["tower"].boxes[:, ::2] += sizes[0][0] / 32
+        return spaces
+
+    assert "off by" in problem(tiny("paligemma"), "boxes", geometry=nudged)
+
+
+def test_a_failure_raises_and_leaves_the_model_as_it_was():
+    hf_model, processor = vl.testing.tiny("mllama")
+    for name, weight in hf_model.named_parameters():
+        if name.endswith("attn_gate"):
+            weight.data.zero_()
+    with pytest.raises(vl.testing.CheckError, match="another photo gives the same logits"):
+        vl.testing.check(hf_model, processor)
+    assert hf_model.config.text_config._attn_implementation == "sdpa"
+    assert all(weight.requires_grad and weight.grad is None for weight in hf_model.parameters())
+
+
+@pytest.mark.parametrize("text", ["mistral", "qwen3", "gemma2"])
+def test_llava_with_other_language_models(text):
+    config, processor = vl.testing.FAMILIES["llava"]()
+    sizes = vl.testing.parts.text_config(processor.tokenizer, head_dim=16, sliding_window=9)
+    config.text_config = hf.AutoConfig.for_model(text, **sizes)
+    assert vl.testing.check(hf.AutoModelForImageTextToText.from_config(config).eval(), processor)
+
+
+def test_the_manuals_adapter_is_found_by_entry_point_and_passes(tmp_path, monkeypatch, capsys):
+    llava, processor = vl.testing.FAMILIES["llava"]()
+    parts = {name: getattr(llava, name) for name in ("text_config", "vision_config", "image_token_index")}
+    config = hf.VipLlavaConfig(**parts, vision_feature_layers=[-2, 1])
+    for part in (hf.AutoModelForImageTextToText.from_config(config), processor):
+        part.save_pretrained(tmp_path / "model")
+    with pytest.raises(UnsupportedModelError, match="vipllava"):
+        vl.load(tmp_path / "model")
+
+    (tmp_path / "my_adapters.py").write_text(re.search(r"```python\n(.*?)```", MANUAL, re.S)[1])
+    group, kind, target = re.search(r'entry-points."(.*)"]\n(\w+) = "(.*)"', MANUAL).groups()
+    (package := tmp_path / "my_adapters-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: my-adapters\nVersion: 1\n")
+    (package / "entry_points.txt").write_text(f"[{group}]\n{kind} = {target}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(SystemExit) as ended:
+        main(["check", str(tmp_path / "model")])
+    assert not ended.value.code and "All 14 checks passed" in capsys.readouterr().out
+
+    monkeypatch.setattr(registry, "_registered", {})
+    swapped = {"model_types": (kind,), "language_block": replace(LLAMA, mlp_out="mlp.gate_proj")}
+    vl.register_adapter(type("Wrong", (registry.adapter_for(config),), swapped))
+    with pytest.raises(SystemExit) as ended:
+        main(["check", str(tmp_path / "model")])
+    printed = capsys.readouterr()
+    assert ended.value.code == 1 and "FAILED" in printed.out and "checks failed" in printed.err
+
+
+def test_an_adapter_that_asks_something_else_is_caught():
+    def failed(**members):
+        model = vl.wrap(*vl.testing.tiny("llava"))
+        vars(model.adapter).update({name: partial(member, model.adapter) for name, member in members.items()})
+        return vl.testing.check(model, strict=False).failed
+
+    def encode(adapter, text, photos):
+        return vl.Adapter.encode(adapter, f"{text} ", photos)
+
+    def answer_tokens(adapter, written, spelling):
+        ids, text = vl.Adapter.answer_tokens(adapter, written, spelling)
+        return [*ids[1:], ids[0]], text
+
+    assert failed(encode=encode) == ["prompts are the processor's own"]
+    assert failed(_is_templated=lambda adapter, sample: False) == ["a templated prompt isn't wrapped again"]
+    assert failed(answer_tokens=answer_tokens) == [
+        "an answer follows the generation prompt",
+        "a greedy reply can be forced again",
+    ]

@@ -1,0 +1,114 @@
+"""Reducers that measure each sample, then keep the measures or their means. Travels to NDIF."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.engine.context import Context
+from vlm_lens.errors import InputError, NonFiniteError
+from vlm_lens.stats.moments import merge_fields, moments_of, pad_alike
+from vlm_lens.stats.repeats import REPEATS, add_sample, merge_repeats, no_repeats
+
+HAD_NAN = " had NaN"  # a field of our own beside the user's
+
+
+def photo_key(hashes: Iterable[str]) -> str:
+    """Equal for samples that show the same photos, in any order. It is "" for text alone."""
+    distinct = set(hashes)
+    return f"{sum(int(digest[:16], 16) for digest in distinct) % 2**64:016x}" if distinct else ""
+
+
+class Measuring:
+    """Subclasses write `read` and `measure`, and inherit `update` and `merge`.
+
+    With `reduce = "mean"` the state is {field: moments}, and under REPEATS what it needs of any photos that may
+    have several samples. With "none" it is a list of (sample id, fields).
+    """
+
+    reduce = "mean"
+
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+        """This sample's named values. NaN is "not measured"."""
+        raise NotImplementedError
+
+    def update(self, state: Any, readings: dict[str, Any], ctx: Context) -> Any:
+        fields = self.measure(readings, ctx)
+        if self.reduce == "none":
+            state = [] if state is None else state
+            state.append((ctx.sample_id, {name: value.cpu() for name, value in fields.items()}))
+            return state
+        new = {name: moments_of(value) for name, value in fields.items()}
+        state = {} if state is None else state
+        state.update(self._merge_moments(state, new))
+        photo = photo_key(ctx.sample.photo_hashes)
+        expected = ctx.sample.photo_samples
+        if photo and expected != 1:
+            add_sample(state.setdefault(REPEATS, no_repeats()), photo, new, expected)
+        return state
+
+    def merge(self, a: Any, b: Any) -> Any:
+        if self.reduce == "none":
+            return a + b
+        merged = self._merge_moments(a, b)
+        if REPEATS in a or REPEATS in b:
+            merged[REPEATS] = merge_repeats(a.get(REPEATS, no_repeats()), b.get(REPEATS, no_repeats()))
+        return merged
+
+    def _merge_moments(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        return merge_fields(_moments(a), _moments(b))
+
+
+class FunctionReducer(Measuring):
+    """Behind `@vl.probe`: one value a site."""
+
+    def __init__(
+        self, function: Callable[..., Any], sites: Any, tokens: Any, reduce: str, needs_grad: bool
+    ) -> None:
+        self.function, self.sites, self.tokens = function, sites, tokens
+        self.reduce, self.needs_grad = reduce, needs_grad
+
+    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
+        value = self.function(x, ctx)
+        fields = value if isinstance(value, dict) else {"value": value}
+        return {str(name): _numbers(value, ctx) for name, value in fields.items()}
+
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+        by_site = list(readings.values())
+        if any(fields.keys() != by_site[0].keys() for fields in by_site):
+            raise InputError("A probe must return the same keys at every site. Use NaN for a missing value.")
+        values = {name: [fields[name] for fields in by_site] for name in by_site[0]}
+        stacked = {name: torch.stack(pad_alike(value, torch.nan)) for name, value in values.items()}
+        had_nan = any(part.isnan().any() for value in values.values() for part in value)
+        return {**stacked, HAD_NAN: torch.tensor(float(had_nan))}
+
+    def _merge_moments(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+        if a and _shapes(a) != _shapes(b):
+            raise InputError(
+                "A probe's values differ in shape between samples, so they have no mean. Reduce over tokens "
+                "inside the probe, or pass reduce='none'."
+            )
+        return Measuring._merge_moments(self, a, b)
+
+
+def _moments(state: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: moments for name, moments in state.items() if name != REPEATS}
+
+
+def _shapes(state: dict[str, Any]) -> dict[str, torch.Size]:
+    return {name: moments.shape for name, moments in _moments(state).items()}
+
+
+def _numbers(value: Any, ctx: Context) -> Tensor:
+    if value is None or isinstance(value, str):
+        raise InputError(f"A probe must return a number, a tensor or a dict of them, but got {value!r}.")
+    numbers = value.cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+    if numbers.isinf().any():
+        raise NonFiniteError(
+            f"A probe returned infinity at {ctx.site} for {ctx.sample_id}. Return NaN to skip it."
+        )
+    return numbers

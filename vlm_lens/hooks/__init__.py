@@ -1,1 +1,0 @@
-"""Hooks over an untouched model, and the runners that drive probes and edits through them."""

@@ -1,0 +1,253 @@
+"""`HookedVLM`: the model as users hold it, with its inputs, probes, edits and sweeps."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import get_worker_info
+
+from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.batch import Batch, Prepared
+from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample
+from vlm_lens.engine.resolve import make_plan
+from vlm_lens.errors import InputError
+from vlm_lens.model import run, sweeping
+from vlm_lens.model.decorators import as_edits
+from vlm_lens.model.hook_calls import Hookable, Hooks
+from vlm_lens.model.local_runner import LocalRunner
+from vlm_lens.model.placement import device_of
+from vlm_lens.results.collection import Results
+from vlm_lens.results.result import Result
+
+
+class HookedVLM(Hookable):
+    """Made by `vl.load` or `vl.wrap`. Torch hooks are on the model only while one of these methods runs."""
+
+    def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
+        super().__init__(hf_model, adapter)
+        self.runner: Any = LocalRunner(self)
+        self._partial: Callable[[], Any] | None = None
+        _allow_completion(type(self))
+
+    # Inputs
+
+    def prepare(
+        self, images: Any = None, prompt: Prompt | None = None, *, answer: Answer | None = None
+    ) -> Batch:
+        """One sample, as a batch.
+
+        Args:
+            images: A photo, a list of photos for one prompt, or None for text alone.
+            prompt: Text, which may have the model's chat template already, or chat messages.
+            answer: A reply to force, as text or token ids. It follows the prompt that the model generates from.
+        """
+        items = images if isinstance(images, list | tuple) else [images]
+        if any(isinstance(item, Sample | Mapping) for item in items):
+            return self.prepare_batch(images, prompt, answer=answer)
+        if images is None and prompt is None:
+            raise InputError("Give a photo, a prompt, or both.")
+        return self.collate([self.adapter.prepare(Sample(images, prompt, answer))])
+
+    def prepare_batch(
+        self,
+        data: Any,
+        prompt: Prompt | None = None,
+        *,
+        answer: Answer | None = None,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+    ) -> Batch:
+        """Several samples, padded on the left. `answer` replaces their own, and "" leaves those out.
+
+        The other arguments are those of `probe`.
+        """
+        batch = self.adapter.prepare_batch(
+            data, prompt, answer=answer, columns=columns, image_folder=image_folder
+        )
+        return self._placed(batch)
+
+    def collate(self, items: list[Prepared]) -> Batch:
+        return self._placed(self.adapter.collate(items))
+
+    def _placed(self, batch: Batch) -> Batch:
+        """On the model's device. A DataLoader's worker can't use a GPU, so its batches move when they are run."""
+        return batch if self.remote or get_worker_info() else batch.to(device_of(self.hf_model))
+
+    # Probes
+
+    def probe(
+        self,
+        data: Any,
+        probes: Any,
+        prompt: Prompt | None = None,
+        *,
+        edits: Iterable[Any] = (),
+        generate: dict[str, Any] | None = None,
+        batch_size: int = 1,
+        groupby: str | None = None,
+        limit: int | None = None,
+        early_stop: bool = True,
+        progress: bool = True,
+        skip_unreadable: bool = False,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+        fwd_hooks: Hooks = (),
+    ) -> Results:
+        """Runs any number of probes in one pass over each sample.
+
+        A probe that follows generation gets the model's own reply, and the others get a sample's forced answer.
+
+        Args:
+            data: A photo, folder, question file, list, iterator or data set, of photos, records or `vl.Sample`s.
+            probes: {name: probe}, a list of probes, or one.
+            prompt: For samples without their own; "Describe the image." by default.
+            edits: One edit or several, which act before probes read.
+            generate: Settings for transformers' `generate`, where a probe follows the reply.
+            batch_size: Samples in each forward pass.
+            groupby: A field of the samples' metadata. Results gain an axis of that name.
+            limit: Uses only the first so many samples.
+            early_stop: Skips the layers that nothing reads.
+            progress: Shows a progress bar.
+            skip_unreadable: Passes over photos that can't be read, and lists them in `meta["skipped"]`.
+            columns: From your names for a record's fields to ours, such as {"problem": "prompt"}.
+            image_folder: Where the records' photos are.
+            fwd_hooks: TransformerLens hooks for this run, on a local model.
+
+        Returns:
+            A result for each probe, by name.
+        """
+        options = run.Options(
+            prompt=prompt,
+            edits=[*self.edits, *as_edits(edits)],
+            generate=generate,
+            batch_size=batch_size,
+            groupby=groupby,
+            limit=limit,
+            early_stop=early_stop,
+            progress=progress,
+            skip_unreadable=skip_unreadable,
+            columns=columns,
+            image_folder=image_folder,
+            leftover_hooks=list(self.list_hooks(dir="fwd")),
+        )
+        with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+            return run.probe(self, data, probes, options)
+
+    @property
+    def partial(self) -> Any:
+        """What the latest `probe` or `sweep` had measured when an interrupt or an error stopped it, or None."""
+        return self._partial and self._partial()
+
+    # Edits
+
+    @contextmanager
+    def edited(self, *edits: Any) -> Iterator[HookedVLM]:
+        """Within this block, every forward pass, reply, probe and sweep has these edits. Blocks may be nested."""
+        outer, added = self.edits, [edit for given in edits for edit in as_edits(given)]
+        if not added:
+            raise InputError("Give at least one edit: with model.edited(vl.edits.ablate(model)).")
+        make_plan(self.sites, {}, added)  # refuses a wrong site now
+        run.check_edits(self, added)
+        try:
+            self.edits = (*outer, *added)
+            yield self
+        finally:
+            self.edits = outer
+
+    def sweep(
+        self,
+        data: Any,
+        edit: Any,
+        prompt: Prompt | None = None,
+        *,
+        answer: Answer | None = None,
+        by: str | Sequence[str] = "site",
+        method: str = "exact",
+        strength: float = 1.0,
+        objective: Callable[..., Tensor] | None = None,
+        batch_size: int = 1,
+        limit: int | None = None,
+        progress: bool = True,
+        skip_unreadable: bool = False,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+        edits: Iterable[Any] = (),
+        fwd_hooks: Hooks = (),
+    ) -> Result:
+        """How much an edit changes the log-probability of an answer: negative where it makes it less likely.
+
+        Args:
+            data: As for `probe`.
+            edit: One edit, or {name: edit} to compare several.
+            prompt: For samples without their own.
+            answer: Text, token ids, or a list of spellings whose probabilities are summed. It replaces the
+                samples' own, and "" leaves those out. Without any, the unedited model's likeliest next token.
+            by: "site" applies the edit at each of its sites alone, and "patch" to each visual token alone;
+                ("site", "patch") does both, and () applies it whole.
+            method: "exact" runs each variant; "attribution" estimates all from one backward pass.
+            strength: The share of the edit's change that is made.
+            objective: `function(final, ctx)`, to measure another number of the last block's output [pos, d].
+            batch_size: How many of a photo's patches are tried at once.
+            limit: As for `probe`.
+            progress: As for `probe`.
+            skip_unreadable: As for `probe`.
+            columns: As for `probe`.
+            image_folder: As for `probe`.
+            edits: Other edits, which are on in every pass, the baseline's too.
+            fwd_hooks: TransformerLens hooks that are on in every pass, on a local model.
+
+        Returns:
+            Each sample's effects, with its unedited value as `result["baseline"]`.
+        """
+        options = run.Options(
+            prompt=prompt,
+            edits=[*self.edits, *as_edits(edits)],
+            batch_size=batch_size,
+            limit=limit,
+            progress=progress,
+            skip_unreadable=skip_unreadable,
+            answer=answer,
+            columns=columns,
+            image_folder=image_folder,
+            leftover_hooks=list(self.list_hooks(dir="fwd")),
+        )
+        with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+            return sweeping.sweep(self, data, sweeping.Sweep(edit, by, method, strength, objective), options)
+
+    def forget(self) -> None:
+        """Frees what is kept of recent photos, and `partial`."""
+        self._towers, self._partial = {}, None
+
+    def _keep_partial(self, make: Callable[[], Any] | None) -> None:
+        self._partial = make and cache(make)
+
+    def __repr__(self) -> str:
+        model, adapter = self.hf_model, self.adapter
+        name, dtype = (
+            model.config.name_or_path or type(model).__name__,
+            str(model.dtype).removeprefix("torch."),
+        )
+        edits = f"{len(self.edits)} edit(s) on, " if self.edits else ""
+        return (
+            f"HookedVLM({name}, {adapter.paradigm.upper()}, {adapter.n_layers} layers of {adapter.d_model}, "
+            f"{len(self.sites)} sites, {edits}{dtype} on {device_of(model)})"
+        )
+
+
+def require_model(model: Any) -> None:
+    if not isinstance(model, HookedVLM):
+        raise InputError(f"The first argument is the model, from vl.load or vl.wrap, not {model!r:.60}.")
+
+
+def _allow_completion(kind: type) -> None:
+    """IPython won't look through a torch module's attributes to complete `model.sites["`, unless it is told."""
+    if "IPython" in sys.modules:
+        with suppress(ImportError, KeyError, AttributeError):
+            policy = import_module("IPython.core.guarded_eval").EVALUATION_POLICIES["limited"]
+            policy.allowed_getattr.add(kind)

@@ -1,0 +1,114 @@
+"""An `ActivationCache` whose decompositions know about image tokens, DeepStack, gates and sandwich norms.
+
+TransformerLens does the sums. The underscored methods are where it asks what they are made of.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from jaxtyping import Bool, Float
+from torch import Tensor
+from transformer_lens import ActivationCache
+from transformer_lens.utilities import Slice
+
+from vlm_lens.adapters.sites import listed
+from vlm_lens.errors import SiteError
+from vlm_lens.model.placement import device_of
+from vlm_lens.model.weights import gain, scale
+
+Terms = list[tuple[str, Tensor]]
+
+
+class VLMCache(ActivationCache):  # type: ignore[misc]
+    def __init__(
+        self, values: dict[str, Tensor], model: Any, has_batch_dim: bool, image: Bool[Tensor, "batch pos"]
+    ) -> None:
+        super().__init__(values, model, has_batch_dim)
+        self.has_embed, self._image = True, image
+
+    def __getitem__(self, key: Any) -> Tensor:
+        """`hook_embed` and the norms' `hook_scale` are worked out from the stream when asked for."""
+        try:
+            return super().__getitem__(key)  # type: ignore[no-any-return]
+        except KeyError as error:
+            name = str(error.args[0])
+        if name == "hook_embed":
+            return self._input_feature_terms()[0][1]
+        if name == "ln_final.hook_scale":
+            return scale(self.model.ln_final, self[self.model.adapter.final_site.name])
+        if found := re.fullmatch(r"(blocks\.\d+)\.ln([12])\.hook_scale", name):
+            return scale(
+                self.model.ln_final, self[f"{found[1]}.hook_resid_{'pre' if found[2] == '1' else 'mid'}"]
+            )
+        try:
+            self.model.sites[name]
+        except SiteError as error:
+            raise KeyError(f"{name} isn't in the cache: it is no site. {error}") from None
+        raise KeyError(f"{name} isn't in the cache: names_filter left it out, or it needs an image.")
+
+    def apply_slice_to_batch_dim(self, batch_slice: Any) -> VLMCache:
+        """Leaves out the tower's and the projector's sites, whose first axis doesn't count samples."""
+        chosen = batch_slice if isinstance(batch_slice, Slice) else Slice(batch_slice)
+        sites = self.model.sites
+        values = {
+            name: value
+            for name, value in self.items()
+            if (site := name.removesuffix("_grad")) not in sites or sites[site].axes[0] == "batch"
+        }
+        sliced = ActivationCache(values, self.model, self.has_batch_dim).apply_slice_to_batch_dim(chosen)
+        image = chosen.apply(self._image, dim=0).reshape(-1, self._image.shape[-1])
+        return VLMCache(sliced.cache_dict, self.model, sliced.has_batch_dim, image)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self.keys())
+
+    def __repr__(self) -> str:
+        kinds = listed(list(self.keys())).replace(" and ", "\n  ")
+        size = sum(value.nbytes for value in self.values()) / 1e6
+        return f"ActivationCache({len(self)} activations, {size:.1f} MB:\n  {kinds}\n)"
+
+    def _batch_size(self) -> int:
+        return len(self._image)
+
+    def _input_feature_terms(self) -> Terms:
+        """The stream as it enters, split into text and image, and what is added before block 0."""
+        entered = self[next(name for name, site in self.model.sites.items() if site.space == "sequence")]
+        image = self._image.to(entered.device).reshape(*entered.shape[:-1], 1)
+        pictures = [("image_embed", entered * image)] if self.model.adapter.in_context else []
+        return [("embed", entered * ~image), *pictures, *self._added_before(0)]
+
+    def _between_block_feature_terms(self, layer: int) -> Terms:
+        return self._added_before(layer) if layer else []
+
+    def _added_before(self, layer: int) -> Terms:
+        return [
+            (f"{layer}_{site.name.rpartition('hook_')[2]}", self[site.name])
+            for site in updates_before(self.model.sites, layer)
+        ]
+
+    def _post_norm_map(self, layer: int, norm_name: str, pos_slice: Slice) -> Any:
+        """What stands between a sublayer and the stream, as a divisor for each token and a gain, or None."""
+        part, inner = ("attn", "attn.hook_z") if norm_name == "ln1_post" else ("mlp", "mlp.hook_post")
+        site = self.model.sites[f"blocks.{layer}.hook_{part}_out"]
+        if site.ungated:
+            return pos_slice.apply(1 / _gate(self[site.name], self[site.ungated]), dim=-2), None, False, None
+        norm = self.model.hf_model.get_submodule(site.module)
+        if getattr(getattr(norm, "weight", None), "ndim", None) != 1:
+            return None
+        linear, x = self.model.blocks[layer][part].linear(), self[f"blocks.{layer}.{inner}"]
+        raw = linear((x.flatten(-2) if part == "attn" else x).to(device_of(linear))).detach().to(x.device)
+        return pos_slice.apply(scale(norm, raw), dim=-2), gain(norm).to(x.device), False, None
+
+
+def updates_before(sites: Any, layer: int) -> list[Any]:
+    """The sites whose updates lie between a block and the one before: DeepStack's, or a gated layer's."""
+    own = {f"blocks.{layer}.hook_{part}_out" for part in ("attn", "mlp")}
+    added = (site for site in sites.values() if site.since and site.space == "sequence")
+    return [site for site in added if site.layer == layer and site.name not in own]
+
+
+def _gate(update: Float[Tensor, "*token d"], raw: Float[Tensor, "*token d"]) -> Float[Tensor, "*token 1"]:
+    update, raw = update.float(), raw.float()
+    return ((update * raw).sum(-1, keepdim=True) / raw.square().sum(-1, keepdim=True)).nan_to_num()

@@ -1,0 +1,179 @@
+"""`model.sweep` on the client: from edits to a plan of stages, and from its state to a result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from vlm_lens.adapters.answers import spellings
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.sites import Sites
+from vlm_lens.engine.plan import Plan, Request
+from vlm_lens.engine.resolve import change_of, make_plan, require_singly, with_earlier
+from vlm_lens.engine.sweep_pass import PLACES, Change, Score, SweepPlan, Varied
+from vlm_lens.errors import InputError, SiteError
+from vlm_lens.model import run
+from vlm_lens.model.decorators import Edit
+from vlm_lens.model.spellings import by_sample, spelling_notes, summed
+from vlm_lens.model.state import unchanged
+from vlm_lens.results.build import measured
+from vlm_lens.results.result import Result
+
+if TYPE_CHECKING:
+    from vlm_lens.model.hooked_vlm import HookedVLM
+
+METHODS = ("exact", "attribution")
+HALF_PRECISION = (
+    "The model runs in half precision, whose rounding in every layer can move a log-probability by about 0.1. "
+    "Smaller exact effects may be noise: load it as float32, or use method='attribution'."
+)
+
+
+@dataclass
+class Sweep:
+    """The arguments of `HookedVLM.sweep` that say what is measured."""
+
+    edits: Any
+    by: Sequence[str]
+    method: str
+    strength: float
+    objective: Callable[..., Tensor] | None
+
+    def __post_init__(self) -> None:
+        self.by = (self.by,) if isinstance(self.by, str) else tuple(self.by or ())
+        if not set(self.by) <= {"site", "patch"}:
+            raise InputError(f"by is 'site', 'patch', both or (), not {self.by!r}.")
+        if self.method not in METHODS:
+            raise InputError(f"method is 'exact' or 'attribution', not {self.method!r}.")
+        if not isinstance(self.strength, int | float) or not math.isfinite(self.strength):
+            raise InputError(f"strength is a number, such as 0.5 for half the change, not {self.strength!r}.")
+        if isinstance(self.edits, list | tuple):
+            raise InputError("Give one edit, or several to compare as {name: edit}.")
+        if not self.named or not all(isinstance(name, str) for name in self.named):
+            raise InputError("Give at least one edit, as {name: edit} with text for names.")
+
+    @property
+    def named(self) -> dict[str, Any]:
+        return dict(self.edits) if isinstance(self.edits, Mapping) else {"edit": self.edits}
+
+
+def sweep(model: HookedVLM, data: Any, settings: Sweep, options: run.Options) -> Result:
+    with unchanged():
+        plan = make_sweep(model, settings, options)
+        started = run.Run(model, plan, replace(options, label="Sweeping"), wants_photos=True)
+        result: Result = run.carry_out(started, data, lambda done: _present(done, settings), export=False)
+    return result
+
+
+def make_sweep(model: HookedVLM, settings: Sweep, options: run.Options) -> SweepPlan:
+    run.check_options(model, options, settings.named.values())
+    spellings(options.answer)  # refuses a malformed one now
+    changes = [_checked(model.sites, edit, settings) for edit in settings.named.values()]
+    space = _patch_space(model, [site for *_, wanted in changes for site, _ in wanted], settings)
+    columns, grad = _site_names(model, settings), settings.method == "attribution"
+    score = Score(model.adapter.final_site.name, settings.objective, own_answers=options.answer is None)
+    readers, stages, cells = dict[str, Any](score=score), list[Plan](), []
+    for number, (name, apply, wanted) in enumerate(changes):
+        varied = Varied(name, apply, settings.strength, space)
+        if grad or space:
+            readers[str(number)] = Change(varied, _by_name(wanted), "all", grad, settings.objective)
+        for group in [[request] for request in wanted] if "site" in settings.by else [wanted]:
+            names = [site.name for site, _ in group]
+            cells.append((number, columns.index(names[0]) if "site" in settings.by else 0, names))
+            if not grad:
+                edits = [*options.edits, Edit(varied, _by_name(group), name=name)]
+                stages.append(make_plan(model.sites, {"score": score}, edits))
+    clean, hooked = make_plan(model.sites, readers, options.edits), set(model.list_hooks(dir="fwd"))
+    for stage in stages:
+        stage.skips = _before(model.sites, {site.name for site in stage.sites} | hooked)
+    clean.keeps = {path: last for stage in stages for path, last in stage.skips.items()}
+    return SweepPlan([clean, *stages], cells, space, options.batch_size)
+
+
+def _checked(sites: Sites, edit: Any, settings: Sweep) -> tuple[str, Any, list[Request]]:
+    name, apply, wanted = change_of(sites, edit)
+    # Nothing is generated in a sweep.
+    wanted = [(site, tuple(kind for kind in kinds if kind != "generated") or kinds) for site, kinds in wanted]
+    if "site" not in settings.by:
+        require_singly(edit, wanted)
+        apart = all(site.name in sites.visual_inputs or site.is_pattern or site.ungated for site, _ in wanted)
+        if settings.method == "attribution" and len(wanted) > 1 and not apart:
+            raise InputError(
+                f"The sites of {name!r} feed each other, so attribution would count one change again at each. "
+                "Add 'site' to `by`, or use method='exact'."
+            )
+    return name, apply, wanted
+
+
+def _by_name(wanted: list[Request]) -> dict[str, tuple[str, ...]]:
+    return {site.name: tokens for site, tokens in wanted}
+
+
+def _site_names(model: HookedVLM, settings: Sweep) -> list[str]:
+    changes = (change_of(model.sites, edit) for edit in settings.named.values())
+    names = {site.name for *_, wanted in changes for site, _ in wanted}
+    return [name for name in model.sites if name in names]
+
+
+def _patch_space(model: HookedVLM, sites: list[Site], settings: Sweep) -> str | None:
+    """Patches are the language model's visual tokens. Where those have no place, the tower keeps its own."""
+    if "patch" not in settings.by:
+        return None
+    if patterns := [site.name for site in sites if site.is_pattern]:
+        raise SiteError(f"{patterns[0]} is an attention pattern, which can be swept only with by='site'.")
+    placeless = {site.space in (*model.adapter.placeless, "sequence") for site in sites}
+    if "visual" not in model.adapter.placeless or placeless == {True}:
+        return "visual"
+    if len(placeless) > 1:
+        raise SiteError("This model's visual tokens don't follow its tower's patches. Sweep the two apart.")
+    return "tower"
+
+
+def _before(sites: Sites, tapped: set[str]) -> dict[str, str]:
+    """The modules that end before any of these sites, each with its last site: the tower, then blocks."""
+    order = list(sites.values())
+    first = order.index(with_earlier(sites, tapped)[0])
+    blocks = {site.module: site.name for site in order[:first] if site.name.endswith("resid_post")}
+    blocks.pop(order[first].module, None)  # in context, hook_visual lies on its block's output too
+    inside = [site for site in order if sites.tower and f"{site.module}.".startswith(f"{sites.tower}.")]
+    if not sites.tower or order.index(inside[-1]) >= first:
+        return blocks
+    language = {path: name for path, name in blocks.items() if sites[name].part == "language"}
+    return {sites.tower: inside[-1].name, **language}
+
+
+def _present(done: run.Run, settings: Sweep) -> Result:
+    model = done.model
+    answers = done.answers[: len(done.keys)]
+    samples = by_sample(done.states["sweep"][None], answers)
+    state = [summed(entries, linear=settings.method == "attribution") for entries in samples]
+    dims: dict[str, Any] = {"effect": ("edit", "site", "patch"), "baseline": (), "token_id": ()}
+    if "patch" in settings.by:
+        dims |= {"boxes": ("patch", "corner"), **dict.fromkeys(PLACES, ("patch",))}
+    sites = _site_names(model, settings) if "site" in settings.by else [""]
+    data = measured(state, dims, {"edit": list(settings.named), "site": sites})
+    kept = {*settings.by, *["edit"] * isinstance(settings.edits, Mapping)}
+    data = data.isel({dim: 0 for dim in dims["effect"] if dim not in kept}, drop=True)
+    ids = data["token_id"].to_numpy().tolist()
+    meta = {
+        **done.provenance(),
+        "settings": {
+            "edits": {name: repr(edit) for name, edit in settings.named.items()},
+            **{name: getattr(settings, name) for name in ("by", "method", "strength")},
+            "objective": getattr(settings.objective, "__name__", "objective") if settings.objective else None,
+        },
+        # What was scored for each sample: its forced answer, or else its likeliest next token.
+        "answers": [
+            model.tokenizer.decode([token]) if token >= 0 else " or ".join(spelt) or None
+            for token, spelt in zip(ids, answers, strict=True)
+        ],
+    }
+    coarse = model.hf_model.dtype.itemsize < 4 and settings.method == "exact"
+    notes = [HALF_PRECISION] * coarse + spelling_notes(samples, answers, model.tokenizer)
+    result = Result("sweep", data.drop_vars("token_id"), "effect", notes, meta, name="sweep")
+    result.photos = done.previews if "patch" in settings.by else {}
+    return done.annotated(result)

@@ -1,0 +1,142 @@
+"""Attaches `Taps` to a local model for the length of a `with` block, and leaves nothing behind."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.engine.attention import Attention, mix
+from vlm_lens.engine.taps import Taps
+from vlm_lens.model.modes import evaluating, naming_inference_tensors, uncompiled
+from vlm_lens.model.wrappers import require_plain_adapters
+from vlm_lens.storage.interrupts import Undo, uninterrupted
+
+_listeners: dict[nn.Module, Callable[..., Any]] = {}
+_lock = threading.Lock()
+
+
+@contextmanager
+def tapping(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[None]:
+    """`needs_full` says where a pattern must be built whole, to be handed to a hook or edited."""
+    require_plain_adapters(model)
+    with naming_inference_tensors(), Undo() as stack:
+        with uninterrupted():
+            stack.enter_context(evaluating(model))
+            stack.enter_context(uncompiled(model))
+            for attached in _attach(model, taps, needs_full):
+                stack.enter_context(attached)
+        yield
+
+
+def is_listened_to(module: nn.Module) -> bool:
+    return module in _listeners
+
+
+def _attach(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[Any]:
+    def next_step(*_: Any) -> None:
+        taps.step += 1
+
+    yield model.register_forward_hook(next_step)
+    for (path, side), sites in taps.boundaries().items():
+        module = model.get_submodule(path)
+        if side == "input":
+            yield module.register_forward_pre_hook(partial(_on_input, taps, sites), with_kwargs=True)
+        elif side == "output":
+            # First, because transformers records hidden states in hooks of its own, and models read those.
+            yield module.register_forward_hook(partial(_on_output, taps, sites), prepend=True)
+        else:
+            yield _listening(module, partial(_on_attention, taps, sites, needs_full))
+
+
+def _on_input(taps: Taps, sites: list[Site], _: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    for site in sites:
+        if site.argument in kwargs:
+            kwargs[site.argument] = taps.feed(site, kwargs[site.argument])
+        elif args:
+            args = (taps.feed(site, args[0]), *args[1:])
+    return args, kwargs
+
+
+def _on_output(taps: Taps, sites: list[Site], _: nn.Module, args: Any, output: Any) -> Any:
+    for site in sites:
+        output = (
+            (taps.feed(site, output[0]), *output[1:])
+            if isinstance(output, tuple)
+            else taps.feed(site, output)
+        )
+    return output
+
+
+def _on_attention(
+    taps: Taps,
+    sites: list[Site],
+    needs_full: Callable[[Site], bool],
+    kernel: Callable[..., Any],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Any]:
+    by_argument = {site.argument: site for site in sites}
+    if site := by_argument.get("query"):
+        query = taps.feed(site, query.transpose(1, 2)).transpose(1, 2)
+    if site := by_argument.get("key"):
+        cached, new = key.split([key.shape[2] - query.shape[2], query.shape[2]], dim=2)
+        key = torch.cat([cached, taps.feed(site, new.transpose(1, 2)).transpose(1, 2)], dim=2)
+    z, weights = kernel(query, key, value, attention_mask, **kwargs)
+    if site := by_argument.get("pattern"):
+        options = [
+            kwargs.get("scaling"),
+            site.keys == "sequence",
+            kwargs.get("sliding_window"),
+            kwargs.get("softcap"),
+        ]
+        attention = Attention(query, key, attention_mask, *options)  # type: ignore[arg-type]
+        if needs_full(site):
+            pattern = attention.full()
+            # Adding only the change keeps the kernel's own z, to the bit, when nothing is edited.
+            z = z + mix(taps.feed(site, pattern.clone()) - pattern, value).to(z.dtype)
+        else:
+            taps.feed(site, attention)
+    return z, weights
+
+
+@contextmanager
+def _listening(module: nn.Module, listener: Callable[..., Any]) -> Iterator[None]:
+    """Every family finds its kernel through one process-wide table, so that is wrapped while anyone listens."""
+    with _lock:
+        if not _listeners:
+            ALL_ATTENTION_FUNCTIONS.get_interface = partial(
+                _get_interface, ALL_ATTENTION_FUNCTIONS.get_interface
+            )
+        outer, _listeners[module] = _listeners.get(module), listener
+    try:
+        yield
+    finally:
+        with _lock:
+            if outer:
+                _listeners[module] = outer
+            else:
+                del _listeners[module]
+            if not _listeners:
+                del ALL_ATTENTION_FUNCTIONS.get_interface
+
+
+def _get_interface(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
+    kernel = original(*args, **kwargs)
+
+    def attend(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if module not in _listeners:
+            return kernel(module, *args, **kwargs)
+        return _listeners[module](partial(kernel, module), *args, **kwargs)
+
+    return attend

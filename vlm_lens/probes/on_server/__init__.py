@@ -1,0 +1,1 @@
+"""The built-in probes' reducers, which run beside the model."""

@@ -1,1 +1,0 @@
-"""The halves of the built-in probes that run beside the model. All of them travel to NDIF."""

@@ -1,0 +1,124 @@
+"""Sites inside attention, rebuilt from what crosses its submodules' boundaries. Travels to NDIF."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from vlm_lens.adapters.site import Site
+from vlm_lens.engine.attention import Attention, mix
+from vlm_lens.errors import SiteError
+
+
+class Recipe:
+    """One attention module, as `adapters.inside.Inside` describes it. `norms` holds (path, width) by "q" or "k"."""
+
+    def __init__(
+        self,
+        sites: list[Site],
+        d_head: int,
+        norms: dict[str, tuple[str, int]],
+        scale: float | None,
+        softcap: float | None,
+        causal: bool,
+        cross: bool,
+        mask: str,
+        rotary: str | None,
+    ) -> None:
+        self.sites = {site.argument: site for site in sites}
+        self.d_head, self.norms, self.scale, self.softcap = d_head, norms, scale, softcap
+        self.causal, self.cross, self.mask, self.rotary = causal, cross, mask, rotary
+
+
+class Recomputed:
+    """One call of an attention module. `seen` has its keyword arguments as "call", and its "q", "k" and "v"."""
+
+    def __init__(self, recipe: Recipe, seen: dict[str, Any], model: Any) -> None:
+        self.recipe, self.mask = recipe, seen["call"].get(recipe.mask)
+        parts = {}
+        for name in "qkv":
+            x = seen[name]
+            if name in recipe.norms:
+                path, width = recipe.norms[name]
+                x = model.get(path)(x.unflatten(-1, (-1, width))).flatten(-2).to(x.device)
+            # Keys of cross-attention may come a tile at a time.
+            parts[name] = x.reshape(
+                len(seen["q"]), -1, x.shape[-1] // recipe.d_head, recipe.d_head
+            ).transpose(1, 2)
+        angles = seen.pop("table", None) or seen["call"].get(recipe.rotary)
+        if angles is not None:
+            parts.update({name: _rotate(parts[name], *angles) for name in "qk"})
+        if injected := seen.pop("injected", None):
+            parts.update(
+                {
+                    name: torch.cat([x.to(parts[name]), parts[name]], 2)
+                    for name, x in zip("kv", injected, strict=True)
+                }
+            )
+        self.query, self.key, self.value = parts["q"], parts["k"], parts["v"]
+        self.injected = injected[0].shape[2] if injected else 0
+
+    def verify(self, z: Float[Tensor, "batch query d"]) -> None:
+        """The last query's weights must give what the model's own attention gave."""
+        end = self.query.shape[2]
+        with torch.no_grad():
+            weights = self._attention(self.query[:, :, -1:], end - 1, end).rows(0, torch.tensor([0]))
+            ours, theirs = mix(weights[None], self.value[:1]).flatten(), z[0, -1].float().to(weights.device)
+        tolerance = 1e-3 if z.dtype in (torch.float32, torch.float64) else 0.1
+        if (ours - theirs).norm() > tolerance * theirs.norm():
+            name = next(iter(self.recipe.sites.values())).name
+            raise SiteError(
+                f"{name} can't be read on a server: attention recomputed from the adapter's `inside` differs "
+                "from the model's own. Run this probe on a local model."
+            )
+
+    def change(self, walk: Any, step: int, start: int, end: int) -> Float[Tensor, "batch query d"] | None:
+        """Visits the sites for one step's queries. Returns what edits add to z, or None."""
+        sites, query = self.recipe.sites, self.query[:, :, start:end]
+        edited = before = None
+        if "query" in sites:
+            edited = walk.feed_step(sites["query"], query.transpose(1, 2), step)
+        if "key" in sites:
+            key = walk.feed_step(
+                sites["key"],
+                self.key[:, :, self.injected + start : self.injected + end].transpose(1, 2),
+                step,
+            )
+            if key is not None and key.requires_grad:
+                raise SiteError(f"A server can't give gradients at {sites['key'].name}. Read hook_k instead.")
+        attention = self._attention(query if edited is None else edited.transpose(1, 2), start, end)
+        if edited is not None:
+            before = self._attention(query, start, end).full()
+        if "pattern" in sites and not walk.writes(sites["pattern"]):
+            walk.feed_step(sites["pattern"], attention, step)
+        elif "pattern" in sites:
+            pattern = attention.full()
+            after = walk.feed_step(sites["pattern"], pattern.clone(), step)
+            if after is not None:
+                return self._mix(after - (pattern if before is None else before))
+        return None if before is None else self._mix(attention.full() - before)
+
+    def _mix(self, pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch query d"]:
+        return mix(pattern, self.value[:, :, : pattern.shape[-1]]).flatten(2)
+
+    def _attention(self, query: Tensor, start: int, end: int) -> Attention:
+        recipe, mask = self.recipe, self.mask
+        keys = self.key.shape[2] if recipe.cross else self.injected + end
+        if isinstance(mask, Tensor):
+            mask = mask.to(query.device)[..., :keys]
+            mask = mask[:, :, start:end] if mask.ndim == 4 and mask.shape[2] > 1 else mask
+        return Attention(
+            query, self.key[:, :, :keys], mask, recipe.scale, recipe.causal, None, recipe.softcap
+        )
+
+
+def _rotate(x: Float[Tensor, "batch head pos d_head"], cos: Tensor, sin: Tensor) -> Tensor:
+    if cos.ndim not in (2, 3) or cos.shape[-2:] != x.shape[-2:]:
+        return x  # a rotation of another kind, which `verify` then refuses
+    first, second = x.chunk(2, -1)
+    return x * cos.to(x.device).unsqueeze(-3) + torch.cat([-second, first], -1) * sin.to(x.device).unsqueeze(
+        -3
+    )

@@ -1,0 +1,88 @@
+"""The module boundaries at which a server must pause, to reach some sites."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.inside import enclosing, projections, remote_access
+from vlm_lens.adapters.site import Site
+from vlm_lens.errors import SiteError
+from vlm_lens.remote.on_server.recompute import Recipe
+from vlm_lens.remote.on_server.walk import Stop
+
+
+def make_route(
+    model: nn.Module,
+    adapter: Adapter,
+    sites: list[Site],
+    written: set[str],
+    keeps: dict[str, str] | None = None,
+) -> list[Stop]:
+    """In forward order. `model` is only asked for its structure, so it needs no weights. `keeps` is a plan's."""
+    order = {name: place for place, name in enumerate(adapter.sites)}
+    stops: dict[tuple[str, str], tuple[float, Stop]] = {}
+
+    def stop_at(module: str, side: str, place: float) -> Stop:
+        return stops.setdefault((module, side), (place, Stop(module, side)))[1]
+
+    inside: dict[str, list[Site]] = {}
+    for site in sites:
+        access = remote_access(adapter.sites, site)
+        if access == "unreadable" or (site.writable and access != "yes" and site.name in written):
+            raise SiteError(
+                f"{site.name} can't be {'read' if access == 'unreadable' else 'edited'} on a server. The last column "
+                "of `model.sites` shows what can."
+            )
+        if site.side == "attention":
+            inside.setdefault(site.module, []).append(site)
+            continue
+        stop_at(site.module, site.side, order[site.name]).sites.append(site)
+        if site.in_place and site.name in written and (end := enclosing(adapter.sites, site)):
+            stop_at(end.module, end.side, order[end.name]).closes = True
+    for path, wanted in inside.items():
+        q, k, v, z = projections(adapter.sites, wanted[0]) or []
+        stop_at(path, "input", order[q.name] - 0.5).part = "call"
+        for part, site in zip("qkv", (q, k, v), strict=True):
+            stop_at(site.module, site.side, order[site.name]).part = part
+        if k.space == q.space and hasattr(model.get_submodule(path), adapter.inside.rotary_table):
+            stop_at(f"{path}.{adapter.inside.rotary_table}", "output", order[v.name] + 0.5).part = "table"
+        if injector := next(
+            (s.injector for s in adapter.sites.values() if s.injector and s.module == path), None
+        ):
+            stop_at(injector, "output", order[z.name] - 0.5).part = "injected"
+        stop_at(z.module, z.side, order[z.name]).recipe = _recipe(model, adapter, wanted, q, k)
+    for path, last in (keeps or {}).items():
+        stop_at(path, "output", order[last] + (0.25 if path == adapter.sites.tower else 0)).keeps = True
+    return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
+
+
+def end_route_at(route: list[Stop], site: Site) -> None:
+    """Adds a last site, which needn't be one of the adapter's."""
+    if not route or (route[-1].module, route[-1].side) != (site.module, site.side):
+        route.append(Stop(site.module, site.side))
+    route[-1].sites.append(site)
+
+
+def _recipe(model: nn.Module, adapter: Adapter, sites: list[Site], q: Site, k: Site) -> Recipe:
+    path, inside, d_head = sites[0].module, adapter.inside, q.width or 0
+    module = model.get_submodule(path)
+
+    def first(names: tuple[str, ...]) -> tuple[str, Any]:
+        found = ((name, getattr(module, name, None)) for name in names)
+        return next(((name, value) for name, value in found if value is not None), ("", None))
+
+    norms = {}
+    for part, names in (("q", inside.q_norms), ("k", inside.k_norms)):
+        name, norm = first(names)
+        if norm is not None and not isinstance(norm, nn.Identity):
+            weight = getattr(norm, "weight", None)  # its size tells a norm of each head from one of all
+            norms[part] = (f"{path}.{name}", d_head if weight is None else weight.numel())
+    cross = k.space != q.space
+    causal = q.space == "sequence" and not cross
+    scale, softcap = first(inside.scales)[1], first(inside.softcaps)[1]
+    return Recipe(
+        sites, d_head, norms, scale, softcap, causal, cross, inside.mask, None if cross else inside.rotary
+    )

@@ -1,0 +1,208 @@
+"""Talks to an NDIF server. Every wait has an end, and the key stays out of every message."""
+
+from __future__ import annotations
+
+import io
+import json
+import re
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+import httpx
+import nnsight
+import torch
+import websocket
+import zstandard
+from nnsight.intervention.backends.remote import RemoteBackend
+from nnsight.schema.response import Status
+
+from vlm_lens.errors import RemoteError
+from vlm_lens.remote.settings import Remote
+
+T = TypeVar("T")
+TASK = "image-text-to-text"
+SILENCE = 30.0  # seconds after which an answer that should be immediate is given up
+PASSING = re.compile(r"try again|preempted|evicted|reconnecting|connection closed before", re.IGNORECASE)
+TOO_LARGE = re.compile(r"exceeded the execution timeout|out of memory|OutOfMemory", re.IGNORECASE)
+
+
+class Passing(RemoteError):
+    """A fault that may be gone at the next try."""
+
+
+class TooLarge(RemoteError):
+    """A job that may pass with fewer samples."""
+
+
+class Server:
+    def __init__(self, settings: Remote, name: str, revision: str | None) -> None:
+        self.settings, self.name, self.revision = settings, name, revision
+        self.host = (settings.host or nnsight.CONFIG.API.HOST).rstrip("/")
+        self.tell: Callable[[str], Any] = lambda status: None
+        self._model_key: str | None = None
+
+    def run(self, blob: bytes, env: dict[str, Any]) -> Any:
+        """The request's saved `reply`."""
+        key = self._model_key = self._model_key or self._retrying(self._find_model)
+        return self._retrying(lambda: self._attempt(blob, key, env))["reply"]
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        waited, pause = 0.0, 1.0
+        while True:
+            started = time.monotonic()
+            try:
+                with self._translated():
+                    return attempt()
+            except Passing as fault:
+                # A long job that was cut off must not use up the patience for its next try.
+                waited += min(time.monotonic() - started, SILENCE)
+                if waited + pause > self.settings.retry_seconds:
+                    raise RemoteError(
+                        f"The NDIF server at {self.host} still fails after {waited:.0f} s of trying: {fault} "
+                        "Check NDIF_HOST and that the server is up, then run again: finished jobs are kept."
+                    ) from None
+                self.tell(f"retrying in {pause:.0f} s")
+                time.sleep(pause)
+                waited, pause = waited + pause, min(pause * 2, 60)
+
+    def _find_model(self) -> str:
+        """The key under which the server holds the model, or would load it."""
+        answer = httpx.get(f"{self.host}/status", headers=self._headers(), timeout=SILENCE).raise_for_status()
+        listed = [entry for entry in answer.json()["deployments"].values() if entry.get("repo_id")]
+        same = [entry for entry in listed if entry["repo_id"].lower() == self.name.lower()]
+        for entry in same:
+            revision_fits = (entry.get("revision") or "main") == (self.revision or "main")
+            if entry.get("model_key") and entry.get("task") in (TASK, None) and revision_fits:
+                return str(entry["model_key"])
+        if not same:
+            # It may still load it on demand, and only trying can tell.
+            running = sorted({entry["repo_id"] for entry in listed if entry.get("deployment_level") == "HOT"})
+            warnings.warn(
+                f"{self.host} doesn't list {self.name}, so it is asked to load it. It is running "
+                f"{', '.join(running) or 'no model'}.",
+                stacklevel=2,
+            )
+        described = {
+            "repo_id": same[0]["repo_id"] if same else self.name,
+            "revision": self.revision,
+            "task": TASK,
+        }
+        return f"nnsight.modeling.transformers.TransformersModel:{json.dumps(described)}"
+
+    def _attempt(self, blob: bytes, key: str, env: dict[str, Any]) -> Any:
+        end, status = time.monotonic() + self.settings.deadline, Status.RECEIVED
+        address = f"ws{self.host.removeprefix('http')}/subscribe"
+        # Subscribed, not polled: a stored status can be overwritten by an earlier one, and then never ends.
+        with closing(websocket.create_connection(address, SILENCE, header=self._headers())) as updates:
+            job = self._submit(blob, key, env, json.loads(updates.recv())["session_id"])
+            while (left := end - time.monotonic()) > 0:
+                updates.settimeout(min(left, SILENCE))
+                try:
+                    message = updates.recv()
+                except websocket.WebSocketTimeoutException:
+                    updates.ping()  # so that a dead line is noticed
+                    continue
+                if not message:
+                    raise Passing("It closed the connection.")
+                response = RemoteBackend.parse(message)
+                if response.status == Status.COMPLETED:
+                    return _reply(response.data)
+                if response.status == Status.ERROR:
+                    raise self._failure(self._clean(response.description), status)
+                if response.status == Status.LOG:
+                    print(self._clean(response.description))  # what the user's own code printed
+                else:
+                    status = response.status
+                    self.tell(status.value.lower())
+        raise RemoteError(
+            f"Job {job} is still {status.value.lower()} at {self.host} after {self.settings.deadline:.0f} s. Run "
+            "again to go on from the last finished job, or wait longer with remote=vl.Remote(deadline=...)."
+        )
+
+    def _submit(self, blob: bytes, key: str, env: dict[str, Any], session: str) -> str:
+        envelope = {"model_key": key, "session_id": session, "compress": True, "env": env}
+        envelope |= {"trusted": False} if self.settings.sandbox else {}
+        answer = httpx.post(
+            f"{self.host}/request",
+            data={"data": json.dumps(envelope)},
+            files={"blob": ("request", blob, "application/octet-stream")},
+            headers={
+                "nnsight-version": nnsight.__version__,
+                "python-version": sys.version,
+                **self._headers(),
+            },
+            timeout=httpx.Timeout(SILENCE, read=min(self.settings.deadline, 600)),
+        )
+        return str(answer.raise_for_status().json()["id"])
+
+    def _failure(self, description: str, status: Status) -> RemoteError:
+        starting = status in (Status.PROVISIONING, Status.DEPLOYING) and "evicted" not in description
+        if starting or "Could not deploy" in description:
+            return RemoteError(
+                f"{self.host} can't serve {self.name}: {description}\nChoose a model that `nnsight.status()` "
+                "lists, ask its operators for this one, or host it yourself (docs/remote.md)."
+            )
+        last = description.strip().rpartition("\n")[2]
+        if TOO_LARGE.search(last):
+            return TooLarge(last)
+        return (
+            Passing(last)
+            if PASSING.search(last)
+            else RemoteError(f"The job failed at {self.host}:\n{description}")
+        )
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPStatusError as error:
+            raise self._refusal(error.response.status_code, error.response) from None
+        except websocket.WebSocketBadStatusException as error:
+            raise self._refusal(error.status_code, None) from None
+        except (httpx.HTTPError, websocket.WebSocketException, OSError) as error:
+            raise Passing(f"{self._clean(str(error)) or type(error).__name__}.") from None
+        except (json.JSONDecodeError, KeyError):
+            raise RemoteError(
+                f"{self.host} doesn't answer as an NDIF server does. Check NDIF_HOST."
+            ) from None
+
+    def _refusal(self, code: int, response: httpx.Response | None) -> RemoteError:
+        body = "" if response is None else response.text[:500]
+        detail = self._clean(body) or "no reason given"
+        if code in (401, 403) or "API key" in detail:
+            return RemoteError(
+                f"{self.host} refused the request ({code}: {detail}). Set NDIF_API_KEY to a key from "
+                "https://login.ndif.us, or run `nnsight login`."
+            )
+        if code == 413:
+            return TooLarge("The server refused an upload of this size.")
+        if code in (408, 429) or code >= 500:
+            return Passing(f"It answered {code}: {detail}.")
+        return RemoteError(
+            f"{self.host} answered {code}: {detail}. Check NDIF_HOST and your nnsight's version."
+        )
+
+    def _headers(self) -> dict[str, str]:
+        return {"ndif-api-key": key} if (key := _key()) else {}
+
+    def _clean(self, text: str) -> str:
+        """Servers quote a key that they refuse."""
+        return text.replace(_key(), "<your key>") if _key() else text
+
+
+def _reply(data: bytes | str) -> Any:
+    """From its bytes or their address. It holds only JSON and tensors, so nothing else is unpickled."""
+    if isinstance(data, str):
+        answer = httpx.get(data, timeout=SILENCE)
+        if not answer.is_success:
+            raise Passing(f"Its object store answered {answer.status_code}.")
+        data = answer.content
+    return torch.load(io.BytesIO(zstandard.decompress(data)), map_location="cpu", weights_only=True)
+
+
+def _key() -> str:
+    return str(nnsight.CONFIG.API.APIKEY or "").strip()
