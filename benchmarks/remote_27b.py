@@ -47,7 +47,7 @@ def main():
     task = model.runner.task(make_plan(model.sites, {"study": Counts(group, {})}))
     batches = (model.prepare(image) for image in islice(cycle(images), preset.heldout_photos))
     parcels = Waiting(batches).within(room_for_samples(preset.remote, 8 * d * d), preset.heldout_photos)
-    request = model.client.request(task, {"batches": [parcel.packed for parcel in parcels]})
+    request = model.runner.client.request(task, {"batches": [parcel.packed for parcel in parcels]})
     print(f"A job of {len(parcels)} photos is {len(request) / 1e6:.0f} MB; peak {peak()}")
 
 

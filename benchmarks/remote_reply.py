@@ -9,7 +9,8 @@ import sys
 
 import vlm_lens as vl
 from vlm_lens.engine.plain import flatten
-from vlm_lens.model.run import Options, reduce, reducers_of
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce, reducers_of
 
 PHOTOS, NEW_TOKENS = 20, 8
 
@@ -51,14 +52,14 @@ def main():
     options = Options(generate={"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}, progress=False)
 
     few = reduce(model, photos[:2], reducers, options).states
-    before = model.client.bytes_down
+    before = model.runner.client.bytes_down
     many = reduce(model, photos, reducers, options).states
-    assert model.client.jobs == 2
+    assert model.runner.client.jobs == 2
     print(f"{'':<16}{'reply, 2 photos':>18}{f'reply, {PHOTOS} photos':>18}{'activations':>14}{'ratio':>8}")
     for name in probes:
         small, large, plain = reply_bytes(few[name]), reply_bytes(many[name]), many[f"plain {name}"][None]
         print(f"{name:<16}{small:>18,}{large:>18,}{plain:>14,}{plain / large:>8,.0f}")
-    print(f"The whole replies were {before:,} and {model.client.bytes_down - before:,} bytes.")
+    print(f"The whole replies were {before:,} and {model.runner.client.bytes_down - before:,} bytes.")
 
 
 if __name__ == "__main__":

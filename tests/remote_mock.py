@@ -27,7 +27,7 @@ class Mock(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.host, self.traced = (
             f"http://127.0.0.1:{self.server_port}",
-            vl.load(name, remote="local").client.traced,
+            vl.load(name, remote="local").runner.client.traced,
         )
         self.listed, self.script, self.requests, self.updates = [name], [], 0, None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()

@@ -16,21 +16,21 @@ from vlm_lens.concepts.presets import Preset
 from vlm_lens.concepts.questions import causal_settings
 from vlm_lens.concepts.remote import map_bytes, search_note
 from vlm_lens.concepts.settings import choose_sites, make_arms
-from vlm_lens.concepts.views import processing
 from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.preflight import readable_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, as_samples
-from vlm_lens.engine.resolve import make_plan
+from vlm_lens.engine.edit import as_edits
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.lens import methods
 from vlm_lens.lens import remote as fitting
 from vlm_lens.lens.fitting import Fitting
-from vlm_lens.model import run
-from vlm_lens.model.decorators import as_edits
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.probing import plan_probes
 from vlm_lens.remote import rehearsal, shipping
 from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, Stage, readable
+from vlm_lens.remote.jobs import make_task
 from vlm_lens.remote.settings import Remote
 
 __all__ = ["dissect", "fit_transport", "probe"]
@@ -56,8 +56,9 @@ def probe(
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
     remote = _remote(model)
     samples, photos = _photos(model, data, prompt, limit, skip_unreadable, columns, image_folder)
-    plan = make_plan(model.sites, run.reducers_of(model, probes), [*model.edits, *as_edits(edits)], generate)
-    carried = len(shipping.compressed(model.runner.task(plan)))
+    options = Options(edits=[*model.edits, *as_edits(edits)], generate=generate)
+    plan = plan_probes(model, data, probes, options)[-1]
+    carried = len(shipping.compressed(make_task(model.runner.client, plan)))
     each, notes = photos.a_job(remote, carried), []
     try:
         states, working = rehearsal.one_sample(model, plan, model.adapter.prepare(samples[0]).tokens)
@@ -69,7 +70,7 @@ def probe(
     for name, groups in states.items():
         reducer, state = plan.readers[name].reducer, groups[None]
         size = rehearsal.size_after(reducer, state, each)
-        shrinks = each == photos.number and hasattr(reducer, "export")
+        shrinks = each == photos.number and plan.readers[name].exports
         held, reply = held + size, reply + (0 if shrinks else size)
         if shrinks:
             notes.append(
@@ -138,8 +139,8 @@ def dissect(
         images = [photo.image() for photo in data.fit[:MEASURED]]
     if not all(sizes):
         raise InputError("The study needs at least one fitting photo and one held-out photo.")
-    with processing(model, {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}):
-        photos = Photos.measure(model, [Sample(image, chosen.prompt) for image in images], sizes[0])
+    with model.adapter.processing({**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}):
+        photos = Photos.measure(model.adapter, [Sample(image, chosen.prompt) for image in images], sizes[0])
     names = methods.patch_sites(model, choose_sites(model.sites, sites))
     sources = study.transport_sources(model, names, transports, plain)
     fit = _fitting(model, [s for s in sources.values() if isinstance(s, str)], names, sizes[0], chosen.sweeps)
@@ -195,7 +196,7 @@ def _photos(
     number = min(size for size in (total, limit) if size is not None)
     if not (first := list(islice(samples, max(min(number, MEASURED), 0)))):
         raise InputError("There are no samples to plan for.")
-    return first, Photos.measure(model, first, number)
+    return first, Photos.measure(model.adapter, first, number)
 
 
 def _fitting(

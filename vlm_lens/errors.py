@@ -1,4 +1,6 @@
-"""Errors that a user can mend. The command line prints these without a traceback."""
+"""Errors that a user can mend. The command line prints these without a traceback. Also where warnings point."""
+
+import sys
 
 
 class VLMLensError(Exception):
@@ -47,3 +49,13 @@ class RemoteError(VLMLensError, RuntimeError):
 
 class TravelError(VLMLensError, ValueError):
     """Code or data in a probe or edit can't be sent to a server."""
+
+
+def caller_level() -> int:
+    """The `stacklevel` at which a warning points at the user's own line."""
+    frame = sys._getframe(1)
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("vlm_lens."):
+        frame = frame.f_back
+        level += 1
+    return level

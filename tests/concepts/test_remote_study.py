@@ -34,9 +34,9 @@ def test_the_exact_study_is_the_local_one_and_its_dry_run_foresees_it(gemma, dat
     assert study.meta["search"] == "exact"
     assert_same_detectors(local, tmp_path)
     plan = vl.dry_run.dissect(model, data, sites=SITES, transports=["blend", "ridge"], upsample=2).total
-    assert plan.jobs == model.client.jobs - 1  # the first only greets the server
-    assert 0.5 < plan.up / model.client.bytes_up < 2
-    assert 0.5 < plan.down / model.client.bytes_down < 2
+    assert plan.jobs == model.runner.client.jobs - 1  # the first only greets the server
+    assert 0.5 < plan.up / model.runner.client.bytes_up < 2
+    assert 0.5 < plan.down / model.runner.client.bytes_down < 2
 
 
 def test_a_pool_of_every_item_comes_close_to_the_exact_search(gemma, data, local, tmp_path, monkeypatch):
@@ -66,6 +66,6 @@ def test_sites_are_fitted_in_groups_that_join_to_the_whole(gemma, photos):
     expected, actual = (
         vl.fit_transport(m, photos[:2], "ridge", SITES, progress=False) for m in (gemma, model)
     )
-    assert model.client.jobs == 2 and actual.sites == SITES
+    assert model.runner.client.jobs == 2 and actual.sites == SITES
     for site in SITES:
         torch.testing.assert_close(actual[site].parts, expected[site].parts, rtol=1e-4, atol=1e-4)

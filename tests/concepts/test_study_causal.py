@@ -242,13 +242,13 @@ def test_through_nnsight_and_its_dry_run(gemma, data, study, tmp_path):
     model = vl.wrap(gemma.hf_model, gemma.processor, remote=vl.Remote("local"))
     options = {**STUDY, "transports": {"blend_forward": study.transport()}}
     vl.dissect(model, data, tmp_path, **options)
-    jobs, sent = model.client.jobs, model.client.bytes_up
+    jobs, sent = model.runner.client.jobs, model.runner.client.bytes_up
     remote = vl.dissect(model, data, tmp_path, **options, **CAUSAL)
     pd.testing.assert_frame_equal(remote.causal_trials, study.causal_trials, atol=5e-5)
     plan = vl.dry_run.dissect(model, data, **options, **CAUSAL)
     stages = [stage for stage in plan.stages if stage.name == "Causal test"]
-    assert sum(stage.jobs for stage in stages) == model.client.jobs - jobs
-    assert 0.5 < sum(stage.up for stage in stages) / (model.client.bytes_up - sent) < 2
+    assert sum(stage.jobs for stage in stages) == model.runner.client.jobs - jobs
+    assert 0.5 < sum(stage.up for stage in stages) / (model.runner.client.bytes_up - sent) < 2
     assert "at most 10 questions" in repr(plan)
 
 

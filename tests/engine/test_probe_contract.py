@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 import vlm_lens as vl
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REPLY = {"max_new_tokens": 4}

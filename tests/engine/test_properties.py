@@ -12,7 +12,8 @@ from test_probe_contract import Largest, assert_same, norm, norms
 
 import vlm_lens as vl
 from vlm_lens.adapters.geometry import grid
-from vlm_lens.model.run import Options, reduce, reducers_of
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce, reducers_of
 from vlm_lens.testing.checks import BOX_TOLERANCE
 from vlm_lens.testing.oracle import box_errors
 

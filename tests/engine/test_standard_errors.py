@@ -10,7 +10,8 @@ import xarray as xr
 
 import vlm_lens as vl
 from vlm_lens.engine.plain import flatten, size_of, unflatten
-from vlm_lens.model.run import Options, reduce, reducers_of
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce, reducers_of
 from vlm_lens.results.averages import average
 from vlm_lens.results.build import measured
 from vlm_lens.stats import repeats
@@ -154,7 +155,7 @@ def test_a_photo_is_counted_once_across_remote_jobs(gemma):
     remote = vl.wrap(*vl.testing.tiny("gemma3"), remote=vl.Remote("local", job_seconds=1e-9))
     found = remote.probe(questions(), {"mean": norm()}, batch_size=1, limit=4)["mean"]
     each = gemma.probe(questions()[:4], {"each": norm("none")})["each"].data
-    assert remote.client.jobs >= 4
+    assert remote.runner.client.jobs >= 4
     np.testing.assert_allclose(found.sem, sandwich(each, SHOWN[:4]), rtol=1e-4)
 
 

@@ -10,7 +10,8 @@ from vlm_lens.lens import fit as fit_module
 from vlm_lens.lens import methods
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.jacobian import basis
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce
 from vlm_lens.storage.files import read_tensors, write_tensors
 
 VISION = "vision_encoder.encoder_layers.1.hook_resid_post"

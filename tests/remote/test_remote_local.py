@@ -35,7 +35,7 @@ def test_built_in_probes_agree_over_several_jobs(samples):
     remote = vl.wrap(local.hf_model, local.processor, remote=vl.Remote("local", job_seconds=0))
     options = {"generate": REPLY, "groupby": "task", "batch_size": 2, **QUIET}
     assert_same(*(model.probe(samples, every_probe(), **options) for model in (local, remote)))
-    assert remote.client.jobs == 2
+    assert remote.runner.client.jobs == 2
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mllama"])

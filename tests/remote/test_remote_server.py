@@ -166,7 +166,7 @@ def test_the_sandbox_says_what_it_lacks_and_where_code_failed(name, photos):
         model.probe(photos, vl.probe("blocks.0.hook_visual")(lambda x, ctx: x[10_000]), **QUIET)
     with pytest.raises(SiteError, match="never fired"):
         model.probe([vl.Sample(None, "Hi")], vl.probe("vision_projector.hook_out")(summary), **QUIET)
-    assert model.client.jobs == 3  # none was tried again
+    assert model.runner.client.jobs == 3  # none was tried again
 
 
 def test_a_probe_from_a_jupyter_kernel_agrees(name):
@@ -216,7 +216,7 @@ def test_a_killed_client_and_a_stopped_server_lose_nothing(name, local, tmp_path
 
     finished, model = len(list(own_checkpoints.glob("[!.]*"))), served(name, job_seconds=0, retry_seconds=600)
     assert_same(*(m.probe(folder, probe, **QUIET) for m in (local, model)))  # which waits for the restart
-    assert finished >= 2 and model.client.jobs == 12 - finished
+    assert finished >= 2 and model.runner.client.jobs == 12 - finished
     assert not list(own_checkpoints.glob("[!.]*"))
 
 

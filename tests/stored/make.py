@@ -244,7 +244,9 @@ def causal(name):
 
 def job(name):
     from vlm_lens.remote import checkpoints
-    from vlm_lens.model.run import Options, reduce, reducers_of
+    from vlm_lens.model.feeding import Options
+    from vlm_lens.model.run import reduce
+    from vlm_lens.model.run import reducers_of
 
     model = load()
     reducers = reducers_of(model, {"cka": vl.probes.CKA(), "each": vl.probes.Fourier(reduce="none")})

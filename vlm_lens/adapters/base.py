@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,7 +18,6 @@ from torch import Tensor
 
 from vlm_lens import limits
 from vlm_lens.adapters import answers
-from vlm_lens.adapters.appending import append_tokens
 from vlm_lens.adapters.batch import Batch, Prepared, pad_and_join
 from vlm_lens.adapters.blocks import SIGLIP, Block, language_block
 from vlm_lens.adapters.geometry import Size
@@ -26,11 +26,12 @@ from vlm_lens.adapters.prompting import Prompting, Written
 from vlm_lens.adapters.roles import token_roles
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens
+from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens, append_tokens
 from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample, as_samples, file_names
 from vlm_lens.data.video import Clip, Video
 from vlm_lens.errors import InputError
+from vlm_lens.storage.files import to_json
 
 
 class Adapter(Prompting):
@@ -105,6 +106,18 @@ class Adapter(Prompting):
             yield
         finally:
             self.processor_kwargs = before
+
+    def differing_settings(self, settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """By name, each value under these settings and under ours. To name a default changes nothing."""
+        # Defaults are read from the classes, because `vl.load` builds the model's own settings into its processor.
+        defaults = getattr(type(self.processor), "images_kwargs", {})
+        differing = {}
+        for name in {**settings, **self.processor_kwargs}:
+            default = defaults.get(name, getattr(type(self.processor.image_processor), name, None))
+            theirs, ours = json.loads(to_json([settings.get(name, default), self.setting(name)]))
+            if (theirs or None) != (ours or None):  # processors leave a switch that is off as None or False
+                differing[name] = (theirs, ours)
+        return differing
 
     # Sites
 

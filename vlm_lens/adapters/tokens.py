@@ -117,6 +117,7 @@ class Tokens:
     photo_samples: int | None = None  # how many of its run and group show these photos, if that is known
     respellings: tuple[int, ...] = ()  # in a sweep, the first tokens of other ways to write the forced answer
     forced = 0  # how many tokens of a forced answer end the sequence
+    begun: Tensor | None = None  # in a sweep that resumes, its effects so far
     swept = False  # in a sweep, "last" is every position that predicts a token of that answer
 
     def __init__(
@@ -141,6 +142,11 @@ class Tokens:
         """The position that predicts the reply: the prompt's last, whatever follows it."""
         return int((self.roles != GENERATED).sum()) - self.forced - 1
 
+    @property
+    def predicting(self) -> slice:
+        """The positions that predict the forced answer, or without one the next token, counted from the end."""
+        return slice(-self.forced - 1, -1 if self.forced else None)
+
     def followed_by(self, ids: Int[Tensor, " token"], role: int) -> Tokens:
         """This sample with more tokens of one role."""
         patches = {**self.patches, "sequence": Patches.join([self.patches["sequence"], Patches(len(ids))])}
@@ -153,3 +159,21 @@ class Tokens:
         counts = torch.bincount(self.roles, minlength=len(ROLES)).tolist()
         parts = ", ".join(f"{count} {role}" for role, count in zip(ROLES, counts, strict=True) if count)
         return f"Tokens({self.id!r}: {parts})"
+
+
+def append_tokens(
+    inputs: dict[str, Any], new: Int[Tensor, "batch token"], fill: dict[str, int | None]
+) -> dict[str, Any]:
+    """The inputs as generation would extend them.
+
+    `fill` has each other input that runs along the sequence, and its value at a new token; None repeats its last.
+    """
+    longer = {**inputs, "input_ids": torch.cat([inputs["input_ids"], new], 1)}
+    for name, value in fill.items():
+        if name in inputs:
+            tail = inputs[name][:, -1:].repeat_interleave(new.shape[1], 1)
+            longer[name] = torch.cat([inputs[name], tail if value is None else tail.fill_(value)], 1)
+    if (positions := inputs.get("position_ids")) is not None:
+        later = positions[..., -1:] + 1 + torch.arange(new.shape[1])
+        longer["position_ids"] = torch.cat([positions, later], -1)
+    return longer

@@ -23,10 +23,10 @@ from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.memory import out_of_memory
-from vlm_lens.model.processing import differing_settings, processing
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.run import reduce
 from vlm_lens.viz.depth import detections_plot
 from vlm_lens.viz.style import Figure
 
@@ -92,11 +92,11 @@ def apply(
     tokens = {site: torch.tensor(table["token_id"].to_numpy()[rows]) for site, rows in groups.items()}
     reducer = ItemScores({site: transport[site] for site in tokens}, transport.scoring, tokens)
     with (
-        processing(model, study.meta["processor_kwargs"]),
+        model.adapter.processing(study.meta["processor_kwargs"]),
         out_of_memory("applying detectors", "Name one site, or load the model with dtype='bfloat16'."),
     ):
         run = reduce(
-            model, [Sample(photo)], {"scores": reducer}, Options(study.meta["prompt"], progress=False)
+            model, [Sample(photo)], {"scores": reducer}, Options(prompt=study.meta["prompt"], progress=False)
         )
     (record,) = run.states["scores"][None]
     scores = torch.empty(len(record["boxes"]), len(table), dtype=torch.float64)
@@ -114,7 +114,7 @@ def apply(
 
 def _check_processor(model: HookedVLM, settings: dict[str, Any]) -> None:
     """The study's settings replace the model's, but one that it didn't name may be built into the processor."""
-    if added := [name for name in differing_settings(model, settings) if name not in settings]:
+    if added := [name for name in model.adapter.differing_settings(settings) if name not in settings]:
         raise InputError(
             f"This model has the processor setting {added[0]}={model.adapter.setting(added[0])!r}, and the study's "
             "detectors were chosen without it. Load the model with no processor settings, and without untiled=True."

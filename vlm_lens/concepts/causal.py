@@ -30,8 +30,8 @@ from vlm_lens.data.samples import Sample
 from vlm_lens.edits.directions import pulled_back, unit, word_readers
 from vlm_lens.edits.making import made
 from vlm_lens.edits.recording import record
+from vlm_lens.engine.edit import Edit
 from vlm_lens.lens.transport import Transport
-from vlm_lens.model.decorators import Edit
 
 
 class Variant(NamedTuple):

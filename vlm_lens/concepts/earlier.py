@@ -18,9 +18,10 @@ from vlm_lens.concepts.store import Store
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.samples import Prompt, Sample
 from vlm_lens.lens.records import Records
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.placement import parts_of, quantised
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.run import reduce
 from vlm_lens.model.state import config_settings
 from vlm_lens.storage.files import write_text
 
@@ -75,7 +76,7 @@ def _is_reproduced(store: Store, model: HookedVLM, data: LabelledData, prompt: P
         return False
     stored = {name: x for name, x in store.read(photo.fingerprint()).items() if name in model.sites}
     sample = Sample(photo.image(), id=photo.id)
-    run = reduce(model, [sample], {"records": Records(stored)}, Options(prompt, progress=False))
+    run = reduce(model, [sample], {"records": Records(stored)}, Options(prompt=prompt, progress=False))
     ((_, found),) = run.states["records"][None]
     return all(_is_close(found[name], x) for name, x in stored.items())
 

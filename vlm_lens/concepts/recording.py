@@ -12,7 +12,7 @@ import torch
 
 from vlm_lens.concepts.backend import Job
 from vlm_lens.concepts.settings import make_arms
-from vlm_lens.concepts.store import Parts, Tensors, digest, unless_damaged
+from vlm_lens.concepts.store import Parts, Tensors, digest
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import FileFormatError
@@ -20,8 +20,10 @@ from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.records import Records
 from vlm_lens.lens.sums import Sums
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce
 from vlm_lens.stats.search_labels import float64_device
+from vlm_lens.storage.files import unless_damaged
 
 CHECKPOINT_SECONDS = 900  # between saves of the regressions' sums, which are large
 
@@ -56,7 +58,7 @@ class Recording:
         job, passes = self.job, list(self._passes())
         self.store.require_space(self._bytes(passes))
         mine = job.processes.share(passes)
-        options = Options(job.settings.prompt, batch_size=job.batch_size, progress=False)
+        options = Options(prompt=job.settings.prompt, batch_size=job.batch_size, progress=False)
         with job.bar("Reading photos", sum(len(one.photos) for one in mine), "photo") as bar:
             for photos, records, gradients in mine:
                 samples = [Sample(photo.image(), id=photo.id) for photo in photos]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from vlm_lens.concepts.names import own_names
 from vlm_lens.concepts.reducers import Group, Key, Reading
 from vlm_lens.concepts.settings import SUPERVISED, make_arms
 from vlm_lens.concepts.split import Layout
-from vlm_lens.concepts.store import Parts, Tensors, digest, unless_damaged
+from vlm_lens.concepts.store import Parts, Tensors, digest
 from vlm_lens.concepts.supervised import probe_rows
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
@@ -25,9 +26,11 @@ from vlm_lens.lens import remote as fitting
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.records import neighbours, tile_boxes
 from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.run import reduce
 from vlm_lens.remote.estimate import MEASURED, Photos
 from vlm_lens.stats.search_pool import pool_detectors
+from vlm_lens.storage.files import unless_damaged
 
 
 class RemoteBackend:
@@ -84,7 +87,7 @@ class RemoteBackend:
         groups = self.budget.groups(unfinished, self.search == "exact")
         for number, arms in enumerate(groups):
             self.label, group = f"Group {number + 1} of {len(groups)}", self._group(arms, transports)
-            with self.model.runner.keeping():  # the passes' checkpoints, until the outcomes are stored
+            with nullcontext():  # the passes' checkpoints, until the outcomes are stored
                 if self.search == "exact":
                     exact = reducers.Exact(group, self.budget.search_bytes)
                     frozen = self._pass("search", exact, self.job.data.fit)
@@ -106,7 +109,7 @@ class RemoteBackend:
         with unless_damaged():
             return {method: load_transport(path) for method, path in paths.items()}
         gradients = self._gradients(whole)
-        with self.model.runner.keeping():
+        with nullcontext():
             sums, label = part.sums(gradients), f"Fitting {len(part.sites)} sites"
             solved = self._reduce(label, sums, self.job.data.fit, False) if sums else None
             for method, transport in part.transports(gradients, solved).items():
@@ -129,7 +132,11 @@ class RemoteBackend:
         samples = [self._sample(photo, True) for photo in data.fit[:MEASURED]]
         maps = {(site, name): map_bytes(one, site) for name, one in transports.items() for site in one.sites}
         log_probs = any(one.scoring != "logits" for one in transports.values())
-        sizes = (Photos.measure(self.model, samples, len(data.fit)), len(data.heldout), len(data.concepts))
+        sizes = (
+            Photos.measure(self.model.adapter, samples, len(data.fit)),
+            len(data.heldout),
+            len(data.concepts),
+        )
         self.budget = Budget(self.model, self.model.remote, *sizes, maps, log_probs)
         arms = make_arms(job.sites, {name: one.sites for name, one in transports.items()}, job.settings)
         self.search = "exact" if self.budget.is_exact(arms) else "pool"

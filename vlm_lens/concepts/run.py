@@ -31,16 +31,17 @@ from vlm_lens.concepts.store import digest, map_hash
 from vlm_lens.concepts.study import Study, load_study
 from vlm_lens.concepts.supervised import PENALTY
 from vlm_lens.concepts.tables import Scores
-from vlm_lens.concepts.views import processing, view_key, view_note
+from vlm_lens.concepts.views import view_key, view_note
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
 from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.identity import summarise
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.patches import attached_code
-from vlm_lens.model.run import Options, check_options
+from vlm_lens.model.run import check_options
 from vlm_lens.model.state import unchanged
 from vlm_lens.storage.files import PathLike, versions
 from vlm_lens.storage.processes import Processes
@@ -112,7 +113,7 @@ def dissect(
     _check_model(model)
     names = patch_sites(model, choose_sites(model.sites, sites))
     # Asking a server for this also tells its dtype, which is part of what the store is keyed by.
-    if model.remote and model.runner.sandboxed and transports is None and not plain:
+    if model.remote and not model.runner.has_gradients and transports is None and not plain:
         warnings.warn(
             "This server's sandbox has no gradients, so no transport uses a Jacobian.", stacklevel=2
         )
@@ -123,7 +124,7 @@ def dissect(
     test = test and test.at(model, main_sites(model, names, sources))
     data = _checked(data, sources, skip_unreadable, skip_copies)
     view = {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}
-    with unchanged(), processing(model, view), out_of_memory("running the study", LOWER):
+    with unchanged(), model.adapter.processing(view), out_of_memory("running the study", LOWER):
         root = out / "store" if store is None else Path(store).expanduser()
         kept = earlier.choose_store(root, model, data, chosen.prompt)
         job = Job(model, data, names, chosen, kept, Processes(), memory, batch_size, progress)

@@ -21,7 +21,7 @@ from torch import Tensor
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport
 from vlm_lens.storage.atomic import full_disk
-from vlm_lens.storage.files import NewerFormatError, open_tensors, read_tensors, write_tensors
+from vlm_lens.storage.files import NewerFormatError, open_tensors, read_tensors, unless_damaged, write_tensors
 
 FORMAT = 1
 Tensors = dict[str, Tensor]
@@ -116,17 +116,6 @@ class Parts:
             if photos and seen.isdisjoint(photos):
                 seen.update(photos)
                 yield path, photos
-
-
-@contextmanager
-def unless_damaged() -> Iterator[None]:
-    """Passes over a missing or damaged file, which will be made again. A later release's file must not be."""
-    try:
-        yield
-    except NewerFormatError:
-        raise
-    except FileFormatError:
-        pass
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vlm_lens._callers import caller_level
 from vlm_lens.data.paths import locate, printable
 from vlm_lens.data.records.conversations import Prompt as Prompt
 from vlm_lens.data.records.fields import Columns as Columns
@@ -18,7 +17,7 @@ from vlm_lens.data.records.questions import SLOT, fill_template, is_template
 from vlm_lens.data.records.reader import Reader
 from vlm_lens.data.sources import InFolder, Source, open_source
 from vlm_lens.data.video import Video
-from vlm_lens.errors import InputError
+from vlm_lens.errors import InputError, caller_level
 
 DEFAULT_PROMPT = "Describe the image."
 Answer = str | Sequence[int] | Sequence[str | Sequence[int]]  # text, token ids, or several spellings

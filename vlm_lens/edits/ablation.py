@@ -14,11 +14,12 @@ from vlm_lens.edits.making import called, made, token_sites
 from vlm_lens.edits.recording import Recording, record
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.edits.selections import Selection
-from vlm_lens.engine.resolve import token_kinds
+from vlm_lens.engine.edit import Edit
+from vlm_lens.engine.resolve import Kinds, token_kinds
 from vlm_lens.errors import InputError
-from vlm_lens.model.decorators import Edit, Kinds
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.run import reduce
 
 METHODS = ("mean", "zero", "resample")
 BLANK_SIZE = (224, 224)

@@ -16,7 +16,6 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens._callers import caller_level
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import Sample
 from vlm_lens.edits.changes import Steer
@@ -24,14 +23,15 @@ from vlm_lens.edits.gathering import Readers
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.edits.selections import Selection
-from vlm_lens.errors import InputError, TransportError
+from vlm_lens.engine.edit import Edit
+from vlm_lens.errors import InputError, TransportError, caller_level
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import Spelling, spell, token_text
-from vlm_lens.model.decorators import Edit
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.run import reduce
 from vlm_lens.model.state import unchanged
 from vlm_lens.storage.files import PathLike
 

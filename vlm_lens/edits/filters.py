@@ -7,8 +7,8 @@ from vlm_lens.edits.changes import Filter
 from vlm_lens.edits.making import called, made, number, token_sites
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.edits.selections import Selection
+from vlm_lens.engine.edit import Edit
 from vlm_lens.errors import InputError
-from vlm_lens.model.decorators import Edit
 from vlm_lens.model.hooked_vlm import HookedVLM
 
 HIGHEST = 0.71  # a chequerboard's frequency, the square root of a half, rounded up

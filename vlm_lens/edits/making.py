@@ -11,9 +11,9 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.resolve import change_of
+from vlm_lens.engine.edit import Edit, plan_edit
+from vlm_lens.engine.resolve import Kinds
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model.decorators import Edit, Kinds
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 
 
@@ -33,7 +33,7 @@ def made(
     model: HookedVLM, name: str, apply: Callable[..., Tensor], sites: list[str], tokens: Kinds = "image"
 ) -> Edit:
     edit = Edit(apply, sites, tokens, name=name)
-    change_of(model.sites, edit)  # refuses a read-only site now
+    plan_edit(edit, model.sites, singly=True)  # refuses a read-only site now
     return edit
 
 

@@ -7,15 +7,14 @@ from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
 
-from vlm_lens._callers import caller_level
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import ROLES
 from vlm_lens.edits.changes import Block, Scale
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.selections import Selection
-from vlm_lens.engine.resolve import token_kinds
-from vlm_lens.errors import InputError, SiteError, UnsupportedModelError
-from vlm_lens.model.decorators import Edit, Kinds
+from vlm_lens.engine.edit import Edit
+from vlm_lens.engine.resolve import Kinds, token_kinds
+from vlm_lens.errors import InputError, SiteError, UnsupportedModelError, caller_level
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 
 Numbers = int | Iterable[int] | None

@@ -12,8 +12,9 @@ from vlm_lens.data.samples import Prompt
 from vlm_lens.edits.gathering import Pool
 from vlm_lens.edits.making import token_sites
 from vlm_lens.errors import InputError
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.model.run import Options, reduce
+from vlm_lens.model.run import reduce
 
 
 @dataclass(repr=False, eq=False)
@@ -46,9 +47,16 @@ def record(
     names = token_sites(model, sites)
     if pool < 1:
         raise InputError(f"pool must be at least 1, not {pool}.")
-    options = Options(prompt, list(model.edits), None, batch_size, None, limit, True, progress, "Recording")
+    options = Options(
+        prompt=prompt,
+        edits=list(model.edits),
+        batch_size=batch_size,
+        limit=limit,
+        progress=progress,
+        label="Recording",
+    )
     run = reduce(model, photos, {"tokens": Pool(names, pool, seed)}, options)
     state = run.states["tokens"][None]
     means = {site: (state[site]["sum"] / state[site]["count"]).float() for site in names}
     pools = {site: state[site]["pool"] for site in names}
-    return Recording(means, pools, len(run.keys), run.provenance()["data_fingerprint"], model.identity)
+    return Recording(means, pools, len(run.samples), run.provenance()["data_fingerprint"], model.identity)

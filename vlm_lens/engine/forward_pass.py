@@ -29,7 +29,9 @@ class Pass:
         head: Head | None,
         scratch: list[dict[Any, Any]] | None = None,
     ) -> None:
-        self.plan, self.samples, self.head = plan, samples, head
+        self.plan = plan
+        self.samples = samples
+        self.head = head
         self.rows = Rows(samples, frozenset(site.name for site in plan.guests.values()))
         self.pending = {site.name for site in plan.sites}
         self._scratch: list[dict[Any, Any]] = scratch or [{} for _ in samples]
@@ -43,8 +45,8 @@ class Pass:
         for name, reader in plan.readers.items():
             for site, tokens in reader.requests:
                 self._readers.setdefault(site.name, []).append((name, reader, tokens))
-        for number, (_, _, requests) in enumerate(plan.edits):
-            for site, tokens in requests:
+        for number, edit in enumerate(plan.edits):
+            for site, tokens in edit.requests:
                 self._edits.setdefault(site.name, []).append((number, tokens))
 
     @property
@@ -96,7 +98,7 @@ class Pass:
         if self._final is not None:
             with torch.autocast(self.head.device.type if self.head else "cpu", enabled=False):
                 for name, reader in self.plan.readers.items():
-                    if reader.needs_grad:
+                    if reader.reducer.needs_grad:
                         self._differentiate(name, reader)
             self._final = None
 
@@ -108,15 +110,15 @@ class Pass:
                     f"{site.name} never fired for {self.samples[0].id}. Sites that handle images need a prompt "
                     "with an image."
                 )
-        for number, (name, _, requests) in enumerate(self.plan.edits):
-            if all(site.name in unreached for site, _ in requests):
+        for number, edit in enumerate(self.plan.edits):
+            if all(site.name in unreached for site, _ in edit.requests):
                 continue
             for item, sample in enumerate(self.samples):
                 if (number, item) in self._edited:
                     continue
                 if reason := self._idle.get((number, item)):
-                    raise InputError(f"The edit {name!r} did nothing for {sample.id}: {reason}")
-                raise _no_tokens(f"The edit {name!r}", sample, requests[0])
+                    raise InputError(f"The edit {edit.name!r} did nothing for {sample.id}: {reason}")
+                raise _no_tokens(f"The edit {edit.name!r}", sample, edit.requests[0])
 
     def _handled_at(self, site: Site, step: int = 0) -> list[Site]:
         if site.name in self.rows.hosted:
@@ -125,7 +127,7 @@ class Pass:
 
     def _wants_grad(self, site: Site) -> bool:
         return self.plan.needs_grad and any(
-            reader.needs_grad for _, reader, _ in self._readers.get(site.name, ())
+            reader.reducer.needs_grad for _, reader, _ in self._readers.get(site.name, ())
         )
 
     def _context(self, item: int, site: Site | None, index: Tensor | None, step: int, x: Tensor) -> Context:
@@ -142,13 +144,13 @@ class Pass:
         return finite(self.rows.take(site, x, item, index, step), f"{site.name} for {self.samples[item].id}")
 
     def _edit(self, number: int, site: Site, tokens: tuple[str, ...], x: Tensor, step: int) -> Tensor:
-        name, function, _ = self.plan.edits[number]
+        edit = self.plan.edits[number]
         for item in range(len(self.samples)):
             if not len(index := self.rows.choose_to_edit(site, item, tokens, step)):
                 continue
             old = self._take(site, x, item, index, step)
             context = self._context(item, site, index, step, old)
-            x = self.rows.put(site, x, item, index, step, edited(name, function, old, context))
+            x = self.rows.put(site, x, item, index, step, edited(edit.name, edit.apply, old, context))
             if context.idle:
                 self._idle[number, item] = context.idle
             else:
@@ -158,14 +160,14 @@ class Pass:
     def _read(
         self, name: str, reader: Reader, site: Site, tokens: tuple[str, ...], x: Any, step: int
     ) -> None:
-        choose = self.rows.choose_to_edit if reader.sees_padding else self.rows.choose
+        choose = self.rows.choose_to_edit if reader.reducer.sees_padding else self.rows.choose
         for item in range(len(self.samples)):
             if not len(index := choose(site, item, tokens, step)):
                 continue
             value, key = self._take(site, x, item, index, step), (name, item, site.name)
-            if reader.needs_grad:
+            if reader.reducer.needs_grad:
                 self._readings[key] = (index, value)
-            elif reader.needs_generation and not reader.each_step:
+            elif reader.needs_generation and not reader.reducer.each_step:
                 self._readings.setdefault(key, []).append((step, (index, value)))
             else:
                 reading = reader.reducer.read(value, self._context(item, site, index, step, value))
@@ -177,13 +179,13 @@ class Pass:
         steps = max(len(sample) - len(self.samples[item]), 1)  # later steps only padded a finished reply
         for site, tokens in reader.requests:
             found = self._readings.pop((name, item, site.name), [])
-            if not reader.needs_grad:
+            if not reader.reducer.needs_grad:
                 found = [reading for step, reading in found if step < steps]
             if not found:
                 raise _no_tokens(f"The probe {name!r}", sample, (site, tokens))
-            if reader.needs_generation and not reader.each_step:
+            if reader.needs_generation and not reader.reducer.each_step:
                 found = [self._read_whole(reader, site, sample, scratch, found)]
-            readings[site.name] = found if reader.each_step else found[0]
+            readings[site.name] = found if reader.reducer.each_step else found[0]
         group = None if self.plan.groupby is None else str(sample.metadata[self.plan.groupby])
         state = reader.reducer.update(groups.get(group), readings, Context(sample, self.head, scratch))
         if state is None:
@@ -220,8 +222,8 @@ class Pass:
     def _objective(self, name: str, reader: Reader, item: int) -> Float[Tensor, " entry"]:
         final = self._take(self.plan.final, self._final, item, torch.arange(len(self.samples[item])), 0)
         context = self._context(item, None, None, 0, final)
-        objective: Tensor = getattr(reader.reducer, "objective", reply_log_probability)(final, context)
-        if objective.numel() != 1 and not reader.each_step:
+        objective = reader.reducer.objective(final, context)
+        if objective.numel() != 1 and not reader.reducer.each_step:
             raise InputError(
                 f"The objective of {name!r} must be one number, unless it sets each_step = True."
             )
@@ -236,14 +238,6 @@ def edited(
         got = f"shape {tuple(new.shape)}" if isinstance(new, Tensor) else type(new).__name__
         raise InputError(f"The edit {name!r} must return a tensor of shape {tuple(x.shape)}, not {got}.")
     return finite(new.to(x), f"What the edit {name!r} returned")
-
-
-def reply_log_probability(final: Float[Tensor, "pos d"], ctx: Context) -> Float[Tensor, ""]:
-    """The default objective: of the forced answer, or without one, of the likeliest next token."""
-    last = ctx.sample.last
-    if not ctx.sample.forced:
-        return ctx.unembed(final[last]).log_softmax(-1).max()
-    return ctx.unembed(final[last:-1]).log_softmax(-1).gather(-1, ctx.token_ids[last + 1 :, None]).sum()
 
 
 def finite(x: Tensor, what: str) -> Tensor:

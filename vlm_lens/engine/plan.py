@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from vlm_lens.adapters.site import Site
+from vlm_lens.engine.contracts import Reducer
 
 Request = tuple[Site, tuple[str, ...]]  # a site, and the kinds of token wanted there
 States = dict[str, dict[Any, Any]]  # probe name -> group (None without groupby) -> state
@@ -14,20 +15,28 @@ States = dict[str, dict[Any, Any]]  # probe name -> group (None without groupby)
 class Reader:
     """A reducer and what it reads, in forward order."""
 
-    def __init__(self, reducer: Any, requests: list[Request]) -> None:
-        self.reducer, self.requests = reducer, requests
-        self.needs_grad = bool(getattr(reducer, "needs_grad", False))
-        self.sees_padding = bool(getattr(reducer, "sees_padding", False))  # gets the rows that an edit would
-        self.each_step = bool(getattr(reducer, "each_step", False))
-        self.needs_generation = bool(getattr(reducer, "needs_generation", False)) or any(
-            "generated" in tokens for _, tokens in requests
-        )
+    def __init__(self, reducer: Reducer, requests: list[Request]) -> None:
+        self.reducer = reducer
+        self.requests = requests
+        self.needs_generation = reducer.needs_generation or any("generated" in kinds for _, kinds in requests)
+        self.exports = "export" in vars(reducer) or type(reducer).export is not Reducer.export
 
     @property
     def reads_answer(self) -> bool:
         """Whether a forced answer can change its readings. Tokens before the answer never see it."""
         asked = {kind for site, tokens in self.requests if site.space == "sequence" for kind in tokens}
-        return not self.needs_generation and (self.needs_grad or bool(asked & {"all", "text", "answer"}))
+        return not self.needs_generation and (
+            self.reducer.needs_grad or bool(asked & {"all", "text", "answer"})
+        )
+
+
+class PlannedEdit:
+    """An edit's name and function, and where it acts, in forward order."""
+
+    def __init__(self, name: str, apply: Callable[..., Any], requests: list[Request]) -> None:
+        self.name = name
+        self.apply = apply
+        self.requests = requests
 
 
 class Plan:
@@ -36,22 +45,27 @@ class Plan:
     def __init__(
         self,
         readers: dict[str, Reader],
-        edits: list[tuple[str, Callable[..., Any], list[Request]]],
+        edits: list[PlannedEdit],
         sites: list[Site],
         final: Site,
         generate: dict[str, Any] | None = None,
         groupby: str | None = None,
         early_stop: bool = True,
     ) -> None:
-        self.readers, self.edits, self.sites, self.final = readers, edits, sites, final
-        self.generate, self.groupby, self.early_stop = generate, groupby, early_stop
+        self.readers = readers
+        self.edits = edits
+        self.sites = sites
+        self.final = final
+        self.generate = generate
+        self.groupby = groupby
+        self.early_stop = early_stop
         # For a sweep: modules whose outputs this pass keeps, or takes from the one that kept them, each with the
         # name of its last site; and the passes that the sweep is made of.
         self.keeps: dict[str, str] = {}
         self.skips: dict[str, str] = {}
         self.stages: list[Plan] = []
         self.sums_spellings = False
-        self.needs_grad = any(reader.needs_grad for reader in readers.values())
+        self.needs_grad = any(reader.reducer.needs_grad for reader in readers.values())
         # In context, hook_visual is some rows of its block's output. Where both are tapped they are handled
         # together, at the block, so that a probe at either sees the edits of both.
         self.guests = {host.name: site for site in sites if (host := host_of(site, sites))}
@@ -75,11 +89,10 @@ class Plan:
 
     def export(self, states: States) -> States:
         """Each reducer's last step. Exported states can't be merged."""
-        exported = {}
-        for name, groups in states.items():
-            export = getattr(self.readers[name].reducer, "export", None)
-            exported[name] = {group: export(state) if export else state for group, state in groups.items()}
-        return exported
+        return {
+            name: {group: self.readers[name].reducer.export(state) for group, state in groups.items()}
+            for name, groups in states.items()
+        }
 
 
 def host_of(site: Site, sites: Iterable[Site]) -> Site | None:

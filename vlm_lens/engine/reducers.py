@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.contracts import Reducer
 from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.stats.moments import merge_fields, moments_of, pad_alike
 from vlm_lens.stats.repeats import REPEATS, add_sample, merge_repeats, no_repeats
@@ -23,7 +24,7 @@ def photo_key(hashes: Iterable[str]) -> str:
     return f"{sum(int(digest[:16], 16) for digest in distinct) % 2**64:016x}" if distinct else ""
 
 
-class Measuring:
+class Measuring(Reducer):
     """Subclasses write `read` and `measure`, and inherit `update` and `merge`.
 
     With `reduce = "mean"` the state is {field: moments}, and under REPEATS what it needs of any photos that may

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,46 +10,40 @@ import torch
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import ROLES
-from vlm_lens.engine.generation import step_by_step
-from vlm_lens.engine.plan import Plan, Reader, Request, host_of
-from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model.decoding import MORE_OUTPUT, check_decoding
+from vlm_lens.engine.contracts import Reducer
+from vlm_lens.engine.plan import Plan, PlannedEdit, Reader, Request, host_of
+from vlm_lens.errors import InputError
 
+Kinds = str | Sequence[str]
 TOKEN_KINDS = ("all", "text", "last", *ROLES)
-DEFAULT_NEW_TOKENS = 20
 
 
 def make_plan(
     sites: Sites,
-    reducers: Mapping[str, Any],
-    edits: Iterable[Any] = (),
+    reducers: Mapping[str, Reducer],
+    edits: Sequence[PlannedEdit] = (),
     generate: dict[str, Any] | None = None,
+    always_generate: bool = False,
     groupby: str | None = None,
     early_stop: bool = True,
 ) -> Plan:
-    readers = {name: _reader(sites, name, reducer) for name, reducer in reducers.items()}
-    changes = []
-    for edit in edits:
-        changes.append(change_of(sites, edit))
-        require_singly(edit, changes[-1][2])
+    """`generate` has the settings for a reply, which the model writes if a reducer needs one."""
+    readers = {name: Reader(one, requests(sites, one.sites, one.tokens)) for name, one in reducers.items()}
     names = {site.name for reader in readers.values() for site, _ in reader.requests}
-    edited = [site for _, _, requests in changes for site, _ in requests]
+    edited = [site for edit in edits for site, _ in edit.requests]
     names |= {site.name for site in edited}
     names |= {host.name for site in edited if (host := host_of(site, sites.values()))}
-    generates = any(reader.needs_generation for reader in readers.values())
+    follows_reply = any(reader.needs_generation for reader in readers.values())
+    needs_grad = any(reducer.needs_grad for reducer in reducers.values())
+    if needs_grad and follows_reply:
+        raise InputError("Gradients can't be taken during generation. Run those probes in separate calls.")
+    if needs_grad and torch.is_inference_mode_enabled():
+        raise InputError("Gradients can't be taken under torch.inference_mode(). Run this outside it.")
+    settings = generate if follows_reply or always_generate else None
     final = sites.select("blocks.*.hook_resid_post")[-1]
-    if any(reader.needs_grad for reader in readers.values()):
-        if generates:
-            raise InputError(
-                "Gradients can't be taken during generation. Run those probes in separate calls."
-            )
-        if torch.is_inference_mode_enabled():
-            raise InputError("Gradients can't be taken under torch.inference_mode(). Run this outside it.")
+    if needs_grad or settings:  # it is checked, since a reply chosen from NaN looks like any other
         names.add(final.name)
-    settings = _generation(generate) if generates or isinstance(generate, Mapping) or generate else None
-    if settings:
-        names.add(final.name)  # checked, since a reply chosen from NaN looks like any other
-    return Plan(readers, changes, with_earlier(sites, names), final, settings, groupby, early_stop)
+    return Plan(readers, list(edits), with_earlier(sites, names), final, settings, groupby, early_stop)
 
 
 def with_earlier(sites: Sites, names: set[str]) -> list[Site]:
@@ -72,45 +66,7 @@ def token_kinds(tokens: str | Iterable[str]) -> tuple[str, ...]:
     return kinds
 
 
-def _reader(sites: Sites, name: str, reducer: Any) -> Reader:
-    if isinstance(reducer, type):
-        raise InputError(f"This probe is a class. Pass an instance: {reducer.__name__}().")
-    if missing := [part for part in ("sites", "read", "update", "merge") if not hasattr(reducer, part)]:
-        raise InputError(
-            f"{name!r} isn't a probe: it lacks {', '.join(missing)}. Decorate a function with @vl.probe(sites=...), "
-            "and pass edits as edits=[...]."
-        )
-    return Reader(reducer, requests(sites, reducer.sites, getattr(reducer, "tokens", "all")))
-
-
-def change_of(sites: Sites, edit: Any) -> tuple[str, Any, list[Request]]:
-    if not hasattr(edit, "apply"):
-        raise InputError(f"{edit!r} isn't an edit. Decorate a function with @vl.edit(sites=...).")
-    wanted = requests(sites, edit.sites, getattr(edit, "tokens", "all"))
-    for site, _ in wanted:
-        if not site.writable:
-            raise SiteError(f"{site.name} is read-only. `model.sites` shows the sites that take edits.")
-    # An edit of every token, or of the text, goes on through the reply.
-    wanted = [
-        (site, (*kinds, "generated") if {"all", "text"} & {*kinds} else kinds) for site, kinds in wanted
-    ]
-    return getattr(edit, "name", type(edit).__name__), edit.apply, wanted
-
-
-def require_singly(edit: Any, wanted: list[Request]) -> None:
-    if len(wanted) > 1 and (reason := getattr(edit, "only_singly", None)):
-        raise InputError(
-            f"{edit.name} can act at only one site at a time: {reason} Name one, or sweep by site."
-        )
-
-
-def _generation(settings: Any) -> dict[str, Any]:
-    settings = {} if settings is None or isinstance(settings, bool) else settings
-    if not isinstance(settings, Mapping):
-        raise InputError(f"generate takes settings such as {{'max_new_tokens': 20}}, not {settings!r}.")
-    if unsupported := {"stop_strings", "stopping_criteria", *MORE_OUTPUT} & settings.keys():
-        raise InputError(
-            f"Probes can't follow a generation with {min(unsupported)}. Use eos_token_id to end replies."
-        )
-    check_decoding(settings, also=("seed",))
-    return step_by_step({"do_sample": False, "max_new_tokens": DEFAULT_NEW_TOKENS, **settings})
+def require_sites(sites: Any, decorator: str) -> None:
+    """Refuses a decorator that was used without its arguments, and so got the function itself."""
+    if getattr(getattr(sites, "__code__", None), "co_argcount", 1) != 1:
+        raise InputError(f"@vl.{decorator} needs its sites: @vl.{decorator}(sites='blocks.*.hook_visual').")

@@ -115,3 +115,12 @@ def _by_token(site: Site, x: Tensor) -> Tensor:
     if site.is_pattern:
         return x.transpose(1, 2).flatten(0, 1)
     return x.reshape(-1, *x.shape[-2 if site.heads else -1 :])
+
+
+def replies(new_ids: Int[Tensor, "batch token"], eos: int | list[int] | None) -> list[Int[Tensor, " token"]]:
+    """Each row up to and including its first end-of-text token."""
+    ends = torch.isin(
+        new_ids, torch.tensor([] if eos is None else eos, dtype=torch.long, device=new_ids.device)
+    )
+    kept = ends.cumsum(-1) - ends.long() == 0
+    return [row[keep] for row, keep in zip(new_ids, kept, strict=True)]

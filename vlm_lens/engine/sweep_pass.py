@@ -14,7 +14,8 @@ from torch import Tensor
 
 from vlm_lens.adapters.tokens import Patches, Tokens
 from vlm_lens.engine.context import Context
-from vlm_lens.engine.forward_pass import edited, reply_log_probability
+from vlm_lens.engine.contracts import answer_log_probability
+from vlm_lens.engine.forward_pass import edited
 from vlm_lens.engine.plan import Plan, Reader, States
 from vlm_lens.engine.reducers import Measuring
 from vlm_lens.errors import InputError
@@ -64,12 +65,13 @@ class Score(Measuring):
             if clean and self.own_answers:
                 self._refuse_reading_past(final, ctx)
             return {"baseline": self._objective(final, ctx), "token_id": torch.tensor(-1)}
-        if ctx.sample.forced:
-            fields = {"baseline": reply_log_probability(final, ctx), "token_id": torch.tensor(-1)}
-            return {**fields, **_first_tokens(final, ctx)} if clean else fields
-        scores = ctx.unembed(final[-1]).log_softmax(-1)
-        token = ctx.scratch.get("token_id", scores.argmax())
-        return {"baseline": scores[int(token)], "token_id": token}
+        logits = ctx.unembed(final[ctx.sample.predicting])
+        token = -1 if ctx.sample.forced else int(ctx.scratch.get("token_id", logits.argmax()))
+        fields = {
+            "baseline": answer_log_probability(logits, ctx.sample, token),
+            "token_id": torch.tensor(token),
+        }
+        return {**fields, **_first_tokens(logits[0], ctx)} if clean and ctx.sample.forced else fields
 
     def _objective(self, final: Float[Tensor, "pos d"], ctx: Context) -> Float[Tensor, ""]:
         value = torch.as_tensor(self.given(final, ctx))
@@ -90,23 +92,31 @@ class Score(Measuring):
         return dict(readings[self.sites])
 
 
-def _first_tokens(final: Float[Tensor, "pos d"], ctx: Context) -> dict[str, Tensor]:
+def _first_tokens(logits: Float[Tensor, " vocab"], ctx: Context) -> dict[str, Tensor]:
     """The log-probability of the answer's first token, and the likeliest other way to begin the same answer."""
-    scores = ctx.unembed(final[ctx.sample.last]).log_softmax(-1).cpu()
+    scores = logits.log_softmax(-1).cpu()
     first = int(ctx.sample.ids[ctx.sample.last + 1])
     others = torch.tensor(ctx.sample.respellings or [first])
     respelt = others[scores[others].argmax()]
     return {"first": scores[first], "respelt": scores[respelt], "respelt_id": respelt}
 
 
-class Change(Measuring):
+class EditEffect(Measuring):
     """For each site and patch: with gradients the edit's first-order effect, and without, its size."""
 
     reduce, sees_padding = "none", True
 
     def __init__(self, edit: Varied, sites: Any, tokens: Any, needs_grad: bool, objective: Any) -> None:
-        self.edit, self.sites, self.tokens, self.needs_grad = edit, sites, tokens, needs_grad
-        self.objective = objective or reply_log_probability
+        self.edit = edit
+        self.sites = sites
+        self.tokens = tokens
+        self.needs_grad = needs_grad
+        self.given = objective
+
+    def objective(self, final: Float[Tensor, "pos d"], ctx: Context) -> Tensor:
+        return (
+            torch.as_tensor(self.given(final, ctx)) if self.given else Measuring.objective(self, final, ctx)
+        )
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> tuple[Tensor, str | None]:
         change = self.edit(x, ctx) - x
@@ -139,7 +149,7 @@ class SweepPlan(Plan):
         self.sums_spellings = clean.readers["score"].reducer.given is None
 
     def sweep(self, run: RunStage, sample: Tokens, states: States, tell: Callable[[str], Any]) -> None:
-        """Adds the sample to `states` at once, with NaN effects that are then filled in one by one."""
+        """Adds the sample to `states` at once, with NaN for the effects that are then filled in one by one."""
         if self.space and not sample.sizes:
             raise InputError(f"{sample.id} has no photo, so it has no patches to sweep.")
         sample.swept = self.sums_spellings
@@ -147,7 +157,9 @@ class SweepPlan(Plan):
         patches = sample.patches[self.space] if self.space else Patches(1)
         patches, score = patches[patches.used], clean["score"]
         shape = [1 + max(cell[0] for cell in self.cells), 1 + max(cell[1] for cell in self.cells)]
-        effect = torch.full((*shape, len(patches)), torch.nan)
+        effect = (
+            torch.full((*shape, len(patches)), torch.nan) if sample.begun is None else sample.begun.clone()
+        )
         places = {"boxes": patches.boxes, **{name: getattr(patches, name).long() for name in PLACES}}
         entry = (sample.id, {"effect": effect, **score, **places})
         states.setdefault("sweep", {}).setdefault(None, []).append(entry)
@@ -160,15 +172,18 @@ class SweepPlan(Plan):
                 effect[edit, column] = change
             elif self.space:
                 effect[edit, column, change == 0] = 0  # no need to run what changes nothing
-                for patch, value in self._each_patch(run, stage, change.nonzero()[:, 0].tolist(), score):
+                waiting = effect[edit, column].isnan().nonzero()[:, 0].tolist()
+                for patch, value in self._each_patch(run, stage, waiting, score):
                     effect[edit, column, patch] = value
                     tell(f"{status}, patch {patch + 1} of {len(patches)}")
+            elif not effect[edit, column].isnan().any():
+                idle.setdefault(edit, []).append(None)
             else:
                 tell(status)
                 reasons = idle.setdefault(edit, [])
                 effect[edit, column] = _scores(run, stage, [None], score, reasons) - score["baseline"]
                 if stage == len(self.cells) or self.cells[stage][0] != edit:
-                    _require_work(self.stages[stage].edits[-1][0], reasons, sample.id)
+                    _require_work(self.stages[stage].edits[-1].name, reasons, sample.id)
 
     def _each_patch(
         self, run: RunStage, stage: int, patches: list[int], clean: Any

@@ -14,7 +14,6 @@ from vlm_lens.lens import methods
 from vlm_lens.lens.fit import fit_transport
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.identity import difference, label
-from vlm_lens.model.processing import differing_settings
 from vlm_lens.storage.files import PathLike
 
 if TYPE_CHECKING:
@@ -96,7 +95,7 @@ def _shipped() -> Iterator[Transport]:
 def _check_processor(transport: Transport, model: HookedVLM, called: str) -> None:
     """A patch of a tile isn't what the maps saw in a whole photo. A transport that saw no photo suits any view."""
     fitted = transport.meta["processor_kwargs"]
-    if not transport.photos or not (differing := differing_settings(model, fitted)):
+    if not transport.photos or not (differing := model.adapter.differing_settings(fitted)):
         return
     name, (then, now) = next(iter(differing.items()))
     if not fitted:

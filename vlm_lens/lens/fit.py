@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from vlm_lens.errors import InputError, PhotoError, TransportError
 from vlm_lens.lens import methods
 from vlm_lens.lens.fitting import Fitting
 from vlm_lens.lens.transport import Transport
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.memory import out_of_memory
-from vlm_lens.model.run import OWN_PROMPTS, Options, reduce
+from vlm_lens.model.parts import OWN_PROMPTS
+from vlm_lens.model.run import reduce
 
 RECORD_BYTES = 2**31  # of activations held from the gradients' pass, to spare the model a second one
 LESS_MEMORY = (
@@ -135,7 +138,7 @@ def _fit_remotely(fit: Fitting, samples: list[Sample], options: Options) -> dict
 
     remote.require_gradients(fit)
     found: dict[str, Transport] = {}
-    with fit.model.runner.keeping():
+    with nullcontext():
         gradients = run("Taking gradients", sweeps) if (sweeps := fit.jacobian()) else None
         for part in remote.split(fit, fit.model.remote):
             solved = run("Fitting", sums) if (sums := part.sums(gradients)) else None

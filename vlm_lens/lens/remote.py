@@ -11,7 +11,7 @@ from vlm_lens.remote.settings import Remote
 
 def require_gradients(fit: Fitting) -> None:
     """Before any photo is uploaded."""
-    if (fit.jacobian() or "tuned" in fit.methods) and fit.model.runner.sandboxed:
+    if (fit.jacobian() or "tuned" in fit.methods) and not fit.model.runner.has_gradients:
         raise TransportError(
             "This server runs your jobs in a sandbox, which has no gradients for a Jacobian. Use 'ridge' or "
             "'blend_forward', which need none, or a trusted key."

@@ -14,7 +14,9 @@ from torch.nn.functional import cross_entropy
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
-from vlm_lens.errors import InputError
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.engine.contracts import answer_log_probability
+from vlm_lens.errors import InputError, SiteError
 
 RETURN_TYPES = ("logits", "loss", "both", None)
 PASSED_ON = ("logits_to_keep", "use_cache")
@@ -26,6 +28,7 @@ class Call:
 
     Attributes:
         inputs: Keywords for the Hugging Face model, which add to the batch's own or replace them.
+        hooks: The call's own hooks and edits, each of which must have a chance to act.
         stop: A site of our own at which the pass ends, or None.
         unreached: The names of the sites after it.
     """
@@ -56,6 +59,7 @@ class Call:
                 "A loss needs every position's logits. Leave out stop_at_layer and logits_to_keep."
             )
         self.batch = batch
+        self.hooks: list[tuple[Selector, Any]] = []
         self.return_type = return_type
         self.loss_per_token = loss_per_token
         self.inputs = inputs
@@ -65,6 +69,17 @@ class Call:
             (None, set[str]()) if stop_at_layer is None else _stop(adapter, stop_at_layer)
         )
 
+    def reaches(self, selector: Selector) -> bool:
+        """Whether any of these sites comes before the stop."""
+        return not self.unreached or any(
+            site.name not in self.unreached for site in self.batch.sites.select(selector)
+        )
+
+    def require_reached(self, selector: Selector) -> None:
+        if not self.reaches(selector):
+            first = self.batch.sites.select(selector)[0].name
+            raise SiteError(f"{first} comes after stop_at_layer, so it can't fire.")
+
     def returned(self, output: Tensor) -> Any:
         """What the call gives, from the logits or from the stream at `stop`."""
         if self.stop is not None:
@@ -73,6 +88,13 @@ class Call:
             return output if self.return_type else None
         loss = self._losses(output) if self.loss_per_token else self.mean_loss(output)
         return loss if self.return_type == "loss" else (output, loss)
+
+    def score(self, logits: Float[Tensor, "batch pos vocab"]) -> Float[Tensor, ""]:
+        """What is differentiated by default: the loss if that is asked for, or else the answers' log-probability."""
+        if self.wants_loss:
+            return self.mean_loss(logits)
+        pairs = zip(logits, self.batch.samples, strict=True)
+        return torch.stack([answer_log_probability(row[one.predicting], one) for row, one in pairs]).sum()
 
     def mean_loss(self, logits: Float[Tensor, "batch pos vocab"]) -> Float[Tensor, ""]:
         return self._losses(logits).sum() / int(self._scored.sum())

@@ -7,8 +7,20 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from vlm_lens.engine.generation import STEP_BY_STEP
 from vlm_lens.errors import InputError
+
+DEFAULT_NEW_TOKENS = 20  # for probes
+# Hooks count on one forward pass for the prompt, then one for each new token, over a growing cache.
+STEP_BY_STEP = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "use_cache": True,
+    "cache_implementation": None,
+    "assistant_model": None,
+    "prompt_lookup_num_tokens": None,
+    "prefill_chunk_size": None,
+    "guidance_scale": None,
+}
 
 # Arguments of transformers' `generate` that aren't fields of its config.
 ARGUMENTS = {
@@ -79,3 +91,23 @@ def settings_in_force(given: Mapping[str, Any], checkpoint: GenerationConfig) ->
         sampled = given.get("do_sample") and name not in (*STEP_BY_STEP, *MORE_OUTPUT)
         settings[name] = value if sampled or name == "eos_token_id" else neutral.get(name)
     return dict(sorted({**settings, **given}.items()))
+
+
+def step_by_step(settings: dict[str, Any]) -> dict[str, Any]:
+    for name, needed in STEP_BY_STEP.items():
+        if settings.get(name, needed) != needed:
+            raise InputError(f"Hooks can't follow a generation with {name}={settings[name]!r}. Leave it out.")
+    return {**settings, "num_beams": 1, "use_cache": True, "cache_implementation": None}
+
+
+def settings_for_probes(given: Any, checkpoint: GenerationConfig) -> dict[str, Any]:
+    """The settings in force for `model.probe(generate=given)`."""
+    settings = {} if given is None or isinstance(given, bool) else given
+    if not isinstance(settings, Mapping):
+        raise InputError(f"generate takes settings such as {{'max_new_tokens': 20}}, not {settings!r}.")
+    if unsupported := {"stop_strings", "stopping_criteria", *MORE_OUTPUT} & settings.keys():
+        raise InputError(
+            f"Probes can't follow a generation with {min(unsupported)}. Use eos_token_id to end replies."
+        )
+    check_decoding(settings, also=("seed",))
+    return settings_in_force(step_by_step({"max_new_tokens": DEFAULT_NEW_TOKENS, **settings}), checkpoint)

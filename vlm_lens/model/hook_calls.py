@@ -1,64 +1,69 @@
-"""TransformerLens's interface over an untouched Hugging Face model."""
+"""TransformerLens's calls over an untouched Hugging Face model: one batch, under hooks and edits."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from transformer_lens import ActivationCache, HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch
-from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector, Sites
-from vlm_lens.engine.forward_pass import finite
-from vlm_lens.engine.generation import replies, step_by_step
+from vlm_lens.engine.edit import Edit, PassHook, as_edits, edit_hooks
 from vlm_lens.engine.head import Head
-from vlm_lens.engine.resolve import with_earlier
-from vlm_lens.engine.taps import Taps
-from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model import caching
-from vlm_lens.model.calls import Call, require_batch
-from vlm_lens.model.decoding import MORE_OUTPUT, check_decoding, settings_in_force
-from vlm_lens.model.decorators import PassHook, as_edits, edit_hooks
-from vlm_lens.model.identity import Identity, identify
-from vlm_lens.model.local_runner import frozen
-from vlm_lens.model.memory import out_of_memory
-from vlm_lens.model.placement import device_of, matrix_of, require_gradients
-from vlm_lens.model.reuse import TowerCache, replaced
-from vlm_lens.model.run import check_edits
-from vlm_lens.model.torch_hooks import tapping
+from vlm_lens.engine.rows import replies
+from vlm_lens.errors import InputError
+from vlm_lens.model.caching import Cache
+from vlm_lens.model.calls import Call
+from vlm_lens.model.decoding import MORE_OUTPUT, check_decoding, settings_in_force, step_by_step
+from vlm_lens.model.identity import Identity, difference, identify
+from vlm_lens.model.local_runner import LocalRunner
+from vlm_lens.model.placement import require_gradients
+from vlm_lens.model.reuse import TowerCache
+from vlm_lens.model.runner import Runner
 from vlm_lens.model.weights import Weights
+from vlm_lens.remote.settings import Remote
 
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
-Visit = Callable[[Site, Any, int], Tensor | None]
-SMALLER = "Prepare fewer samples at once, or load the model with untiled=True or dtype='bfloat16'."
 
 
 class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
-    """The part of `HookedVLM` that runs one batch under hooks."""
+    """The part of `HookedVLM` that runs one batch, by way of its `runner`."""
 
     hf_model: Any
-    remote: Any = None  # the `vl.Remote` settings of a model that runs through nnsight
-    reuse: bool = True  # whether a photo that was seen lately skips the vision tower
-    edits: tuple[Any, ...] = ()  # those of the open `with model.edited(...)` blocks
+    edits: tuple[Edit, ...] = ()  # those of the open `with model.edited(...)` blocks
+    make_partial: Callable[[], Any] | None = None  # gives `partial`
 
     def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
         super().__init__()
         # Not a child, or TransformerLens would rename its parts.
         object.__setattr__(self, "hf_model", hf_model)
-        self.adapter, self.processor = adapter, adapter.processor
+        self.adapter = adapter
+        self.processor = adapter.processor
         self.tokenizer = adapter.processor.tokenizer
         self.sites: Sites = adapter.sites
         self.training = False  # TransformerLens's tools ask this, and the wrapped model too
         self.hook_dict = self.mod_dict = {name: _hook_point(name) for name in self.sites}
-        self._anchor = torch.zeros((), requires_grad=True)
-        self._fired: set[str] = set()
-        self._towers: dict[nn.Module, TowerCache] = {}
+        self._towers = TowerCache(hf_model, self.sites.tower)
+        self.runner: Runner = LocalRunner(hf_model, adapter, self.hook_dict, self._towers)
+
+    @property
+    def remote(self) -> Remote | None:
+        """The `vl.Remote` settings of a model that runs through nnsight, or else None."""
+        return self.runner.remote
+
+    @property
+    def reuse(self) -> bool:
+        """Whether a photo that was seen lately skips the vision tower. It may be set."""
+        return self._towers.enabled
+
+    @reuse.setter
+    def reuse(self, enabled: bool) -> None:
+        self._towers.enabled = enabled
 
     @property
     def identity(self) -> Identity:
@@ -66,12 +71,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
 
     @property
     def head(self) -> Head:
-        norm, project = map(self.hf_model.get_submodule, (self.adapter.final_norm, self.adapter.head))
-        device, weight = device_of(project), matrix_of(project)
-        adapter, find = self.adapter, self.hf_model.get_submodule
-        return Head(
-            norm, project, adapter.softcap, adapter.d_model, self.hf_model.dtype, device, weight, find
-        )
+        return self.runner.head
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         self.hf_model._apply(*args, **kwargs)  # so that .to(), .cuda() and .float() aren't silently lost
@@ -110,8 +110,8 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         """As `forward`, with backward hooks too. `reset_hooks_end` and `clear_contexts` are TransformerLens's."""
         options = _hook_options(kwargs)
         call = Call(self.adapter, batch, **kwargs)
-        with self._applying(batch, fwd_hooks, bwd_hooks, edits, call.unreached, **options):
-            return call.returned(self._run(batch, call))
+        with self._applying(call, fwd_hooks, bwd_hooks, edits, **options):
+            return call.returned(self.runner.forward(call))
 
     def run_with_cache(
         self,
@@ -143,15 +143,13 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
             raise InputError(
                 "With stop_at_layer there are no logits to differentiate. Give a metric of the stream."
             )
-        if names_filter is not None:
-            self._require_reached([names_filter], call.unreached)
-        device = self._cache_device if device is None else device
-        cache = caching.Cache(
-            self, batch, names_filter, call, device, remove_batch_dim, pos_slice, check_finite
-        )
-        with self._applying(batch, fwd_hooks, bwd_hooks, edits, call.unreached, **options):
-            output = self._fill(cache, call, (metric or caching.default_metric(call)) if incl_bwd else None)
-        return call.returned(output), cache.finish(incl_bwd)
+        # TransformerLens stacks layers and multiplies them by the head, so a sharded model's go to one device.
+        device = device if device is not None else self.runner.device if self.remote else self.head.device
+        metric = (metric or call.score) if incl_bwd else None
+        cache = Cache(call, names_filter, metric, device, remove_batch_dim, pos_slice, check_finite)
+        with self._applying(call, fwd_hooks, bwd_hooks, edits, **options):
+            output = self.runner.forward(call, cache)
+        return call.returned(output), cache.finish(self)
 
     def generate(
         self,
@@ -174,7 +172,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
             **settings: For transformers' `generate`. Unless `do_sample=True`, each token is the likeliest,
                 whatever the checkpoint's generation config says.
         """
-        require_batch(batch)
+        call = Call(self.adapter, batch)
         if return_type not in ("str", "tokens"):
             raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")
         check_decoding(settings)
@@ -183,10 +181,10 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         ):
             raise InputError(f"{more[0]} needs return_type='tokens' and a local model.")
         settings["max_new_tokens"] = max_new_tokens
-        with self._applying(batch, fwd_hooks, (), edits):
-            settings = step_by_step(settings) if self._hooked_sites() else settings
+        with self._applying(call, fwd_hooks, (), edits):
+            settings = step_by_step(settings) if self.list_hooks() else settings
             settings = settings_in_force(settings, self.hf_model.generation_config)
-            ids = self._generate(batch, settings)
+            ids = self.runner.generate(call, settings)
         if return_type == "tokens":
             return ids
         new = replies(ids[:, batch.shape[1] :], settings.get("eos_token_id"))
@@ -200,91 +198,29 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
     def _enable_hook(self, name: Selector, hook: Callable[..., Any], dir: str) -> None:
         self.add_hook(name, hook, dir=dir, level=self.context_level)
 
-    # Running here. A remote model replaces these.
-
-    @property
-    def _cache_device(self) -> Any:
-        """TransformerLens stacks layers and multiplies them by the head, so a sharded model's go to one device."""
-        return self.head.device
-
-    def _run(self, batch: Batch, call: Call) -> Tensor:
-        """The logits, or the stream where the call stops."""
-
-        def stop(site: Site, x: Tensor, step: int) -> None:
-            raise _Stopped(x)
-
-        inputs = {**batch.to(device_of(self.hf_model)).inputs, **call.inputs}
-        try:
-            with (
-                out_of_memory("running the model", SMALLER),
-                self.tapped(batch, [call.stop] * bool(call.stop), stop),
-            ):
-                output: Tensor = self.hf_model(**inputs).logits
-        except _Stopped as stopped:
-            (output,) = stopped.args
-        return output
-
-    def _fill(self, cache: caching.Cache, call: Call, metric: Callable[[Tensor], Tensor] | None) -> Tensor:
-        """`_run`, which leaves its activations in `cache`, and with a metric their gradients."""
-        if metric:
-            require_gradients(self.hf_model)
-        with (
-            out_of_memory("caching", f"Name fewer sites in names_filter, or pass device='cpu'. {SMALLER}"),
-            self.hooks(cache.hooks(""), cache.hooks("_grad") if metric else []),
-            torch.set_grad_enabled(bool(metric)),
-            frozen(self.hf_model, bool(metric)),
-        ):
-            output = self._run(call.batch, call)
-            self._require_fired(cache.named)
-            if metric:
-                torch.autograd.grad(metric(output), self._anchor, allow_unused=True)
-        return output.detach()
-
-    def _generate(self, batch: Batch, settings: dict[str, Any]) -> Any:
-        """The ids of prompt and reply."""
-        with (
-            out_of_memory("generating", f"Lower max_new_tokens. {SMALLER}"),
-            self.tapped(batch),
-            self.hf_model.register_forward_hook(_check_logits),
-        ):
-            return self.hf_model.generate(**batch.to(device_of(self.hf_model)).generation_inputs, **settings)
-
-    def _check_effect(self, hooks: Hooks, unreached: Collection[str]) -> None:
-        self._require_fired([name for name, _ in hooks if not self._is_unreached(name, unreached)])
-        for engine in {hook.engine for _, hook in hooks if isinstance(hook, PassHook)}:
-            engine.check(unreached)
-
-    # Plumbing
-
-    def _one_run(self, samples: int | None) -> AbstractContextManager[Any]:
-        """A block in which the weights don't change."""
-        return kept.one_run(samples) if (kept := self._tower_cache()) else nullcontext()
-
-    def _tower_cache(self) -> TowerCache | None:
-        if not self.reuse or self.sites.tower is None:
-            return None
-        if (tower := self.hf_model.get_submodule(self.sites.tower)) not in self._towers:
-            self._towers = {tower: TowerCache(tower)}
-        return self._towers[tower]
+    def check_edits(self, edits: Iterable[Edit]) -> None:
+        """Refuses any that holds another model's vectors."""
+        made_for = [(edit.name, edit.identity) for edit in edits if edit.identity]
+        identity = self.identity if made_for else {}
+        for name, theirs in made_for:
+            if reason := difference(theirs, identity):
+                raise InputError(f"The edit {name!r} was made for another model ({reason}). Make it again.")
 
     @contextmanager
     def _applying(
-        self,
-        batch: Batch,
-        fwd_hooks: Hooks,
-        bwd_hooks: Hooks,
-        edits: Any,
-        unreached: Collection[str] = (),
-        **options: bool,
+        self, call: Call, fwd_hooks: Hooks, bwd_hooks: Hooks, edits: Any, **options: bool
     ) -> Iterator[None]:
-        """Attaches a call's hooks and all edits, and afterwards refuses any that had no chance to act."""
+        """Attaches a call's hooks and all edits."""
         fwd_hooks = list(fwd_hooks or ())
         bwd_hooks = list(bwd_hooks or ())
         if bwd_hooks:
             require_gradients(self.hf_model)
-        self._require_reached([name for name, hook in fwd_hooks if not isinstance(hook, PassHook)], unreached)
-        check_edits(self, added := as_edits(edits))
-        editing = edit_hooks([*self.edits, *added], batch) if self.edits or added else []
+        for selector, hook in fwd_hooks:
+            if not isinstance(hook, PassHook):
+                call.require_reached(selector)
+        self.check_edits(added := as_edits(edits))
+        editing = edit_hooks([*self.edits, *added], call.batch) if self.edits or added else []
+        call.hooks = [*editing, *fwd_hooks, *bwd_hooks]
         with (
             self.hooks(fwd_hooks, bwd_hooks, **options) if fwd_hooks or bwd_hooks else nullcontext(),
             self.hooks() if editing else nullcontext(),
@@ -292,76 +228,6 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
             for name, hook in editing:  # first, so that other hooks see the edited values
                 self.add_hook(name, hook, level=self.context_level, prepend=True)
             yield
-            self._check_effect([*editing, *fwd_hooks, *bwd_hooks], unreached)
-
-    @contextmanager
-    def tapped(
-        self,
-        batch: Batch,
-        sites: Sequence[Site] = (),
-        visit: Visit | None = None,
-        writes: Callable[[Site], bool] = lambda site: False,
-    ) -> Iterator[Taps]:
-        """Within this block `hf_model` calls the hook points that have hooks, then `visit` at `sites`."""
-        require_batch(batch)
-        hooked = self._hooked_sites()
-        visited = {site.name for site in sites}
-
-        def dispatch(site: Site, x: Any, step: int) -> Tensor | None:
-            changed = self._call_point(site, x, step) if site.name in hooked else None
-            if visit and site.name in visited:
-                edited = visit(site, x if changed is None else changed, step)
-                return changed if edited is None else edited
-            return changed
-
-        ours = [site for site in sites if site.name not in self.sites]
-        known = with_earlier(self.sites, hooked | visited - {site.name for site in ours})
-        taps = Taps([*known, *ours], batch.samples, dispatch)
-        self._fired = taps.fired
-        head = self.head
-        for name in hooked:
-            self.hook_dict[name].ctx.update(batch=batch, head=head)
-        kept = self._tower_cache()
-        with (
-            tapping(self.hf_model, taps, lambda site: site.name in hooked or writes(site)),
-            replaced(kept.tower, kept) if kept else nullcontext(),
-        ):
-            yield taps
-
-    def _hooked_sites(self) -> set[str]:
-        return {name for name, point in self.hook_dict.items() if point.fwd_hooks or point.bwd_hooks}
-
-    def _call_point(self, site: Site, x: Tensor, step: int) -> Tensor:
-        point = self.hook_dict[site.name]
-        point.ctx["step"] = step
-        if point.bwd_hooks and torch.is_grad_enabled():
-            # A gradient asked of this zero passes every backward hook, and needs no trainable weight.
-            x = x + self._anchor
-        result: Tensor = point(x)
-        return result
-
-    def _is_unreached(self, selector: Selector, unreached: Collection[str]) -> bool:
-        return bool(unreached) and all(site.name in unreached for site in self.sites.select(selector))
-
-    def _require_reached(self, selectors: Iterable[Selector], unreached: Collection[str]) -> None:
-        for selector in selectors:
-            if self._is_unreached(selector, unreached):
-                raise SiteError(
-                    f"{self.sites.select(selector)[0].name} comes after stop_at_layer, so it can't fire."
-                )
-
-    def _require_fired(self, selectors: Iterable[Selector]) -> None:
-        for selector in selectors:
-            if not isinstance(selector, str) and not callable(selector):
-                self._require_fired(selector)
-            elif not self._fired & (names := {site.name for site in self.sites.select(selector)}):
-                raise SiteError(
-                    f"{min(names)} never fired. Sites that handle images need a prompt with an image."
-                )
-
-
-class _Stopped(Exception):
-    """Leaves the forward pass, with the stream."""
 
 
 def _hook_options(kwargs: dict[str, Any]) -> dict[str, bool]:
@@ -373,7 +239,3 @@ def _hook_point(name: str) -> HookPoint:
     point = HookPoint()
     point.name = name
     return point
-
-
-def _check_logits(module: nn.Module, args: Any, output: Any) -> None:
-    finite(output.logits[:, -1], "The model's output")  # a reply chosen from NaN looks like any other

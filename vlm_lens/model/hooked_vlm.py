@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -13,17 +12,17 @@ from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
 from vlm_lens.adapters.base import Adapter
-from vlm_lens.adapters.batch import Batch, Prepared
+from vlm_lens.adapters.batch import Batch
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample
-from vlm_lens.engine.resolve import make_plan
+from vlm_lens.engine.edit import as_edits, plan_edits
 from vlm_lens.errors import InputError
-from vlm_lens.model import run, sweeping
-from vlm_lens.model.decorators import as_edits
+from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable, Hooks
-from vlm_lens.model.local_runner import LocalRunner
-from vlm_lens.model.placement import device_of
+from vlm_lens.model.probing import run_probes
+from vlm_lens.model.sweeping import Sweep, run_sweep
 from vlm_lens.results.collection import Results
 from vlm_lens.results.result import Result
+from vlm_lens.storage.atomic import PathLike
 
 
 class HookedVLM(Hookable):
@@ -31,8 +30,6 @@ class HookedVLM(Hookable):
 
     def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
         super().__init__(hf_model, adapter)
-        self.runner: Any = LocalRunner(self)
-        self._partial: Callable[[], Any] | None = None
         _allow_completion(type(self))
 
     # Inputs
@@ -52,7 +49,7 @@ class HookedVLM(Hookable):
             return self.prepare_batch(images, prompt, answer=answer)
         if images is None and prompt is None:
             raise InputError("Give a photo, a prompt, or both.")
-        return self.collate([self.adapter.prepare(Sample(images, prompt, answer))])
+        return self._placed(self.adapter.collate([self.adapter.prepare(Sample(images, prompt, answer))]))
 
     def prepare_batch(
         self,
@@ -72,12 +69,9 @@ class HookedVLM(Hookable):
         )
         return self._placed(batch)
 
-    def collate(self, items: list[Prepared]) -> Batch:
-        return self._placed(self.adapter.collate(items))
-
     def _placed(self, batch: Batch) -> Batch:
         """On the model's device. A DataLoader's worker can't use a GPU, so its batches move when they are run."""
-        return batch if self.remote or get_worker_info() else batch.to(device_of(self.hf_model))
+        return batch if get_worker_info() else batch.to(self.runner.device)
 
     # Probes
 
@@ -98,6 +92,8 @@ class HookedVLM(Hookable):
         columns: Columns | None = None,
         image_folder: Folder | None = None,
         fwd_hooks: Hooks = (),
+        out: PathLike | None = None,
+        overwrite: bool = False,
     ) -> Results:
         """Runs any number of probes in one pass over each sample.
 
@@ -118,11 +114,13 @@ class HookedVLM(Hookable):
             columns: From your names for a record's fields to ours, such as {"problem": "prompt"}.
             image_folder: Where the records' photos are.
             fwd_hooks: TransformerLens hooks for this run, on a local model.
+            out: A folder for the results. The run keeps checkpoints there, and the same call resumes it.
+            overwrite: Replaces another run in `out`.
 
         Returns:
             A result for each probe, by name.
         """
-        options = run.Options(
+        options = Options(
             prompt=prompt,
             edits=[*self.edits, *as_edits(edits)],
             generate=generate,
@@ -137,23 +135,24 @@ class HookedVLM(Hookable):
             leftover_hooks=list(self.list_hooks(dir="fwd")),
         )
         with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
-            return run.probe(self, data, probes, options)
+            return run_probes(self, data, probes, options, out, overwrite)
 
     @property
     def partial(self) -> Any:
         """What the latest `probe` or `sweep` had measured when an interrupt or an error stopped it, or None."""
-        return self._partial and self._partial()
+        return self.make_partial and self.make_partial()
 
     # Edits
 
     @contextmanager
     def edited(self, *edits: Any) -> Iterator[HookedVLM]:
         """Within this block, every forward pass, reply, probe and sweep has these edits. Blocks may be nested."""
-        outer, added = self.edits, [edit for given in edits for edit in as_edits(given)]
+        outer = self.edits
+        added = [edit for given in edits for edit in as_edits(given)]
         if not added:
             raise InputError("Give at least one edit: with model.edited(vl.edits.ablate(model)).")
-        make_plan(self.sites, {}, added)  # refuses a wrong site now
-        run.check_edits(self, added)
+        plan_edits(added, self.sites)  # refuses a wrong site now
+        self.check_edits(added)
         try:
             self.edits = (*outer, *added)
             yield self
@@ -179,6 +178,8 @@ class HookedVLM(Hookable):
         image_folder: Folder | None = None,
         edits: Iterable[Any] = (),
         fwd_hooks: Hooks = (),
+        out: PathLike | None = None,
+        overwrite: bool = False,
     ) -> Result:
         """How much an edit changes the log-probability of an answer: negative where it makes it less likely.
 
@@ -201,11 +202,13 @@ class HookedVLM(Hookable):
             image_folder: As for `probe`.
             edits: Other edits, which are on in every pass, the baseline's too.
             fwd_hooks: TransformerLens hooks that are on in every pass, on a local model.
+            out: As for `probe`.
+            overwrite: As for `probe`.
 
         Returns:
             Each sample's effects, with its unedited value as `result["baseline"]`.
         """
-        options = run.Options(
+        options = Options(
             prompt=prompt,
             edits=[*self.edits, *as_edits(edits)],
             batch_size=batch_size,
@@ -218,25 +221,22 @@ class HookedVLM(Hookable):
             leftover_hooks=list(self.list_hooks(dir="fwd")),
         )
         with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
-            return sweeping.sweep(self, data, sweeping.Sweep(edit, by, method, strength, objective), options)
+            return run_sweep(
+                self, data, Sweep(edit, by, method, strength, objective), options, out, overwrite
+            )
 
     def forget(self) -> None:
         """Frees what is kept of recent photos, and `partial`."""
-        self._towers, self._partial = {}, None
-
-    def _keep_partial(self, make: Callable[[], Any] | None) -> None:
-        self._partial = make and cache(make)
+        self._towers.forget()
+        self.make_partial = None
 
     def __repr__(self) -> str:
-        model, adapter = self.hf_model, self.adapter
-        name, dtype = (
-            model.config.name_or_path or type(model).__name__,
-            str(model.dtype).removeprefix("torch."),
-        )
+        adapter = self.adapter
+        name = adapter.config.name_or_path or type(self.hf_model).__name__
         edits = f"{len(self.edits)} edit(s) on, " if self.edits else ""
         return (
             f"HookedVLM({name}, {adapter.paradigm.upper()}, {adapter.n_layers} layers of {adapter.d_model}, "
-            f"{len(self.sites)} sites, {edits}{dtype} on {device_of(model)})"
+            f"{len(self.sites)} sites, {edits}{self.runner})"
         )
 
 

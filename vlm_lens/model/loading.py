@@ -23,6 +23,7 @@ from vlm_lens.model.pretrained import Checkpoint
 from vlm_lens.model.wrappers import unwrap
 from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
 from vlm_lens.remote.settings import LOCAL, Remote, as_remote
+from vlm_lens.storage.processes import Processes
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "trust_remote_code")
 FRAME_SAMPLING = ("fps", "num_frames", "do_sample_frames", "max_frames", "min_frames")
@@ -85,10 +86,8 @@ def load(
             model = pretrained.add_adapter(model, checkpoint, peft_config, kwargs.get("offload_folder"))
     adapter = kind(model.config, processor, settings)
     adapter.set_template_kwargs(chat_template_kwargs or {})
-    hooked = _hooked(model, adapter, where, hub.get("revision"))
-    if on_server:
-        hooked.client.wanted_dtype = getattr(torch, str(_dtype(dtype)).removeprefix("torch."), None)
-    return hooked
+    wanted = getattr(torch, str(_dtype(dtype)).removeprefix("torch."), None) if on_server else None
+    return _hooked(model, adapter, where, hub.get("revision"), wanted)
 
 
 def wrap(
@@ -159,7 +158,7 @@ def _local(
     checkpoint: Checkpoint, dtype: str | torch.dtype | None, device_map: Any, options: dict[str, Any]
 ) -> Any:
     if device_map is None:
-        device_map = "auto" if torch.cuda.is_available() else "cpu"
+        device_map = Processes().device or ("auto" if torch.cuda.is_available() else "cpu")
     _check_device(device_map)
     dtype = _dtype(dtype) or (torch.float32 if str(device_map) == "cpu" else "auto")
     try:
@@ -174,13 +173,18 @@ def _local(
 
 
 @torch.inference_mode(False)  # it holds a tensor of its own, by which gradients are taken
-def _hooked(model: nn.Module, adapter: Adapter, where: Remote | None, revision: Any = None) -> HookedVLM:
-    if where is None:
-        return HookedVLM(model, adapter)
-    _import_before_nnsight()
-    from vlm_lens.model.remote_runner import RemoteVLM
+def _hooked(
+    model: nn.Module, adapter: Adapter, where: Remote | None, revision: Any = None, dtype: Any = None
+) -> HookedVLM:
+    hooked = HookedVLM(model, adapter)
+    if where is not None:
+        _import_before_nnsight()
+        from vlm_lens.model.remote_runner import RemoteRunner
 
-    return RemoteVLM(model, adapter, where, revision)
+        runner = RemoteRunner(model, adapter, hooked.hook_dict, where, revision)
+        runner.client.wanted_dtype = dtype
+        hooked.runner = runner
+    return hooked
 
 
 def _import_before_nnsight() -> None:

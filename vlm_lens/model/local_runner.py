@@ -1,126 +1,258 @@
-"""Runs a plan on a model whose weights are here."""
+"""The runner for a model whose weights are here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
-from vlm_lens.engine.forward_pass import Pass
-from vlm_lens.engine.generation import replies
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.engine.edit import PassHook
+from vlm_lens.engine.forward_pass import Pass, finite
+from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, States
+from vlm_lens.engine.resolve import with_earlier
+from vlm_lens.engine.rows import replies
 from vlm_lens.engine.sweep_pass import SweepPlan, repeated
-from vlm_lens.model.placement import require_gradients
-from vlm_lens.model.reuse import replaying
+from vlm_lens.engine.taps import Taps
+from vlm_lens.errors import SiteError
+from vlm_lens.model.caching import Cache
+from vlm_lens.model.calls import Call
+from vlm_lens.model.memory import out_of_memory
+from vlm_lens.model.modes import frozen
+from vlm_lens.model.placement import device_of, head_of, require_gradients
+from vlm_lens.model.reuse import TowerCache, replaying
+from vlm_lens.model.runner import Tally
+from vlm_lens.model.torch_hooks import attach_taps
+from vlm_lens.remote.settings import Remote
 from vlm_lens.storage.interrupts import uninterrupted
 
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
+Visit = Callable[[Site, Any, int], Tensor | None]
+SMALLER = "Prepare fewer samples at once, or load the model with untiled=True or dtype='bfloat16'."
 
 
-class _Finished(Exception):
-    """Leaves the forward pass once no site is pending."""
+class _Stopped(Exception):
+    """Leaves a forward pass that has reached its last site, with the activation there."""
 
 
 class LocalRunner:
-    def __init__(self, model: HookedVLM) -> None:
+    """A `Runner` that attaches torch hooks for the length of each pass. `points` are TransformerLens's, by site."""
+
+    remote: Remote | None = None
+    checkpoints: Path | None = None
+    has_gradients = True
+
+    def __init__(self, model: Any, adapter: Adapter, points: dict[str, Any], towers: TowerCache) -> None:
         self.model = model
-        self.tell: Callable[[str], Any] = lambda status: None  # shows how the current sample stands
+        self.adapter = adapter
+        self.points = points
+        self.towers = towers
+        # A gradient asked of this zero passes every backward hook, and needs no trainable weight.
+        self._anchor = torch.zeros((), requires_grad=True)
 
-    def run(
-        self,
-        plan: Plan,
-        batches: Iterable[Batch],
-        advance: Callable[[int], Any],
-        export: bool = False,
-        states: States | None = None,
-    ) -> States:
-        """States for all the batches. `advance` is told of samples as they are finished.
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
 
-        If the run stops early, `states` holds just the samples that `advance` was told of, or else nothing.
-        """
-        states = {} if states is None else states
+    @property
+    def dtype(self) -> str:
+        return str(self.model.dtype).removeprefix("torch.")
+
+    @property
+    def head(self) -> Head:
+        return head_of(self.model, self.adapter)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} on {self.device}"
+
+    # Plans
+
+    def run(self, plan: Plan, batches: Iterable[Batch], tally: Tally) -> None:
         if plan.needs_grad:
-            require_gradients(self.model.hf_model)
-        for batch in batches:
-            with torch.set_grad_enabled(plan.needs_grad), frozen(self.model.hf_model, plan.needs_grad):
-                if isinstance(plan, SweepPlan):
-                    self._sweep(plan, batch, states)
-                    advance(1)
-                else:
-                    self._batch(plan, batch, states, advance)
-        return plan.export(states) if export else states
+            require_gradients(self.model)
+        with self.towers.one_run(tally.total):
+            for batch in batches:
+                with torch.set_grad_enabled(plan.needs_grad), frozen(self.model, plan.needs_grad):
+                    if isinstance(plan, SweepPlan):
+                        self._sweep(plan, batch.to(self.device), tally)
+                    else:
+                        self._reduce(plan, batch.to(self.device), tally)
 
-    def _batch(self, plan: Plan, batch: Batch, states: States, advance: Callable[[int], Any]) -> None:
-        engine, generated = Pass(plan, batch.samples, self.model.head), None
+    def _reduce(self, plan: Plan, batch: Batch, tally: Tally) -> None:
+        engine = Pass(plan, batch.samples, self.head)
+        generated = None
         if plan.generate is None:
-            self._forward(engine, batch, {})
+            self._follow_forward(engine, batch, {})
         else:
-            generated = self._generate(engine, batch)
+            generated = self._follow_reply(engine, batch, dict(plan.generate))
         engine.conclude()
         with uninterrupted():
             try:
-                engine.finish(states, generated)
+                engine.finish(tally.states, generated)
             except BaseException:
-                states.clear()  # some probes may have the batch, and others not
+                tally.states.clear()  # some probes may have the batch, and others not
                 raise
-            advance(len(batch))
+            tally.advance(len(batch))
 
-    def _sweep(self, plan: SweepPlan, batch: Batch, states: States) -> None:
+    def _sweep(self, plan: SweepPlan, batch: Batch, tally: Tally) -> None:
         kept: dict[str, Any] = {}
 
-        def run(stage: int, scratch: list[dict[str, Any]]) -> States:
-            copies, found = len(scratch), States()
+        def run_stage(stage: int, scratch: list[dict[str, Any]]) -> States:
+            copies = len(scratch)
             same = replace(batch, inputs=repeated(batch.inputs, copies), prepared=batch.prepared * copies)
-            engine = Pass(plan.stages[stage], same.samples, self.model.head, scratch)
-            self._forward(engine, same, kept)
+            engine = Pass(plan.stages[stage], same.samples, self.head, scratch)
+            self._follow_forward(engine, same, kept)
+            found: States = {}
             engine.finish(found)
             return found
 
-        plan.sweep(run, batch.samples[0], states, self.tell)
+        plan.sweep(run_stage, batch.samples[0], tally.states, tally.tell)
+        tally.advance(1)
 
-    def _forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
+    def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
         def visit(site: Site, x: Any, step: int) -> Tensor | None:
             edited = engine.visit(site, x, step)
             if engine.plan.early_stop and not engine.pending:
-                raise _Finished
+                raise _Stopped
             return edited
 
         with (
-            self.model.tapped(batch, engine.plan.sites, visit, engine.writes),
-            replaying(self.model.hf_model, engine.plan, kept, len(batch)),
-            suppress(_Finished),
+            self.tapped(batch, engine.plan.sites, visit, engine.writes),
+            replaying(self.model, engine.plan, kept, len(batch)),
+            suppress(_Stopped),
         ):
-            self.model.hf_model(**batch.inputs, use_cache=False, logits_to_keep=1)
+            self.model(**batch.inputs, use_cache=False, logits_to_keep=1)
 
-    def _generate(self, engine: Pass, batch: Batch) -> list[Tensor]:
-        model, settings = self.model.hf_model, dict(engine.plan.generate or {})
+    def _follow_reply(self, engine: Pass, batch: Batch, settings: dict[str, Any]) -> list[Tensor]:
         seed = settings.pop("seed", 0)
         with (
-            self.model.tapped(batch, engine.plan.sites, engine.visit, engine.writes),
+            self.tapped(batch, engine.plan.sites, engine.visit, engine.writes),
             torch.random.fork_rng(enabled=bool(settings["do_sample"])),
         ):
             if settings["do_sample"]:  # such batches hold one sample
                 torch.manual_seed((batch.samples[0].key + seed) % 2**63)
-            ids = model.generate(**batch.generation_inputs, **settings)
-        eos = settings.get("eos_token_id", model.generation_config.eos_token_id)
-        return replies(ids[:, batch.inputs["input_ids"].shape[1] :], eos)
+            ids = self.model.generate(**batch.generation_inputs, **settings)
+        return replies(ids[:, batch.shape[1] :], settings.get("eos_token_id"))
+
+    # Calls
+
+    def forward(self, call: Call, cache: Cache | None = None) -> Tensor:
+        if cache is None:
+            with out_of_memory("running the model", SMALLER):
+                return self._forward(call, None)
+        if cache.metric:
+            require_gradients(self.model)
+        with (
+            out_of_memory("caching", f"Name fewer sites in names_filter, or pass device='cpu'. {SMALLER}"),
+            torch.set_grad_enabled(bool(cache.metric)),
+            frozen(self.model, bool(cache.metric)),
+        ):
+            output = self._forward(call, cache)
+            if cache.metric:
+                torch.autograd.grad(cache.metric(output), self._anchor, allow_unused=True)
+        return output.detach()
+
+    def _forward(self, call: Call, cache: Cache | None) -> Tensor:
+        def visit(site: Site, x: Tensor, step: int) -> Tensor | None:
+            if site is call.stop or cache is None:
+                raise _Stopped(x)
+            cache.keep(site, x)
+            if not cache.metric:
+                return None
+            x = x + self._anchor
+            x.register_hook(partial(cache.keep, site, suffix="_grad"))
+            return x
+
+        sites = [*(cache.sites if cache else []), *([call.stop] if call.stop else [])]
+        inputs = {**call.batch.to(self.device).inputs, **call.inputs}
+        with self.tapped(call.batch, sites, visit, lambda site: True) as taps:
+            try:
+                output: Tensor = self.model(**inputs).logits
+            except _Stopped as stopped:
+                (output,) = stopped.args
+        self._require_effect(call, taps.fired)
+        if cache and cache.names_filter is not None:
+            self._require_fired(cache.names_filter, taps.fired)
+        return output
+
+    def generate(self, call: Call, settings: dict[str, Any]) -> Tensor:
+        with (
+            out_of_memory("generating", f"Lower max_new_tokens. {SMALLER}"),
+            self.tapped(call.batch) as taps,
+            self.model.register_forward_hook(_check_logits),
+        ):
+            ids: Tensor = self.model.generate(**call.batch.to(self.device).generation_inputs, **settings)
+        self._require_effect(call, taps.fired)
+        return ids
+
+    def _require_effect(self, call: Call, fired: set[str]) -> None:
+        """A hook that never fired, or an edit that touched nothing, would read as one with no effect."""
+        for selector, _ in call.hooks:
+            if call.reaches(selector):
+                self._require_fired(selector, fired)
+        for engine in {hook.engine for _, hook in call.hooks if isinstance(hook, PassHook)}:
+            engine.check(call.unreached)
+
+    def _require_fired(self, selector: Selector, fired: set[str]) -> None:
+        if not isinstance(selector, str) and not callable(selector):
+            for part in selector:
+                self._require_fired(part, fired)
+        elif not fired & (names := {site.name for site in self.adapter.sites.select(selector)}):
+            raise SiteError(
+                f"{min(names)} never fired. Sites that handle images need a prompt with an image."
+            )
+
+    # Hooks
+
+    @contextmanager
+    def tapped(
+        self,
+        batch: Batch,
+        sites: Sequence[Site] = (),
+        visit: Visit | None = None,
+        writes: Callable[[Site], bool] = lambda site: False,
+    ) -> Iterator[Taps]:
+        """Within this block the model calls the hook points that have hooks, then `visit` at `sites`."""
+        hooked = {name for name, point in self.points.items() if point.fwd_hooks or point.bwd_hooks}
+        visited = {site.name for site in sites}
+
+        def dispatch(site: Site, x: Any, step: int) -> Tensor | None:
+            changed = self._call_point(site, x, step) if site.name in hooked else None
+            if visit and site.name in visited:
+                edited = visit(site, x if changed is None else changed, step)
+                return changed if edited is None else edited
+            return changed
+
+        known = with_earlier(self.adapter.sites, hooked | (visited & self.points.keys()))
+        taps = Taps(
+            [*known, *(site for site in sites if site.name not in self.points)], batch.samples, dispatch
+        )
+        head = self.head
+        for name in hooked:
+            self.points[name].ctx.update(batch=batch, head=head)
+        with (
+            attach_taps(self.model, taps, lambda site: site.name in hooked or writes(site)),
+            self.towers.reusing(),
+        ):
+            yield taps
+
+    def _call_point(self, site: Site, x: Tensor, step: int) -> Tensor:
+        point = self.points[site.name]
+        point.ctx["step"] = step
+        if point.bwd_hooks and torch.is_grad_enabled():
+            x = x + self._anchor
+        result: Tensor = point(x)
+        return result
 
 
-@contextmanager
-def frozen(model: nn.Module, enabled: bool = True) -> Iterator[None]:
-    """Without gradients for weights, autograd keeps nothing of what comes before the first site that asks."""
-    trainable = [weight for weight in model.parameters() if weight.requires_grad] if enabled else []
-    try:
-        for weight in trainable:
-            weight.requires_grad_(False)
-        yield
-    finally:
-        for weight in trainable:
-            weight.requires_grad_(True)
+def _check_logits(module: nn.Module, args: Any, output: Any) -> None:
+    finite(output.logits[:, -1], "The model's output")  # a reply chosen from NaN looks like any other

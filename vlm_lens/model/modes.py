@@ -1,4 +1,4 @@
-"""Training mode, `torch.compile` and `torch.inference_mode`, each of which would change what hooks see."""
+"""The mode that a pass runs in: evaluating, uncompiled, and with its weights frozen where gradients are taken."""
 
 from __future__ import annotations
 
@@ -64,3 +64,16 @@ def _require_steady_head(head: nn.Module | None) -> None:
     parts = head.modules() if head is not None else ()
     if any(isinstance(part, nn.Dropout) and part.training and part.p for part in parts):
         raise InputError("The model is in training mode, and its head has dropout. Call model.eval().")
+
+
+@contextmanager
+def frozen(model: nn.Module, enabled: bool = True) -> Iterator[None]:
+    """Without gradients for weights, autograd keeps nothing of what comes before the first site that asks."""
+    trainable = [weight for weight in model.parameters() if weight.requires_grad] if enabled else []
+    try:
+        for weight in trainable:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in trainable:
+            weight.requires_grad_(True)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlm_lens.adapters.base import Adapter
+from vlm_lens.engine.head import Head
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.model.wrappers import is_adapter_layer, modules_in_force
 
@@ -116,3 +118,19 @@ def _passes_gradients(linear: Any, dtype: torch.dtype) -> bool:
         return False
     found, expected = float((gradient.float() * step).sum()), float(change.float().square().sum())
     return abs(found - expected) <= GRADIENT_TOLERANCE * expected
+
+
+def head_of(model: Any, adapter: Adapter) -> Head:
+    norm = model.get_submodule(adapter.final_norm)
+    project = model.get_submodule(adapter.head)
+    where = device_of(project)
+    return Head(
+        norm,
+        project,
+        adapter.softcap,
+        adapter.d_model,
+        model.dtype,
+        where,
+        matrix_of(project),
+        model.get_submodule,
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -70,12 +70,25 @@ class Entry(NamedTuple):
 class TowerCache:
     """The tower's outputs for the last few inputs. Whatever might change an output makes the tower run."""
 
-    def __init__(self, tower: nn.Module) -> None:
-        self.tower = tower
+    def __init__(self, model: nn.Module, path: str | None) -> None:
+        self.model = model
+        self.path = path
+        self.enabled = True
         self._entries: list[Entry] = []
         self._state: list[Any] = []
         self._checked: bool | None = None  # within `one_run`: whether the weights have been looked at
         self._passing = False
+
+    @property
+    def tower(self) -> nn.Module:
+        return self.model.get_submodule(self.path or "")
+
+    def reusing(self) -> AbstractContextManager[None]:
+        """Within this block, the tower is skipped for inputs that it has had lately."""
+        return replaced(self.tower, self) if self.enabled and self.path else nullcontext()
+
+    def forget(self) -> None:
+        self._entries = []
 
     @contextmanager
     def one_run(self, samples: int | None) -> Iterator[None]:

@@ -5,26 +5,29 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from operator import itemgetter
+from typing import Any
 
 from torch import Tensor
 
 from vlm_lens.adapters.answers import spellings
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.engine.plan import Plan, Request
-from vlm_lens.engine.resolve import change_of, make_plan, require_singly, with_earlier
-from vlm_lens.engine.sweep_pass import PLACES, Change, Score, SweepPlan, Varied
+from vlm_lens.engine.contracts import Reducer
+from vlm_lens.engine.edit import Edit, as_edits, plan_edit, plan_edits
+from vlm_lens.engine.plan import Plan, PlannedEdit, Request
+from vlm_lens.engine.resolve import make_plan, with_earlier
+from vlm_lens.engine.sweep_pass import PLACES, EditEffect, Score, SweepPlan, Varied
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model import run
-from vlm_lens.model.decorators import Edit
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.hook_calls import Hookable
+from vlm_lens.model.run import Run, check_options
+from vlm_lens.model.saved_runs import measure
 from vlm_lens.model.spellings import by_sample, spelling_notes, summed
 from vlm_lens.model.state import unchanged
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
-
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.storage.atomic import PathLike
 
 METHODS = ("exact", "attribution")
 HALF_PRECISION = (
@@ -57,69 +60,86 @@ class Sweep:
             raise InputError("Give at least one edit, as {name: edit} with text for names.")
 
     @property
-    def named(self) -> dict[str, Any]:
-        return dict(self.edits) if isinstance(self.edits, Mapping) else {"edit": self.edits}
+    def named(self) -> dict[str, Edit]:
+        given = self.edits if isinstance(self.edits, Mapping) else {"edit": self.edits}
+        return dict(zip(given, as_edits(given.values()), strict=True))
 
 
-def sweep(model: HookedVLM, data: Any, settings: Sweep, options: run.Options) -> Result:
+def run_sweep(
+    model: Hookable, data: Any, settings: Sweep, options: Options, out: PathLike | None, overwrite: bool
+) -> Result:
+    options = replace(options, label="Sweeping", previews="patch" in settings.by)
+
+    def present(run: Run) -> dict[str, Result]:
+        return {"sweep": _present(run, settings, columns)}
+
     with unchanged():
-        plan = make_sweep(model, settings, options)
-        started = run.Run(model, plan, replace(options, label="Sweeping"), wants_photos=True)
-        result: Result = run.carry_out(started, data, lambda done: _present(done, settings), export=False)
+        plan, columns = plan_sweep(model, settings, options)
+        shape = [list(settings.named), isinstance(settings.edits, Mapping), settings.by]
+        result: Result = measure(
+            model, [plan], data, options, present, itemgetter("sweep"), out, overwrite, shape
+        )
     return result
 
 
-def make_sweep(model: HookedVLM, settings: Sweep, options: run.Options) -> SweepPlan:
-    run.check_options(model, options, settings.named.values())
+def plan_sweep(model: Hookable, settings: Sweep, options: Options) -> tuple[SweepPlan, list[str]]:
+    """The plan, and the sites along its result's axis."""
+    sites = model.sites
+    check_options(model, options, settings.named.values())
     spellings(options.answer)  # refuses a malformed one now
-    changes = [_checked(model.sites, edit, settings) for edit in settings.named.values()]
-    space = _patch_space(model, [site for *_, wanted in changes for site, _ in wanted], settings)
-    columns, grad = _site_names(model, settings), settings.method == "attribution"
+    swept = [_checked(sites, edit, settings) for edit in settings.named.values()]
+    touched = [site for edit in swept for site, _ in edit.requests]
+    space = _patch_space(model, touched, settings)
+    by_site = "site" in settings.by
+    columns = [site.name for site in sites.values() if site in touched] if by_site else [""]
+    linear = settings.method == "attribution"
+    always = plan_edits(options.edits, sites)
     score = Score(model.adapter.final_site.name, settings.objective, own_answers=options.answer is None)
-    readers, stages, cells = dict[str, Any](score=score), list[Plan](), []
-    for number, (name, apply, wanted) in enumerate(changes):
-        varied = Varied(name, apply, settings.strength, space)
-        if grad or space:
-            readers[str(number)] = Change(varied, _by_name(wanted), "all", grad, settings.objective)
-        for group in [[request] for request in wanted] if "site" in settings.by else [wanted]:
-            names = [site.name for site, _ in group]
-            cells.append((number, columns.index(names[0]) if "site" in settings.by else 0, names))
-            if not grad:
-                edits = [*options.edits, Edit(varied, _by_name(group), name=name)]
-                stages.append(make_plan(model.sites, {"score": score}, edits))
-    clean, hooked = make_plan(model.sites, readers, options.edits), set(model.list_hooks(dir="fwd"))
-    for stage in stages:
-        stage.skips = _before(model.sites, {site.name for site in stage.sites} | hooked)
-    clean.keeps = {path: last for stage in stages for path, last in stage.skips.items()}
-    return SweepPlan([clean, *stages], cells, space, options.batch_size)
-
-
-def _checked(sites: Sites, edit: Any, settings: Sweep) -> tuple[str, Any, list[Request]]:
-    name, apply, wanted = change_of(sites, edit)
-    # Nothing is generated in a sweep.
-    wanted = [(site, tuple(kind for kind in kinds if kind != "generated") or kinds) for site, kinds in wanted]
-    if "site" not in settings.by:
-        require_singly(edit, wanted)
-        apart = all(site.name in sites.visual_inputs or site.is_pattern or site.ungated for site, _ in wanted)
-        if settings.method == "attribution" and len(wanted) > 1 and not apart:
-            raise InputError(
-                f"The sites of {name!r} feed each other, so attribution would count one change again at each. "
-                "Add 'site' to `by`, or use method='exact'."
+    readers: dict[str, Reducer] = {"score": score}
+    stages: list[Plan] = []
+    cells = []
+    for number, edit in enumerate(swept):
+        varied = Varied(edit.name, edit.apply, settings.strength, space)
+        if linear or space:
+            readers[str(number)] = EditEffect(
+                varied, _by_name(edit.requests), "all", linear, settings.objective
             )
-    return name, apply, wanted
+        for group in [[request] for request in edit.requests] if by_site else [edit.requests]:
+            names = [site.name for site, _ in group]
+            cells.append((number, columns.index(names[0]) if by_site else 0, names))
+            if not linear:
+                stages.append(
+                    make_plan(sites, {"score": score}, [*always, PlannedEdit(edit.name, varied, group)])
+                )
+    hooked = set(model.list_hooks(dir="fwd"))
+    for stage in stages:
+        stage.skips = _before(sites, {site.name for site in stage.sites} | hooked)
+    clean = make_plan(sites, readers, always)
+    clean.keeps = {path: last for stage in stages for path, last in stage.skips.items()}
+    return SweepPlan([clean, *stages], cells, space, options.batch_size), columns
+
+
+def _checked(sites: Sites, edit: Edit, settings: Sweep) -> PlannedEdit:
+    planned = plan_edit(edit, sites, singly="site" in settings.by)
+    # Nothing is generated in a sweep.
+    wanted = [
+        (site, tuple(kind for kind in kinds if kind != "generated") or kinds)
+        for site, kinds in planned.requests
+    ]
+    apart = all(site.name in sites.visual_inputs or site.is_pattern or site.ungated for site, _ in wanted)
+    if "site" not in settings.by and settings.method == "attribution" and len(wanted) > 1 and not apart:
+        raise InputError(
+            f"The sites of {edit.name!r} feed each other, so attribution would count one change again at each. "
+            "Add 'site' to `by`, or use method='exact'."
+        )
+    return PlannedEdit(edit.name, edit.apply, wanted)
 
 
 def _by_name(wanted: list[Request]) -> dict[str, tuple[str, ...]]:
     return {site.name: tokens for site, tokens in wanted}
 
 
-def _site_names(model: HookedVLM, settings: Sweep) -> list[str]:
-    changes = (change_of(model.sites, edit) for edit in settings.named.values())
-    names = {site.name for *_, wanted in changes for site, _ in wanted}
-    return [name for name in model.sites if name in names]
-
-
-def _patch_space(model: HookedVLM, sites: list[Site], settings: Sweep) -> str | None:
+def _patch_space(model: Hookable, sites: list[Site], settings: Sweep) -> str | None:
     """Patches are the language model's visual tokens. Where those have no place, the tower keeps its own."""
     if "patch" not in settings.by:
         return None
@@ -146,15 +166,14 @@ def _before(sites: Sites, tapped: set[str]) -> dict[str, str]:
     return {sites.tower: inside[-1].name, **language}
 
 
-def _present(done: run.Run, settings: Sweep) -> Result:
+def _present(done: Run, settings: Sweep, sites: list[str]) -> Result:
     model = done.model
-    answers = done.answers[: len(done.keys)]
+    answers = [one.answers for one in done.samples]
     samples = by_sample(done.states["sweep"][None], answers)
     state = [summed(entries, linear=settings.method == "attribution") for entries in samples]
     dims: dict[str, Any] = {"effect": ("edit", "site", "patch"), "baseline": (), "token_id": ()}
     if "patch" in settings.by:
         dims |= {"boxes": ("patch", "corner"), **dict.fromkeys(PLACES, ("patch",))}
-    sites = _site_names(model, settings) if "site" in settings.by else [""]
     data = measured(state, dims, {"edit": list(settings.named), "site": sites})
     kept = {*settings.by, *["edit"] * isinstance(settings.edits, Mapping)}
     data = data.isel({dim: 0 for dim in dims["effect"] if dim not in kept}, drop=True)
@@ -175,5 +194,5 @@ def _present(done: run.Run, settings: Sweep) -> Result:
     coarse = model.hf_model.dtype.itemsize < 4 and settings.method == "exact"
     notes = [HALF_PRECISION] * coarse + spelling_notes(samples, answers, model.tokenizer)
     result = Result("sweep", data.drop_vars("token_id"), "effect", notes, meta, name="sweep")
-    result.photos = done.previews if "patch" in settings.by else {}
+    result.photos = done.previews
     return done.annotated(result)

@@ -24,7 +24,7 @@ _lock = threading.Lock()
 
 
 @contextmanager
-def tapping(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[None]:
+def attach_taps(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[None]:
     """`needs_full` says where a pattern must be built whole, to be handed to a hook or edited."""
     require_plain_adapters(model)
     with naming_inference_tensors(), Undo() as stack:

@@ -15,8 +15,7 @@ from typing import Any
 import pandas as pd
 
 from vlm_lens import limits
-from vlm_lens._callers import caller_level
-from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.errors import FileFormatError, InputError, caller_level
 from vlm_lens.paradigms import figures, runs
 from vlm_lens.paradigms.differences import Difference, result_differences, training_differences
 from vlm_lens.paradigms.summaries import by_group, summarise

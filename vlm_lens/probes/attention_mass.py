@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model.decorators import Probe, check_reduce
+from vlm_lens.model.probing import Probe, check_reduce
 from vlm_lens.probes.on_server.attention_mass import SEGMENTS, AttentionMassReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.resolve import token_kinds
+from vlm_lens.engine.resolve import Kinds, token_kinds
 from vlm_lens.errors import SiteError
-from vlm_lens.model.decorators import Kinds, Probe, check_reduce
+from vlm_lens.model.probing import Probe, check_reduce
 from vlm_lens.probes.advice import advise_more_tokens
 from vlm_lens.probes.on_server.cka import CKAReducer
 from vlm_lens.results.build import measured

@@ -9,7 +9,7 @@ import xarray as xr
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import SiteError
-from vlm_lens.model.decorators import Probe, check_reduce
+from vlm_lens.model.probing import Probe, check_reduce
 from vlm_lens.probes.on_server.fourier import FourierReducer
 from vlm_lens.results.build import field_names, measured
 from vlm_lens.results.result import Result

@@ -9,7 +9,7 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.engine.resolve import token_kinds
 from vlm_lens.errors import UnsupportedModelError
-from vlm_lens.model.decorators import Probe, check_reduce
+from vlm_lens.model.probing import Probe, check_reduce
 from vlm_lens.probes.on_server.gates import GatesReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result

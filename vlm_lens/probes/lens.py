@@ -13,7 +13,7 @@ from vlm_lens.errors import InputError
 from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import spell, token_text
-from vlm_lens.model.decorators import Probe
+from vlm_lens.model.probing import Probe
 from vlm_lens.probes.on_server.lens import PLACES, LensReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -41,6 +41,8 @@ class Lens(Probe):
             geometric mean of their probabilities.
         appearing: Follows up to this many of each sample's own top words too, as `appearing_probability`.
     """
+
+    wants_photos = True
 
     def __init__(
         self,

@@ -10,7 +10,6 @@ from vlm_lens.data.samples import Prompt, Sample
 from vlm_lens.lens.defaults import fitted_transport
 from vlm_lens.lens.transport import Transport
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
-from vlm_lens.model.processing import processing
 from vlm_lens.model.state import unchanged
 from vlm_lens.probes.lens import Lens
 from vlm_lens.storage.files import PathLike
@@ -57,5 +56,5 @@ def look(
     with unchanged():
         fitted = fitted_transport(model, lens.transport)
         view = fitted.meta["processor_kwargs"] if fitted else {}
-        with processing(model, {**view, **model.adapter.processor_kwargs}):
+        with model.adapter.processing({**view, **model.adapter.processor_kwargs}):
             return LookPage(model.probe([sample], {"lens": lens}, prompt, progress=False)["lens"])

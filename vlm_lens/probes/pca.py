@@ -9,9 +9,9 @@ import numpy as np
 import xarray as xr
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.resolve import token_kinds
+from vlm_lens.engine.resolve import Kinds, token_kinds
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model.decorators import Kinds, Probe
+from vlm_lens.model.probing import Probe
 from vlm_lens.probes.advice import advise_more_tokens
 from vlm_lens.probes.on_server.pca import PCAReducer
 from vlm_lens.results.result import Result

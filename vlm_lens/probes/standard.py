@@ -6,7 +6,7 @@ import warnings
 from typing import TYPE_CHECKING
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.model.decorators import Probe
+from vlm_lens.model.probing import Probe
 from vlm_lens.probes.attention_mass import AttentionMass
 from vlm_lens.probes.cka import CKA
 from vlm_lens.probes.fourier import Fourier

@@ -19,10 +19,6 @@ from torch import nn
 from vlm_lens import errors
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.engine.plain import unflatten
-from vlm_lens.model.modes import uncompiled
-from vlm_lens.model.patches import attached_code
-from vlm_lens.model.state import state_of
-from vlm_lens.model.wrappers import require_plain_adapters
 from vlm_lens.remote import shipping
 from vlm_lens.remote.check import quote
 from vlm_lens.remote.server import TASK, TOO_LARGE, Server, TooLarge
@@ -78,31 +74,19 @@ class Client:
 
     def call(self, task: Any, work: Any) -> Any:
         """What `task.run(served, work)` returns on the server."""
-        self._check_model()
         traced = self.traced
         blob = shipping.request(traced, self.layout, task, work)
         self.jobs, self.bytes_up = self.jobs + 1, self.bytes_up + len(blob)
         if self.server:
             tree, tensors = self.server.run(blob, traced._remoteable_get_env())
         else:
-            with uncompiled(self.model):
-                tree, tensors = run_here(traced, blob)
+            tree, tensors = run_here(traced, blob)
         self.bytes_down += len(str(tree)) + sum(x.nbytes for x in tensors)
         reply = unflatten(tree, tensors)
         if "error" in reply:
             raise _error(**reply["error"])
         self.adopt(reply["dtype"])
         return reply["value"]
-
-    def _check_model(self) -> None:
-        require_plain_adapters(self.model)
-        if not self.server:
-            return
-        adapters = [f"the adapter {name!r}" for name in state_of(self.model).adapters]
-        if added := [*attached_code(self.model), *adapters]:
-            raise errors.InputError(
-                f"The model has {added[0]}, and a server would run without it. Remove it, or run the model here."
-            )
 
     def adopt(self, name: str) -> None:
         """The server chooses the dtype. The weightless model takes it on, so that provenance tells the truth."""

@@ -5,17 +5,17 @@ from __future__ import annotations
 import html
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.data.samples import Sample
 from vlm_lens.remote.jobs import Parcel, room_for_samples
 from vlm_lens.remote.settings import Remote
 
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
-
 T = TypeVar("T")
 MEASURED = 8  # samples, from which the size of all is judged
+CODE_BYTES = 40_000  # of a job, with the outline of the model
+
 CODE_BYTES = 40_000  # of a job, with the outline of the model
 
 
@@ -62,9 +62,9 @@ class Photos(NamedTuple):
     cells: int
 
     @classmethod
-    def measure(cls, model: HookedVLM, samples: Sequence[Sample], number: int) -> Photos:
-        items = [model.adapter.prepare(sample) for sample in samples[:MEASURED]]
-        sizes = [Parcel(model.adapter.collate([item])).bytes for item in items]
+    def measure(cls, adapter: Adapter, samples: Sequence[Sample], number: int) -> Photos:
+        items = [adapter.prepare(sample) for sample in samples[:MEASURED]]
+        sizes = [Parcel(adapter.collate([item])).bytes for item in items]
         cells = max(int(item.tokens.patches["visual"].used.sum()) for item in items)
         return cls(number, sum(sizes) // len(sizes), cells)
 

@@ -1,32 +1,24 @@
-"""Runs a plan as a series of jobs, each of which is checkpointed."""
+"""A plan's batches as a series of jobs, each of which fits the server's limits."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.engine.plain import size_of
-from vlm_lens.engine.plan import Plan, States
+from vlm_lens.engine.plan import Plan
 from vlm_lens.errors import RemoteError
-from vlm_lens.model.identity import summarise
-from vlm_lens.model.local_runner import frozen
-from vlm_lens.model.placement import require_gradients
-from vlm_lens.remote import checkpoints, shipping
+from vlm_lens.remote import shipping
 from vlm_lens.remote.client import Client
-from vlm_lens.remote.on_server.tasks import Greet, Packed, Reduce
+from vlm_lens.remote.on_server.tasks import Packed, Reduce
 from vlm_lens.remote.on_server.walk import Stop
 from vlm_lens.remote.packing import pack
 from vlm_lens.remote.route import make_route
 from vlm_lens.remote.server import TooLarge
 from vlm_lens.remote.settings import Remote
-from vlm_lens.storage.interrupts import uninterrupted
 
-Record = dict[str, Any]
 WHOLE = (
     "It can't be split. Use fewer photos, or a lower vl.Remote(server_bytes=...), at which a study takes fewer "
     "sites at a time and then searches a pool."
@@ -40,7 +32,7 @@ class Parcel:
         self.packed: Packed = ({name: pack(x) for name, x in batch.inputs.items()}, batch.samples)
         # Both ends hold a job uncompressed, so even blank photos must count for something.
         self.bytes = max(len(shipping.compressed(self.packed)), size_of(self.packed[0]) // 3)
-        self.digest, self.samples = shipping.fingerprint(self.packed), len(batch)
+        self.samples = len(batch)
 
 
 class Waiting:
@@ -63,127 +55,50 @@ class Waiting:
         return self.parcels[:taken]
 
 
-class RemoteRunner:
-    def __init__(self, client: Client, before_run: Callable[[], None]) -> None:
-        self.client, self.before_run = client, before_run
-        self.tell: Callable[[str], Any] = lambda status: None  # shows how the current job stands
-        self._files: list[Path] | None = None
+def make_task(client: Client, plan: Plan) -> Reduce:
+    """What each of the plan's jobs carries."""
 
-    @cached_property
-    def sandboxed(self) -> bool:
-        """Costs one small job, which also tells the server's dtype."""
-        return bool(self.client.call(Greet(), None))
-
-    def task(self, plan: Plan) -> Reduce:
-        return Reduce(plan, self._route(plan), [self._route(stage) for stage in plan.stages])
-
-    def _route(self, plan: Plan) -> list[Stop]:
-        written = {site.name for _, _, requests in plan.edits for site, _ in requests}
-        graded = (reader for reader in plan.readers.values() if reader.needs_grad)
+    def route(plan: Plan) -> list[Stop]:
+        written = {site.name for edit in plan.edits for site, _ in edit.requests}
+        graded = (reader for reader in plan.readers.values() if reader.reducer.needs_grad)
         written |= {site.name for reader in graded for site, _ in reader.requests}
-        return make_route(self.client.model, self.client.adapter, plan.sites, written, plan.keeps)
+        return make_route(client.model, client.adapter, plan.sites, written, plan.keeps)
 
-    def run(
-        self,
-        plan: Plan,
-        batches: Iterable[Batch],
-        advance: Callable[[int], Any],
-        export: bool = False,
-        states: States | None = None,
-    ) -> States:
-        """As `LocalRunner.run`. A run that fits one job is exported on the server, where its states are."""
-        self.before_run()
-        if plan.needs_grad and not self.client.server:
-            require_gradients(self.client.model)
-        states = {} if states is None else states
-        with self.keeping(), frozen(self.client.model, plan.needs_grad):
-            for record, samples in _Run(self, self.task(plan), batches, export).records():
-                if record["exported"]:  # the run's only job
-                    advance(samples)
-                    return plan.merge({}, record["states"])
-                with uninterrupted():
-                    states.update(plan.merge(states, record["states"]))
-                    advance(samples)
-        return plan.export(states) if export else states
-
-    @contextmanager
-    def keeping(self) -> Iterator[None]:
-        """Checkpoints last until the outermost of these blocks has ended well: for work of several runs."""
-        if self._files is not None:
-            yield
-            return
-        self._files = []
-        try:
-            yield
-            for path in self._files:
-                with suppress(OSError):
-                    path.unlink()
-        finally:
-            self._files = None
-
-    def keep(self, path: Path) -> None:
-        if self._files is not None:
-            self._files.append(path)
+    return Reduce(plan, route(plan), [route(stage) for stage in plan.stages])
 
 
-class _Run:
-    def __init__(self, runner: RemoteRunner, task: Reduce, batches: Iterable[Batch], export: bool) -> None:
-        self.runner, self.client, self.settings = runner, runner.client, runner.client.settings
-        self.task = task
-        self.waiting, self.export = Waiting(batches), export
-        self.carried = len(shipping.compressed(task))  # which also checks that it can travel
-        self.whole = any(getattr(reader.reducer, "one_job", False) for reader in task.plan.readers.values())
+class Jobs:
+    """Sends the jobs as it is iterated. With `export`, batches that fit one job are exported on the server."""
+
+    def __init__(
+        self, client: Client, plan: Plan, batches: Iterable[Batch], export: bool, tell: Callable[[str], Any]
+    ) -> None:
+        self.client = client
+        self.settings = client.settings
+        self.task = make_task(client, plan)
+        self.waiting = Waiting(batches)
+        self.export = export
+        self.carried = len(shipping.compressed(self.task))  # which also checks that it can travel
+        self.whole = any(reader.reducer.one_job for reader in plan.readers.values())
         self.most = float("inf")  # batches a job
-        self.done = self.jobs = 0
-        self.key, self.kept, self.dtypes = "", list[Path](), set[str]()
-        if server := self.client.server:
-            identity = summarise(self.client.model, self.client.adapter)["hash"]
-            model = [server.host, server.revision, identity, self.client.layout]
-            self.key = shipping.fingerprint([model, task, export])
-            server.tell = lambda status: runner.tell(f"job {self.jobs + 1}: {status}")
+        self.jobs = 0
+        if client.server:
+            client.server.tell = lambda status: tell(f"job {self.jobs + 1}: {status}")
 
-    def records(self) -> Iterator[tuple[Record, int]]:
-        while first := self.waiting.first(1):
-            path = self.settings.folder / f"{self.key}-{self.done}-{first[0].digest}.safetensors"
-            record = self._resumed(path) if self.key else None
-            if record is None:
-                record = self._job()
-                if self.key:
-                    checkpoints.save(path, record)
-            self._keep(path, record["dtype"])
-            count = len(record["digests"])
-            samples = sum(parcel.samples for parcel in self.waiting.parcels[:count])
-            del self.waiting.parcels[:count]
-            self.done, self.jobs = self.done + count, self.jobs + 1
-            yield record, samples
+    def __iter__(self) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each job's reply, and how many samples it finished."""
+        while self.waiting.first(1):
+            reply = self._job()
+            samples = sum(parcel.samples for parcel in self.waiting.parcels[: reply["batches"]])
+            del self.waiting.parcels[: reply["batches"]]
+            self.jobs += 1
+            yield reply, samples
 
-    def _keep(self, path: Path, dtype: str) -> None:
-        self.runner.keep(path)
-        self.dtypes.add(dtype)
-        if len(self.dtypes) > 1:
-            for earlier in self.kept:
-                earlier.unlink(missing_ok=True)
-            raise RemoteError(
-                f"The server now holds this model in {dtype}, unlike in this run's earlier jobs. Those have been "
-                "dropped: run again."
-            )
-        self.kept.append(path)
-
-    def _resumed(self, path: Path) -> Record | None:
-        if (record := checkpoints.load(path)) is None:
-            return None
-        # What was a whole run is of no use to a longer one.
-        ahead = self.waiting.first(len(record["digests"]) + (record["exported"] or self.whole))
-        if [parcel.digest for parcel in ahead] != record["digests"]:
-            return None
-        self.client.adopt(record["dtype"])
-        return record
-
-    def _job(self) -> Record:
+    def _job(self) -> dict[str, Any]:
         halved = False
         while True:
             parcels = self._next()
-            is_all = not self.done and len(self.waiting.first(len(parcels) + 1)) == len(parcels)
+            is_all = not self.jobs and len(self.waiting.first(len(parcels) + 1)) == len(parcels)
             work = {"batches": [parcel.packed for parcel in parcels], "export": self.export and is_all}
             work |= {"seconds": self.settings.job_seconds, "reply_bytes": self.settings.job_bytes}
             try:
@@ -198,9 +113,7 @@ class _Run:
             self.most = reply["batches"]  # so that the next job uploads no more than it will use
         elif not halved and len(parcels) == self.most and reply["seconds"] < self.settings.job_seconds / 2:
             self.most *= 2  # what held an earlier job back may have passed
-        digests = [parcel.digest for parcel in parcels[: reply["batches"]]]
-        kept = {name: reply[name] for name in ("states", "exported")}
-        return {"digests": digests, "dtype": str(self.client.model.dtype), **kept}
+        return dict(reply)
 
     def _next(self) -> list[Parcel]:
         if self.whole:

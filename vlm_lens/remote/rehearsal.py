@@ -14,7 +14,6 @@ from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plain import size_of
 from vlm_lens.engine.plan import Plan, States
-from vlm_lens.model.hooked_vlm import HookedVLM
 
 LARGE = 2**27  # bytes, beyond which a state is no longer doubled
 
@@ -27,8 +26,8 @@ class _Head(Head):
         return super().rows(ids)
 
 
-def one_sample(model: HookedVLM, plan: Plan, sample: Tokens) -> tuple[States, int]:
-    """The states, and the bytes that were held while making them."""
+def one_sample(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
+    """The states, and the bytes that were held while making them. `model` is a `HookedVLM`."""
     plan = Plan(plan.readers, [], plan.sites, plan.final, plan.generate, plan.groupby)
     head, states, largest = _head(model), States(), 0
     engine = Pass(plan, [sample], head)
@@ -61,7 +60,7 @@ def size_after(reducer: Any, state: Any, samples: int) -> int:
     return size
 
 
-def _noise(model: HookedVLM, site: Site, sample: Tokens, step: int, whole: bool) -> Any:
+def _noise(model: Any, site: Site, sample: Tokens, step: int, whole: bool) -> Any:
     tokens = 1 if step else len(sample.patches.get(site.space, ()))
     if not site.heads and not site.is_pattern:
         return torch.randn(1, tokens, site.width or 0)
@@ -76,7 +75,7 @@ def _noise(model: HookedVLM, site: Site, sample: Tokens, step: int, whole: bool)
     return attention.full() if whole else attention
 
 
-def _head(model: HookedVLM) -> _Head:
+def _head(model: Any) -> _Head:
     def module(path: str) -> Any:
         width = getattr(model.hf_model.get_submodule(path), "out_features", None)
         return (lambda x: x) if width is None else lambda x: x[..., :1] * torch.linspace(-1, 1, width)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 import pickle
 import tempfile
@@ -10,7 +9,6 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import nnsight
-import torch
 import zstandard
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 from nnsight.intervention import serialization
@@ -33,7 +31,6 @@ class Shipper(serialization.CustomCloudPickler):  # type: ignore[misc]
         if isinstance(value, type) and not on_server(value.__module__):
             check_class(value)
             make, arguments, state, *rest = _dynamic_class_reduce(value)
-            state[0].pop("__slotnames__", None)  # pickle's own cache, which would change fingerprints
             # Without its tracking id, a class that is rebuilt in this process can't overwrite the original.
             return (make, (*arguments[:-2], None, arguments[-1]), state, *rest)
         if isinstance(value, MethodType):
@@ -70,31 +67,6 @@ def compressed(value: Any) -> bytes:
         raw.seek(0)
         zstandard.ZstdCompressor(level=3).copy_stream(raw, result, size=length)
     return result.getvalue()
-
-
-def fingerprint(value: Any) -> str:
-    """The same in every process for the same code and data, which a pickle is not."""
-    hashed = hashlib.sha256()
-    dump(value, SimpleNamespace(write=hashed.update), _Fingerprinter)
-    return hashed.hexdigest()[:32]
-
-
-class _Fingerprinter(Shipper):
-    def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            data = value.detach().to_dense().cpu().flatten().clone(memory_format=torch.contiguous_format)
-            return (
-                f"{value.dtype}{value.shape}{hashlib.sha256(data.view(torch.uint8).numpy().data).hexdigest()}"
-            )
-        if isinstance(value, set | frozenset):
-            return str(sorted(map(fingerprint, value)))
-        return ascii(value) if type(value) is str else None  # or equal strings would differ by being shared
-
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
-        if reduced is not NotImplemented and reduced[0] is serialization._load_function:
-            return (reduced[0], reduced[1][:-2], *reduced[2:])  # each kernel gives its cells other file names
-        return reduced
 
 
 class _Serialise(Backend):  # type: ignore[misc]

@@ -12,8 +12,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from vlm_lens._callers import caller_level
-from vlm_lens.errors import InputError
+from vlm_lens.errors import InputError, caller_level
 from vlm_lens.results.result import Result
 from vlm_lens.stats.moments import mean_and_error, pad_alike
 from vlm_lens.stats.repeats import REPEATS, error_over_photos

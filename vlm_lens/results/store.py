@@ -141,3 +141,9 @@ def _decode(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> tuple[li
     if "text" in entry:
         values = np.array(entry["text"], dtype=object)[values.ravel()].reshape(values.shape)
     return entry["dims"], values
+
+
+def publish(returned: Result | Mapping[str, Result], output: Any) -> None:
+    """PROVISIONAL."""
+    single = isinstance(returned, Result)
+    save({returned.name: returned} if isinstance(returned, Result) else returned, output.path, True, single)

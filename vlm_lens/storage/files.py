@@ -161,3 +161,14 @@ def versions() -> dict[str, str]:
         except PackageNotFoundError:
             continue
     return found
+
+
+@contextmanager
+def unless_damaged() -> Iterator[None]:
+    """Passes over a missing or damaged file, which will be made again. A later release's file must not be."""
+    try:
+        yield
+    except NewerFormatError:
+        raise
+    except FileFormatError:
+        pass

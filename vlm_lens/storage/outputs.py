@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -70,3 +72,23 @@ def holds(folder: Path) -> str | None:
 def _mark(folder: Path) -> str | None:
     settle(folder)
     return next((name for name in MARKS if (folder / name).exists()), None)
+
+
+class Output:
+    """A claimed output. PROVISIONAL: this holds the interface only."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.work = path / ".work"
+        self.finished = False
+
+    def take_over(self, reason: str) -> None:
+        raise InputError(reason)
+
+    def also_known_as(self, run: str) -> None:
+        pass
+
+
+@contextmanager
+def claim(path: PathLike, run: str, *, overwrite: bool = False) -> Iterator[Output]:
+    yield Output(Path(path).expanduser())

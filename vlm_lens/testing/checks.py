@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from transformers import PreTrainedConfig
 from vlm_lens.adapters.site import Site
 from vlm_lens.data.samples import Sample
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.model.local_runner import frozen
+from vlm_lens.model.local_runner import LocalRunner
+from vlm_lens.model.modes import frozen
 from vlm_lens.model.residuals import updates_before
 from vlm_lens.testing import prompt_checks
 from vlm_lens.testing.oracle import box_errors
@@ -148,7 +149,7 @@ class Trial:
         def record(name: str) -> Callable[..., None]:
             return lambda _, __, output: eager.update({name: output[1][0][:, _some(output[1].shape[2])]})
 
-        with self.model.tapped(self.batch, patterns, rows):
+        with cast(LocalRunner, self.model.runner).tapped(self.batch, patterns, rows):
             self.model.hf_model(**self.batch.inputs)
         with ExitStack() as stack, _eager(self.model.hf_model):
             for site in patterns:

@@ -19,7 +19,7 @@ from vlm_lens.adapters.geometry import Size
 from vlm_lens.adapters.tokens import Patches
 from vlm_lens.data.video import Video
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.model.local_runner import frozen
+from vlm_lens.model.modes import frozen
 from vlm_lens.testing.parts import photo
 
 DARK, RANGE = 32, 192  # away from 0 and 255, where resizing would clip

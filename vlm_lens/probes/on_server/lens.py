@@ -25,7 +25,8 @@ Spellings = Sequence[Sequence[int]]  # of one word, each as its token ids
 class LensReducer(Measuring):
     """`chosen` has the words to follow. Each sums its spellings' probabilities."""
 
-    reduce, tokens, wants_photos = "none", "image", True
+    reduce = "none"
+    tokens = "image"
 
     def __init__(
         self, maps: dict[str, Affine], top: int, chosen: Sequence[Spellings], appearing: int

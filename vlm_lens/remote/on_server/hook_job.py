@@ -25,7 +25,7 @@ class Point:
         return self._layer
 
 
-class Hooked:
+class HookJob:
     """`hooks` holds, by site, functions and the plans of edits that were given `as_hooks`."""
 
     def __init__(

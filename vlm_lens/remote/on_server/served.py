@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlm_lens.adapters.appending import append_tokens
+from vlm_lens.adapters.tokens import append_tokens
 from vlm_lens.engine.forward_pass import finite
-from vlm_lens.engine.generation import replies
 from vlm_lens.engine.head import Head
+from vlm_lens.engine.rows import replies
 from vlm_lens.errors import InputError
 from vlm_lens.remote.on_server.walk import Walk
 

@@ -55,9 +55,7 @@ class Reduce:
                 run = self._sweep if self.plan.stages else self._batch
                 run(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
             # A state with an export is working material of a bounded size, such as a sample of tokens.
-            kept = [
-                states[n] for n, reader in self.plan.readers.items() if not hasattr(reader.reducer, "export")
-            ]
+            kept = [states[n] for n, reader in self.plan.readers.items() if not reader.exports]
             done, before, size = done + 1, size, size_of(kept)
             # Ending early helps only where the state grows with the samples.
             too_large = done > 1 and size > max(before, work["reply_bytes"])

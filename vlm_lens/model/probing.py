@@ -1,0 +1,232 @@
+"""`vl.Probe`, `@vl.probe` and `model.probe`: from probes to plans, and from their states to results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from torch import Tensor
+
+from vlm_lens.adapters.answers import spellings
+from vlm_lens.adapters.batch import Batch
+from vlm_lens.adapters.sites import Selector
+from vlm_lens.data.samples import as_samples
+from vlm_lens.engine.edit import PassHook
+from vlm_lens.engine.forward_pass import Pass
+from vlm_lens.engine.plan import Plan, States
+from vlm_lens.engine.reducers import HAD_NAN, FunctionReducer, photo_key
+from vlm_lens.engine.resolve import Kinds, make_plan, require_sites, token_kinds
+from vlm_lens.errors import InputError
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.hook_calls import Hookable
+from vlm_lens.model.run import Run, plan_run
+from vlm_lens.model.saved_runs import measure
+from vlm_lens.model.state import unchanged
+from vlm_lens.results.averages import with_photos
+from vlm_lens.results.build import field_names, from_state, grouped, measured
+from vlm_lens.results.collection import Results
+from vlm_lens.results.result import Result
+from vlm_lens.storage.atomic import PathLike
+
+LOOKED_AT = 32  # samples, to see whether the data has answers
+
+
+class Probe:
+    """The half of a probe that stays on the client: it makes the reducer, and a `Result` of its state.
+
+    Attributes:
+        wants_photos: Whether `run.previews` has small copies of the first photos, to draw on.
+    """
+
+    wants_photos = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
+
+    def reducer(self, model: Any) -> Any:
+        """The half that runs beside this `HookedVLM`: a `vl.Reducer`, or a plain class with its members."""
+        raise NotImplementedError
+
+    def present(self, state: Any, run: Run) -> Any:
+        """A `Result` or an xarray object, from the reducer's last state. By default the state's own tensors."""
+        return state
+
+    def settings(self) -> dict[str, Any]:
+        """Recorded with the result."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self.settings().items())
+        return f"{type(self).__name__}({settings})"
+
+
+class PlainProbe(Probe):
+    """A user's own class, which is its own reducer unless it makes one. It may have any of `Probe`'s members."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
+        for member in ("reducer", "present", "settings"):
+            if callable(own := getattr(given, member, None)) and not isinstance(given, type):
+                setattr(self, member, own)
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.given, "name", type(self.given).__name__.lower()))
+
+    def reducer(self, model: Any) -> Any:
+        return self.given
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+
+class FunctionProbe(Probe):
+    def __init__(self, reducer: FunctionReducer, dims: Sequence[str]) -> None:
+        self._reducer = reducer
+        self._dims = tuple(dims)
+        self.__doc__ = reducer.function.__doc__
+
+    @property
+    def name(self) -> str:
+        return getattr(self._reducer.function, "__name__", "probe")
+
+    def __call__(self, x: Tensor, ctx: Any = None) -> Any:
+        return self._reducer.function(x, ctx)
+
+    def settings(self) -> dict[str, Any]:
+        return {**vars(self._reducer), "function": self.name}
+
+    def reducer(self, model: Any) -> FunctionReducer:
+        return self._reducer
+
+    def present(self, state: Any, run: Run) -> Result:
+        return self._result(state, run.sites)
+
+    def as_hooks(self, batch: Batch) -> ProbeHooks:
+        """For `run_with_hooks` on this batch. Afterwards the list's `.result()` gives what was measured."""
+        plan = make_plan(batch.sites, {self.name: self._reducer})
+        if plan.needs_grad or plan.follows_reply:
+            raise InputError(f"{self.name!r} needs gradients or a reply. Run it with model.probe(...).")
+        return ProbeHooks(plan, batch, self._result)
+
+    def _result(self, state: Any, sites: list[str]) -> Result:
+        fields = [name for name in field_names(state) if name != HAD_NAN]
+        dataset = measured(state, dict.fromkeys(fields, ("site", *self._dims)), {"site": sites})
+        notes = []
+        if not isinstance(state, list) and state[HAD_NAN][1] > 0:
+            notes.append("Some values were NaN and are left out of the means: see `.count`.")
+        return Result("values", dataset, fields[0], notes=notes)
+
+
+class ProbeHooks(list[tuple[str, PassHook]]):
+    def __init__(self, plan: Plan, batch: Batch, present: Callable[[Any, list[str]], Result]) -> None:
+        self._engine = Pass(plan, batch.samples, None)
+        self._present = present
+        self._states: States = {}
+        super().__init__((site.name, PassHook(self._engine, site)) for site in plan.sites)
+
+    def result(self) -> Result:
+        """What the latest run measured."""
+        if self._engine.unfinished or not self._states:
+            self._states = {}
+            self._engine.finish(self._states)
+        ((name, reader),) = self._engine.plan.readers.items()
+        result = self._present(self._states[name][None], [site.name for site, _ in reader.requests])
+        photos = {sample.id: photo_key(sample.photo_hashes) for sample in self._engine.samples}
+        result.dataset = with_photos(result.dataset, photos)
+        return result
+
+
+def probe(
+    sites: Selector,
+    tokens: Kinds = "all",
+    *,
+    reduce: str = "mean",
+    dims: Sequence[str] = (),
+    needs_grad: bool = False,
+) -> Callable[[Callable[..., Any]], FunctionProbe]:
+    """Makes a probe of `function(x, ctx)`, which gets one sample's float32 activation at each site.
+
+    The function returns a number, a tensor or a dict of them; NaN means "not measured". `reduce="mean"` gives
+    means over samples with standard errors, and "none" keeps each sample. `dims` names a tensor's axes.
+    `needs_grad` fills `ctx.grad`.
+    """
+    require_sites(sites, "probe")
+    kinds = token_kinds(tokens)
+    axes = [dims] if isinstance(dims, str) else dims
+    check_reduce(reduce)
+    return lambda function: FunctionProbe(FunctionReducer(function, sites, kinds, reduce, needs_grad), axes)
+
+
+def check_reduce(reduce: str) -> str:
+    if reduce not in ("mean", "none"):
+        raise InputError(f"reduce is 'mean' or 'none', not {reduce!r}.")
+    return reduce
+
+
+def run_probes(
+    model: Hookable, data: Any, probes: Any, options: Options, out: PathLike | None, overwrite: bool
+) -> Results:
+    named = named_probes(probes)
+
+    def present(run: Run) -> dict[str, Result]:
+        return {name: _present(name, named[name], run) for name in run.plan.readers}
+
+    def in_order(found: dict[str, Result]) -> Results:
+        return Results({name: found[name] for name in named if name in found})
+
+    options = replace(options, previews=any(one.wants_photos for one in named.values()))
+    with unchanged():
+        plans = plan_probes(model, data, named, options)
+        results: Results = measure(model, plans, data, options, present, in_order, out, overwrite, named)
+    return results
+
+
+def plan_probes(model: Hookable, data: Any, probes: Any, options: Options) -> list[Plan]:
+    """One plan, unless some probes read the samples' answers and others follow the model's own replies."""
+    reducers = {name: one.reducer(model) for name, one in named_probes(probes).items()}
+    plan = plan_run(model, reducers, options)
+    forced = plan.answer_readers
+    if not (forced and plan.follows_reply and _starts_with_answers(data, options)):
+        return [plan]
+    free = {name: reducer for name, reducer in reducers.items() if name not in forced}
+    answered = {name: reducers[name] for name in forced}
+    return [plan_run(model, answered, replace(options, generate=None)), plan_run(model, free, options)]
+
+
+def named_probes(probes: Any) -> dict[str, Probe]:
+    """From {name: probe}, a list or one probe."""
+
+    def as_probe(given: Any) -> Probe:
+        return given if isinstance(given, Probe) else PlainProbe(given)
+
+    if not isinstance(probes, Mapping):
+        listed = [as_probe(one) for one in (probes if isinstance(probes, list | tuple) else [probes])]
+        probes = {one.name: one for one in listed}
+        if len(probes) < len(listed):
+            raise InputError("Two probes have the same name. Pass them as {name: probe}.")
+    if not probes or not all(isinstance(name, str) for name in probes):
+        raise InputError("Give at least one probe, as {name: probe} with text for names.")
+    return {name: as_probe(one) for name, one in probes.items()}
+
+
+def _starts_with_answers(data: Any, options: Options) -> bool:
+    if isinstance(data, Iterator):  # it could be neither looked into nor run twice
+        return False
+    samples, _ = as_samples(data, options.prompt, columns=options.columns, image_folder=options.image_folder)
+    return any(spellings(sample.answer) for sample in islice(samples, LOOKED_AT))
+
+
+def _present(name: str, probe: Probe, run: Run) -> Result:
+    run = replace(run, sites=[site.name for site, _ in run.plan.readers[name].requests])
+    results = {}
+    for group, state in run.states[name].items():
+        shown = probe.present(state, run)
+        results[group] = shown if isinstance(shown, Result) else from_state(shown, run.sites)
+    result = results[None] if run.plan.groupby is None else grouped(results, run.plan.groupby)
+    result.name = name
+    result.meta = {**run.provenance(), "settings": probe.settings(), **result.meta}
+    return run.annotated(result)
