@@ -20,8 +20,7 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from vlm_lens.stats.search import search
-from vlm_lens.stats.search_api import best_detectors
+from vlm_lens.stats.search import best_detectors, search
 from vlm_lens.stats.search_counts import add_counts
 from vlm_lens.stats.search_pool import choose_pool, pool_detectors, pool_histograms, pool_moments
 

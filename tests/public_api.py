@@ -29,7 +29,7 @@ ALSO_PUBLIC = [
     "hooks.decorators.FunctionProbe",
     "hooks.decorators.ProbeHooks",
     "hooks.remote.estimate.Estimate",
-    "stats.search_exact.Detectors",
+    "stats.search.exact.Detectors",
     "testing.oracle.box_errors",
     "testing.report.Report",
     "viz.look.LookPage",

@@ -13,13 +13,12 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from vlm_lens.errors import InputError, NonFiniteError
-from vlm_lens.stats.search import search
-from vlm_lens.stats.search_api import best_detectors
-from vlm_lens.stats.search_bounds import Binner
+from vlm_lens.stats.search import best_detectors, search
+from vlm_lens.stats.search.bounds import Binner
+from vlm_lens.stats.search.fused import FusedLoops
+from vlm_lens.stats.search.labels import Labels
+from vlm_lens.stats.search.loops import TorchLoops
 from vlm_lens.stats.search_counts import add_counts, count_scores, detector_counts
-from vlm_lens.stats.search_fused import FusedLoops
-from vlm_lens.stats.search_labels import Labels
-from vlm_lens.stats.search_loops import TorchLoops
 from vlm_lens.stats.search_pool import (
     choose_pool,
     merge_moments,

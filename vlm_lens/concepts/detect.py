@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.concepts.split import Layout, Split, place
-from vlm_lens.stats.search_exact import Detectors, Leaders, Ranking, tie_margin
-from vlm_lens.stats.search_labels import Labels, float64_device
+from vlm_lens.stats.search.exact import Detectors, Leaders, Ranking, tie_margin
+from vlm_lens.stats.search.labels import Labels, float64_device
 
 BLOCK = 2048
 Frozen = dict[str, Tensor]

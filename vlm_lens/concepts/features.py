@@ -12,7 +12,7 @@ from vlm_lens.engine.context import Context
 from vlm_lens.engine.head import Head
 from vlm_lens.lens.records import Records
 from vlm_lens.lens.scores import search_features, search_rows
-from vlm_lens.stats.search_labels import float64_device
+from vlm_lens.stats.search.labels import float64_device
 
 BLOCK = 4096
 

@@ -26,7 +26,7 @@ from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import NonFiniteError
 from vlm_lens.lens.scores import mean_rows
-from vlm_lens.stats.search_api import best_detectors
+from vlm_lens.stats.search import best_detectors
 from vlm_lens.storage.atomic import full_disk
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from vlm_lens.lens.sums import Sums
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
-from vlm_lens.stats.search_labels import float64_device
+from vlm_lens.stats.search.labels import float64_device
 from vlm_lens.storage.files import unless_damaged
 
 CHECKPOINT_SECONDS = 900  # between saves of the regressions' sums, which are large

@@ -20,9 +20,9 @@ from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.engine.context import Context
 from vlm_lens.lens.scores import mean_rows
 from vlm_lens.stats.search import search
+from vlm_lens.stats.search.exact import Detectors
+from vlm_lens.stats.search.labels import float64_device
 from vlm_lens.stats.search_counts import add_counts
-from vlm_lens.stats.search_exact import Detectors
-from vlm_lens.stats.search_labels import float64_device
 from vlm_lens.stats.search_pool import choose_pool, merge_moments, pool_histograms, pool_moments
 
 Key = tuple[str, str, str, int]

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float, Real
 from torch import Tensor
 
-from vlm_lens.stats.search_labels import float64_device, nonzero_entries
+from vlm_lens.stats.search.labels import float64_device, nonzero_entries
 
 # Times each feature's own variance, so that a few huge channels don't set the penalty of all.
 PENALTY = 0.1

@@ -23,7 +23,7 @@ from vlm_lens.errors import TransportError
 from vlm_lens.lens import solve
 from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.records import Record, Records, smooth
-from vlm_lens.stats.search_labels import float64_device
+from vlm_lens.stats.search.labels import float64_device
 
 State = dict[str, Tensor]
 KEPT = "kept/"  # the sample of patches that `tuned` trains on

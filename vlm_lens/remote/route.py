@@ -10,7 +10,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.inside import enclosing, projections, remote_access
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import SiteError
-from vlm_lens.remote.on_server.recompute import Recipe
+from vlm_lens.remote.on_server.recompute import AttentionSpec
 from vlm_lens.remote.on_server.walk import Stop
 
 
@@ -53,7 +53,7 @@ def make_route(
             (s.injector for s in adapter.sites.values() if s.injector and s.module == path), None
         ):
             stop_at(injector, "output", order[z.name] - 0.5).part = "injected"
-        stop_at(z.module, z.side, order[z.name]).recipe = _recipe(model, adapter, wanted, q, k)
+        stop_at(z.module, z.side, order[z.name]).spec = _describe_attention(model, adapter, wanted, q, k)
     for path, last in (keeps or {}).items():
         stop_at(path, "output", order[last] + (0.25 if path == adapter.sites.tower else 0)).keeps = True
     return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
@@ -66,7 +66,9 @@ def end_route_at(route: list[Stop], site: Site) -> None:
     route[-1].sites.append(site)
 
 
-def _recipe(model: nn.Module, adapter: Adapter, sites: list[Site], q: Site, k: Site) -> Recipe:
+def _describe_attention(
+    model: nn.Module, adapter: Adapter, sites: list[Site], q: Site, k: Site
+) -> AttentionSpec:
     path, inside, d_head = sites[0].module, adapter.inside, q.width or 0
     module = model.get_submodule(path)
 
@@ -83,6 +85,6 @@ def _recipe(model: nn.Module, adapter: Adapter, sites: list[Site], q: Site, k: S
     cross = k.space != q.space
     causal = q.space == "sequence" and not cross
     scale, softcap = first(inside.scales)[1], first(inside.softcaps)[1]
-    return Recipe(
+    return AttentionSpec(
         sites, d_head, norms, scale, softcap, causal, cross, inside.mask, None if cross else inside.rotary
     )

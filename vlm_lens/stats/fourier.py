@@ -1,4 +1,4 @@
-"""How much of a token grid's amplitude lies at high spatial frequencies. Travels to NDIF."""
+"""How much of a token grid's amplitude lies at high spatial frequencies."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Mergeable means and standard errors. Travels to NDIF."""
+"""Mergeable means and standard errors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Principal components that weigh two sets of tokens equally, and angles between subspaces. Travels to NDIF."""
+"""Principal components that weigh two sets of tokens equally, and angles between subspaces."""
 
 from __future__ import annotations
 

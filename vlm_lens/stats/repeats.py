@@ -1,4 +1,4 @@
-"""What photos with several samples add to the standard error of a mean, gathered mergeably. Travels to NDIF.
+"""What photos with several samples add to the standard error of a mean, gathered mergeably.
 
 With N samples of G photos, the cluster-robust variance of the mean is G / (G - 1) * S / N², where S sums the
 squares of each photo's total deviation from the mean. S is the samples' own summed squares, which their moments

@@ -1,4 +1,4 @@
-"""Pixel counts of frozen detectors, for each photo and concept. This module travels.
+"""Pixel counts of frozen detectors, for each photo and concept.
 
 Counts of different photos merge by concatenation, and counts of one photo's parts by `add_counts`.
 """
@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 
-from vlm_lens.stats.search_labels import float64_device, nonzero_entries
+from vlm_lens.stats.search.labels import float64_device, nonzero_entries
 
 BLOCK = 2048
 

@@ -1,4 +1,4 @@
-"""A search in three streaming passes, for when activations can't be kept. This module travels.
+"""A search in three streaming passes, for when activations can't be kept.
 
 1. `pool_moments` of each batch, joined by `merge_moments`. Then `choose_pool`.
 2. `pool_histograms` of each batch, joined by `search_counts.add_counts`. Then `pool_detectors`.
@@ -16,9 +16,9 @@ import torch
 from jaxtyping import Float, Real
 from torch import Tensor
 
-from vlm_lens.stats.search_bounds import HIGHEST, LOWEST
-from vlm_lens.stats.search_exact import Detectors
-from vlm_lens.stats.search_labels import Labels, float64_device
+from vlm_lens.stats.search.bounds import HIGHEST, LOWEST
+from vlm_lens.stats.search.exact import Detectors
+from vlm_lens.stats.search.labels import Labels, float64_device
 
 BLOCK = 1024
 

@@ -1,4 +1,4 @@
-"""Linear CKA, with tokens as the data points. Travels to NDIF.
+"""Linear CKA, with tokens as the data points.
 
 CKA is the cosine between two centred Gram matrices, so all pairs of L layers cost L Gram matrices and one
 matrix product.

@@ -1,4 +1,4 @@
-"""One batch under TransformerLens hooks, for `run_with_cache`, `run_with_hooks` and `generate`. Travels to NDIF."""
+"""One batch under TransformerLens hooks, for `run_with_cache`, `run_with_hooks` and `generate`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Sites inside attention, rebuilt from what crosses its submodules' boundaries. Travels to NDIF."""
+"""Sites inside attention, rebuilt from what crosses its submodules' boundaries."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from vlm_lens.engine.attention import Attention, mix
 from vlm_lens.errors import SiteError
 
 
-class Recipe:
+class AttentionSpec:
     """One attention module, as `adapters.inside.Inside` describes it. `norms` holds (path, width) by "q" or "k"."""
 
     def __init__(
@@ -36,19 +36,19 @@ class Recipe:
 class Recomputed:
     """One call of an attention module. `seen` has its keyword arguments as "call", and its "q", "k" and "v"."""
 
-    def __init__(self, recipe: Recipe, seen: dict[str, Any], model: Any) -> None:
-        self.recipe, self.mask = recipe, seen["call"].get(recipe.mask)
+    def __init__(self, spec: AttentionSpec, seen: dict[str, Any], model: Any) -> None:
+        self.spec, self.mask = spec, seen["call"].get(spec.mask)
         parts = {}
         for name in "qkv":
             x = seen[name]
-            if name in recipe.norms:
-                path, width = recipe.norms[name]
+            if name in spec.norms:
+                path, width = spec.norms[name]
                 x = model.get(path)(x.unflatten(-1, (-1, width))).flatten(-2).to(x.device)
             # Keys of cross-attention may come a tile at a time.
-            parts[name] = x.reshape(
-                len(seen["q"]), -1, x.shape[-1] // recipe.d_head, recipe.d_head
-            ).transpose(1, 2)
-        angles = seen.pop("table", None) or seen["call"].get(recipe.rotary)
+            parts[name] = x.reshape(len(seen["q"]), -1, x.shape[-1] // spec.d_head, spec.d_head).transpose(
+                1, 2
+            )
+        angles = seen.pop("table", None) or seen["call"].get(spec.rotary)
         if angles is not None:
             parts.update({name: _rotate(parts[name], *angles) for name in "qk"})
         if injected := seen.pop("injected", None):
@@ -69,7 +69,7 @@ class Recomputed:
             ours, theirs = mix(weights[None], self.value[:1]).flatten(), z[0, -1].float().to(weights.device)
         tolerance = 1e-3 if z.dtype in (torch.float32, torch.float64) else 0.1
         if (ours - theirs).norm() > tolerance * theirs.norm():
-            name = next(iter(self.recipe.sites.values())).name
+            name = next(iter(self.spec.sites.values())).name
             raise SiteError(
                 f"{name} can't be read on a server: attention recomputed from the adapter's `inside` differs "
                 "from the model's own. Run this probe on a local model."
@@ -77,7 +77,7 @@ class Recomputed:
 
     def change(self, walk: Any, step: int, start: int, end: int) -> Float[Tensor, "batch query d"] | None:
         """Visits the sites for one step's queries. Returns what edits add to z, or None."""
-        sites, query = self.recipe.sites, self.query[:, :, start:end]
+        sites, query = self.spec.sites, self.query[:, :, start:end]
         edited = before = None
         if "query" in sites:
             edited = walk.feed_step(sites["query"], query.transpose(1, 2), step)
@@ -105,14 +105,12 @@ class Recomputed:
         return mix(pattern, self.value[:, :, : pattern.shape[-1]]).flatten(2)
 
     def _attention(self, query: Tensor, start: int, end: int) -> Attention:
-        recipe, mask = self.recipe, self.mask
-        keys = self.key.shape[2] if recipe.cross else self.injected + end
+        spec, mask = self.spec, self.mask
+        keys = self.key.shape[2] if spec.cross else self.injected + end
         if isinstance(mask, Tensor):
             mask = mask.to(query.device)[..., :keys]
             mask = mask[:, :, start:end] if mask.ndim == 4 and mask.shape[2] > 1 else mask
-        return Attention(
-            query, self.key[:, :, :keys], mask, recipe.scale, recipe.causal, None, recipe.softcap
-        )
+        return Attention(query, self.key[:, :, :keys], mask, spec.scale, spec.causal, None, spec.softcap)
 
 
 def _rotate(x: Float[Tensor, "batch head pos d_head"], cos: Tensor, sin: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The model as a job sees it on the server. Travels to NDIF."""
+"""The model as a job sees it on the server."""
 
 from __future__ import annotations
 

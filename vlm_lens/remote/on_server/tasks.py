@@ -1,4 +1,4 @@
-"""What a job does on the server, and how it answers. Travels to NDIF."""
+"""What a job does on the server, and how it answers."""
 
 from __future__ import annotations
 

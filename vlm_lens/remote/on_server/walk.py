@@ -1,4 +1,4 @@
-"""Feeds `Taps` from inside an nnsight trace. Travels to NDIF.
+"""Feeds `Taps` from inside an nnsight trace.
 
 A sandbox hands over copies and writes each back when we move on. So nothing here counts on an edit in place,
 and no pass uses a key cache: a module whose inputs we had read would fill a copy of it. A reply is followed
@@ -18,14 +18,14 @@ from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.engine.sweep_pass import repeated
 from vlm_lens.engine.taps import Taps
 from vlm_lens.errors import SiteError
-from vlm_lens.remote.on_server.recompute import Recipe, Recomputed
+from vlm_lens.remote.on_server.recompute import AttentionSpec, Recomputed
 
 
 class Stop:
     """A module boundary at which the pass is paused.
 
     part    what attention is rebuilt from here: "call", "q", "k", "v" or a rotary "table"
-    recipe  at z: the attention whose inner sites are due now
+    spec  at z: the attention whose inner sites are due now
     closes  this is the output of a block whose residual may have been edited inside it
     keeps   a sweep will want this output again
     """
@@ -34,7 +34,7 @@ class Stop:
         self.module, self.side = module, side
         self.sites: list[Site] = []
         self.part: str | None = None
-        self.recipe: Recipe | None = None
+        self.spec: AttentionSpec | None = None
         self.closes = self.keeps = False
 
 
@@ -109,8 +109,8 @@ class Walk:
 
     def _at_input(self, stop: Stop, module: Any, args: Any, kwargs: Any) -> None:
         new_args, new_kwargs = list(args), dict(kwargs)
-        if stop.recipe:
-            new_args[0] = self._attend(stop.recipe, args[0])
+        if stop.spec:
+            new_args[0] = self._attend(stop.spec, args[0])
         for site in stop.sites:
             if site.argument in kwargs:
                 new_kwargs[site.argument] = self._feed(site, new_kwargs[site.argument])
@@ -142,10 +142,10 @@ class Walk:
             self._carried = change if self._carried is None else self._carried + change
         return edited
 
-    def _attend(self, recipe: Recipe, z: Tensor) -> Tensor:
-        attention = Recomputed(recipe, self._seen, self.model)
+    def _attend(self, spec: AttentionSpec, z: Tensor) -> Tensor:
+        attention = Recomputed(spec, self._seen, self.model)
         attention.verify(z)
-        spans = self._spans(next(iter(recipe.sites.values())).space, z.shape[1])
+        spans = self._spans(next(iter(spec.sites.values())).space, z.shape[1])
         changes = [attention.change(self, step, *span) for step, span in enumerate(spans)]
         if all(change is None for change in changes):
             return z

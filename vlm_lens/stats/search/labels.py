@@ -1,4 +1,4 @@
-"""Labelled pixels in the sparse form that the search reads. This module travels to remote servers."""
+"""Labelled pixels in the sparse form that the search reads."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ import torch
 from jaxtyping import Float, Real
 from torch import Tensor
 
+from vlm_lens.errors import InputError
+
 
 class Labels:
     """The non-zero entries of `labelled[patch, concept]`, ordered by concept, in float64.
 
     Entries `starts[c]` to `starts[c + 1]` are concept c's. `total` includes its missed pixels.
-    Raises ValueError for counts that can't be pixels.
+    Raises InputError for counts that can't be pixels.
     """
 
     def __init__(
@@ -29,10 +31,10 @@ class Labels:
         missed = area.new_zeros(concepts) if missed is None else missed.to(device).double()
         for name, counts in (("labelled", pixels), ("area", area), ("missed", missed)):
             if not bool((counts.isfinite() & (counts >= 0)).all()):
-                raise ValueError(f"`{name}` holds a negative or non-finite value. It must count pixels.")
+                raise InputError(f"`{name}` holds a negative or non-finite value. It must count pixels.")
         # Fractional counts may overshoot by rounding.
         if bool((pixels > area[patch] * 1.0001).any()):
-            raise ValueError("A patch has more labelled pixels than area. Give both in the same unit.")
+            raise InputError("A patch has more labelled pixels than area. Give both in the same unit.")
 
         largest = float(area.sum() + missed.sum())
         self.area = _exactly_summable(area, largest)

@@ -1,29 +1,78 @@
-"""The exact search for each concept's best vocabulary item and threshold, in torch alone.
+"""The exact search for each concept's best vocabulary item and threshold.
 
-One float32 matrix product bounds the IoU of every (item, concept) pair (`search_bounds`). Only items
-whose bound could still win are scored again in float64 and sorted (`search_exact`), best bound first.
+One float32 matrix product bounds the IoU of every (item, concept) pair (`bounds.py`). Only items
+whose bound could still win are scored again in float64 and sorted (`exact.py`), best bound first.
 The cost is that one product, 2 * patches * vocabulary * d operations, and a little more.
-
-This module travels to remote servers, so it raises built-in errors. `search_api` is the public entry.
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import torch
 from jaxtyping import Float, Real
 from torch import Tensor
 
-from vlm_lens.stats.search_bounds import SAMPLE, Binner
-from vlm_lens.stats.search_exact import Detectors, Leaders, Ranking, tie_margin
-from vlm_lens.stats.search_labels import Labels, float64_device
-from vlm_lens.stats.search_loops import TorchLoops, bounds_bytes
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
+from vlm_lens.errors import InputError, NonFiniteError
+from vlm_lens.stats.search.bounds import SAMPLE, Binner
+from vlm_lens.stats.search.exact import Detectors, Leaders, Ranking, tie_margin
+from vlm_lens.stats.search.labels import Labels, float64_device
+from vlm_lens.stats.search.loops import TorchLoops, bounds_bytes
 
 DEFAULT_MEMORY = 2**30
+
+
+def best_detectors(
+    features: Float[Tensor, "patch d"],
+    unembedding: Float[Tensor, "vocab d"],
+    labelled: Real[Tensor, "patch concept"],
+    area: Real[Tensor, " patch"],
+    *,
+    top: int = 1,
+    missed: Real[Tensor, " concept"] | None = None,
+    memory: int | None = None,
+    device: torch.device | str | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> Detectors:
+    """For each concept, the item and threshold with the highest IoU, out of all items and thresholds.
+
+    A patch fires where `features @ unembedding[token] >= threshold`. Thresholds lie midway between two
+    scores, or at minus infinity, and never split scores that are equal up to rounding. Among equal IoUs
+    the lowest token wins, then the highest threshold. A concept on no patch gets token -1 and NaN.
+
+    Args:
+        features: One row a patch, in any float type. It is read in blocks, so it may be memory-mapped.
+        unembedding: One row a vocabulary item.
+        labelled: Each concept's pixels in each patch, dense or sparse.
+        area: Each patch's pixels.
+        top: How many items to rank for each concept. Runners-up are exact too.
+        missed: Each concept's pixels that no patch covers. They stay in the union.
+        memory: The most bytes to use beside the inputs: by default 1 GiB, or more if the labels need it.
+        device: Where to compute, by default where `features` are.
+        progress: Called with the number of items in each finished chunk, as tqdm's `update` is.
+
+    Raises:
+        InputError: If the shapes disagree, a count can't be pixels, or `memory` is too little.
+        NonFiniteError: If `features` or `unembedding` holds NaN or infinity.
+    """
+    features, unembedding, labelled, area = map(torch.as_tensor, (features, unembedding, labelled, area))
+    loops = None
+    if float64_device(features.device if device is None else torch.device(device)).type == "cpu":
+        from vlm_lens.stats.search.fused import FusedLoops  # numba is slow to import
+
+        loops = FusedLoops()
+    return search(
+        features,
+        unembedding,
+        labelled,
+        area,
+        top=top,
+        missed=None if missed is None else torch.as_tensor(missed),
+        memory=memory,
+        device=device,
+        progress=progress,
+        loops=loops,
+    )
 
 
 def search(
@@ -39,38 +88,42 @@ def search(
     progress: Callable[[int], object] | None = None,
     loops: TorchLoops | None = None,
 ) -> Detectors:
-    """See `vlm_lens.stats.best_detectors`. `loops` may be a faster twin of `TorchLoops`."""
+    """`best_detectors` in torch alone, so that a server can run it. `loops` may be a faster twin of `TorchLoops`."""
     _check_shapes(features, unembedding, labelled, area, missed, top)
     device = float64_device(features.device if device is None else torch.device(device))
     loops = loops or TorchLoops()
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         labels = Labels(labelled, area, missed, device)
-        plan = Plan(labels, features.shape[1], memory)
-        lengths = _lengths(features, "features", plan.exact_block, device)
+        chunks = Chunks(labels, features.shape[1], memory)
+        lengths = _lengths(features, "features", chunks.exact_block, device)
         leaders = Leaders(labels, top)
         if not bool(labels.present.any()):
             return leaders.detectors()
-        binner = Binner(features, float(lengths.max()), plan.block, device)
-        for first in range(0, len(unembedding), plan.shelf):
-            rows = unembedding[first : first + plan.shelf]
-            bound = _bound(rows, binner, labels, plan, loops, progress)
-            _settle(features, lengths, rows, first, bound, labels, leaders, plan, loops)
+        binner = Binner(features, float(lengths.max()), chunks.block, device)
+        for first in range(0, len(unembedding), chunks.shelf):
+            rows = unembedding[first : first + chunks.shelf]
+            bound = _bound(rows, binner, labels, chunks, loops, progress)
+            _settle(features, lengths, rows, first, bound, labels, leaders, chunks, loops)
             del bound
         return leaders.detectors()
 
 
-class Plan:
+class Chunks:
     """Chunk sizes that keep the search's own tensors within `memory` bytes."""
 
     def __init__(self, labels: Labels, d: int, memory: int | None) -> None:
-        patches, concepts = len(labels.area), len(labels.total)
+        patches = len(labels.area)
+        concepts = len(labels.total)
         # The labels, with the copies made to order them; the sort of one item; and the sample of patches.
         fixed = 96 * patches + 96 * len(labels.patch) + 64 * concepts + 32 * SAMPLE * d
-        binned, exact, bounded = patches + 16 * d + 24 * SAMPLE, 8 * patches + 16 * d, 28 * concepts + 64
+        # What one item takes at each stage.
+        binned = patches + 16 * d + 24 * SAMPLE
+        exact = 8 * patches + 16 * d
+        bounded = 28 * concepts + 64
         least = fixed + 4 * max(binned, exact, bounded, bounds_bytes(labels), 64 * d)
         memory = max(DEFAULT_MEMORY, 2 * least) if memory is None else int(memory)
         if memory < least:
-            raise ValueError(
+            raise InputError(
                 f"The search needs at least {least:,} bytes for {patches:,} patches, and memory={memory:,}. "
                 "Raise `memory` (it is in bytes) or use fewer photos."
             )
@@ -89,17 +142,17 @@ def _bound(
     rows: Float[Tensor, "item d"],
     binner: Binner,
     labels: Labels,
-    plan: Plan,
+    chunks: Chunks,
     loops: TorchLoops,
     progress: Callable[[int], object] | None,
 ) -> Float[Tensor, "item concept"]:
     bound = labels.total.new_empty(len(rows), len(labels.total))
-    buffer = labels.area.new_empty(min(plan.items, len(rows)), len(labels.area), dtype=torch.uint8)
-    for start in range(0, len(rows), plan.items):
-        chunk = rows[start : start + plan.items]
-        lengths = _lengths(chunk, "unembedding", plan.exact_block, bound.device)
+    buffer = labels.area.new_empty(min(chunks.items, len(rows)), len(labels.area), dtype=torch.uint8)
+    for start in range(0, len(rows), chunks.items):
+        chunk = rows[start : start + chunks.items]
+        lengths = _lengths(chunk, "unembedding", chunks.exact_block, bound.device)
         binner(chunk, lengths, buffer[: len(chunk)], loops)
-        bound[start : start + plan.items] = loops.bounds(buffer[: len(chunk)], labels, plan.room)
+        bound[start : start + chunks.items] = loops.bounds(buffer[: len(chunk)], labels, chunks.room)
         if progress is not None:
             progress(len(chunk))
     return bound
@@ -113,7 +166,7 @@ def _settle(
     bound: Float[Tensor, "item concept"],
     labels: Labels,
     leaders: Leaders,
-    plan: Plan,
+    chunks: Chunks,
     loops: TorchLoops,
 ) -> None:
     """Sort items until no bound is left that could beat a leader. `rows` start at token `first`."""
@@ -129,9 +182,9 @@ def _settle(
             return
         # Each concept's best bound counts as 1, so that every concept gets a strong leader early.
         promise = (bound / bound.amax(0).clamp(min=1e-300)).amax(1)
-        batch = promise.topk(min(plan.exact_items, len(tokens))).indices
+        batch = promise.topk(min(chunks.exact_items, len(tokens))).indices
         vectors = rows[(tokens[batch] - first).to(rows.device)].to(device).double()
-        scores = _exact_scores(features, vectors, plan.exact_block)
+        scores = _exact_scores(features, vectors, chunks.exact_block)
         for at, (item, token) in enumerate(zip(batch.tolist(), tokens[batch].tolist(), strict=True)):
             if concepts := leaders.beaten_by(bound[item], token).nonzero()[:, 0].tolist():
                 margin = tie_margin(scores[at], lengths * vectors[at].norm(), features.shape[1], eps)
@@ -158,7 +211,7 @@ def _lengths(vectors: Float[Tensor, "row d"], name: str, block: int, device: tor
     for start in range(0, len(vectors), block):
         lengths[start : start + block] = vectors[start : start + block].to(device).double().norm(dim=1)
     if not bool(lengths.isfinite().all()):
-        raise FloatingPointError(
+        raise NonFiniteError(
             f"`{name}` holds NaN or infinity. If the model ran in float16, use bfloat16 or float32."
         )
     return lengths
@@ -173,12 +226,12 @@ def _check_shapes(
         and area.shape == labelled.shape[:1] == features.shape[:1]
         and unembedding.numel() > 0
     ):
-        raise ValueError(
+        raise InputError(
             "Expected features [patch, d], unembedding [vocab, d], labelled [patch, concept] and area "
             f"[patch]; got {[*features.shape]}, {[*unembedding.shape]}, {[*labelled.shape]} and "
             f"{[*area.shape]}."
         )
     if missed is not None and missed.shape != labelled.shape[1:]:
-        raise ValueError(f"Expected missed [concept], here [{labelled.shape[1]}]; got {[*missed.shape]}.")
+        raise InputError(f"Expected missed [concept], here [{labelled.shape[1]}]; got {[*missed.shape]}.")
     if top < 1:
-        raise ValueError(f"`top` must be 1 or more, not {top}.")
+        raise InputError(f"`top` must be 1 or more, not {top}.")

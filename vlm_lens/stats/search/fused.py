@@ -1,6 +1,7 @@
 """The search's inner loops, compiled for the CPU. They give the same numbers as `TorchLoops`.
 
-Histograms stay in the cache from their first count to their bound. This module never travels.
+Histograms stay in the cache from their first count to their bound. Only `best_detectors` uses
+these, so no server needs numba.
 """
 
 from __future__ import annotations
@@ -16,8 +17,8 @@ from jaxtyping import Float, Int, UInt8
 from numpy.typing import NDArray
 from torch import Tensor
 
-from vlm_lens.stats.search_labels import Labels
-from vlm_lens.stats.search_loops import BINS, TorchLoops
+from vlm_lens.stats.search.labels import Labels
+from vlm_lens.stats.search.loops import BINS, TorchLoops
 
 # Items are taken this many at a time, side by side, so that running sums over bins use vector registers.
 LANES = 16

@@ -1,7 +1,4 @@
-"""The search's second stage: every threshold of one item, from its sorted float64 scores.
-
-This module travels.
-"""
+"""The search's second stage: every threshold of one item, from its sorted float64 scores."""
 
 from __future__ import annotations
 
@@ -11,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlm_lens.stats.search_labels import Labels
+from vlm_lens.stats.search.labels import Labels
 
 # Above this many patches the tie margin shrinks in proportion, or it would swallow whole runs of scores.
 CROWDED = 16_384

@@ -1,4 +1,4 @@
-"""The search's three inner loops in torch, for any device. This module travels."""
+"""The search's three inner loops in torch, for any device."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import torch
 from jaxtyping import Float, Int, UInt8
 from torch import Tensor
 
-from vlm_lens.stats.search_labels import Labels
+from vlm_lens.stats.search.labels import Labels
 
 BINS = 256
 
 
 class TorchLoops:
-    """`search_fused.FusedLoops` replaces each of these on a local CPU."""
+    """`fused.FusedLoops` replaces each of these on a local CPU."""
 
     def quantise(
         self, scores: Float[Tensor, "item block"], offset: Float[Tensor, "item 1"], codes: Tensor, start: int
@@ -21,7 +21,7 @@ class TorchLoops:
         codes[:, start : start + scores.shape[1]] = scores.add_(offset).clamp_(0, BINS - 1)
 
     def bounds(self, codes: UInt8[Tensor, "item patch"], labels: Labels, room: int) -> Tensor:
-        """The bounds of `search_bounds` as [item, concept], using about `room` bytes."""
+        """The bounds of `bounds.py` as [item, concept], using about `room` bytes."""
         step = max(1, room // bounds_bytes(labels))
         if codes.device.type == "cpu":
             step = min(step, 8)  # stays in the cache

@@ -6,7 +6,7 @@ their false ones:
 
     bound = max over b of  labelled(bins >= b) / (concept's pixels + false(bins >= b + 2))
 
-Bin edges decide only how tight the bound is, never whether it holds. This module travels.
+Bin edges decide only how tight the bound is, never whether it holds.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor
 
-from vlm_lens.stats.search_loops import BINS, TorchLoops
+from vlm_lens.stats.search.loops import BINS, TorchLoops
 
 SAMPLE = 96
 # In standard deviations from an item's mean score. Detectors live in the upper tail.
