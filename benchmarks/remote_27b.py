@@ -14,7 +14,7 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.concepts.reducers import Counts, Group, Reading
-from vlm_lens.engine.resolve import make_plan
+from vlm_lens.engine.plan import make_plan
 from vlm_lens.lens.affine import Affine
 from vlm_lens.remote.jobs import Waiting, room_for_samples
 from vlm_lens.testing.large import write_gemma3_27b

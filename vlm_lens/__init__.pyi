@@ -19,9 +19,9 @@ from .concepts.study import load_study as load_study
 from .data.samples import Sample as Sample
 from .data.video import Video as Video
 from .engine.context import Context as Context
-from .engine.contracts import Reducer as Reducer
 from .engine.edit import Edit as Edit
 from .engine.edit import edit as edit
+from .engine.reducers import Reducer as Reducer
 from .errors import VLMLensError as VLMLensError
 from .lens.defaults import shipped_transport as shipped_transport
 from .lens.fit import fit_transport as fit_transport

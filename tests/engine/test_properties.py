@@ -13,7 +13,8 @@ from test_probe_contract import Largest, assert_same, norm, norms
 import vlm_lens as vl
 from vlm_lens.adapters.geometry import grid
 from vlm_lens.model.feeding import Options
-from vlm_lens.model.run import reduce, reducers_of
+from vlm_lens.model.probing import named_probes
+from vlm_lens.model.run import reduce
 from vlm_lens.testing.checks import BOX_TOLERANCE
 from vlm_lens.testing.oracle import box_errors
 
@@ -82,7 +83,7 @@ def test_states_merge_alike_in_any_order_and_grouping(tiny, name):
     model, chosen = tiny(name), probes() | ({"gates": vl.probes.Gates()} if name == "lw-gc" else {})
     options = Options(groupby="task", progress=False, generate={"max_new_tokens": 2, "min_new_tokens": 2})
     whole, *singles = (
-        reduce(model, part, reducers_of(model, chosen), options)
+        reduce(model, part, {name: one.reducer(model) for name, one in named_probes(chosen).items()}, options)
         for part in (five_samples(), *([sample] for sample in five_samples()))
     )
 

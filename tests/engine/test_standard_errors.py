@@ -11,7 +11,7 @@ import xarray as xr
 import vlm_lens as vl
 from vlm_lens.engine.plain import flatten, size_of, unflatten
 from vlm_lens.model.feeding import Options
-from vlm_lens.model.run import reduce, reducers_of
+from vlm_lens.model.run import reduce
 from vlm_lens.results.averages import average
 from vlm_lens.results.build import measured
 from vlm_lens.stats import repeats
@@ -64,7 +64,7 @@ def given(reduce="mean"):
 
 
 def state_of(model, samples, probe):
-    run = reduce(model, samples, reducers_of(model, {"probe": probe}), Options(progress=False, batch_size=8))
+    run = reduce(model, samples, {"probe": probe.reducer(model)}, Options(progress=False, batch_size=8))
     return run.states["probe"][None]
 
 

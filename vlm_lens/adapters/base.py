@@ -23,7 +23,7 @@ from vlm_lens.adapters.blocks import SIGLIP, Block, language_block
 from vlm_lens.adapters.geometry import Size
 from vlm_lens.adapters.inside import Inside
 from vlm_lens.adapters.prompting import Prompting, Written
-from vlm_lens.adapters.roles import token_roles
+from vlm_lens.adapters.prompts import token_roles
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens, append_tokens
@@ -133,7 +133,8 @@ class Adapter(Prompting):
         vision = self.config.vision_config
         d_head = vision.hidden_size // vision.num_attention_heads
         for i in range(vision.num_hidden_layers):
-            name, path = f"vision_encoder.encoder_layers.{i}", f"{self.tower_layers}.{i}"
+            name = f"vision_encoder.encoder_layers.{i}"
+            path = f"{self.tower_layers}.{i}"
             yield from self.tower_block.sites(name, path, i, "tower", vision.hidden_size, d_head)
 
     def projector_sites(self) -> Iterable[Site]:

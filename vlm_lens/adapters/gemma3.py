@@ -18,7 +18,8 @@ class Gemma3(Adapter):
     untiled: ClassVar = {"do_pan_and_scan": False}
 
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
-        pixels, patch = inputs["pixel_values"].shape[-1], self.config.vision_config.patch_size
+        pixels = inputs["pixel_values"].shape[-1]
+        patch = self.config.vision_config.patch_size
         views = []
         for image, size in enumerate(sizes):
             crops = self._crops(size) if self.setting("do_pan_and_scan") else []

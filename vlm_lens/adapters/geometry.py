@@ -39,7 +39,8 @@ def cover(views: Iterable[View], pixels: int, cell: int, cls: int = 0) -> Patche
     Each view is `pixels` square as the model gets it, and each token `cell` square. Where that doesn't divide,
     the far edges go unseen.
     """
-    side, parts = pixels // cell, []
+    side = pixels // cell
+    parts = []
     for view in views:
         seen = shrink(view.region, side * cell / pixels)
         parts += [Patches(cls, **view.fields), grid(side, side, seen, view.size, **view.fields)]
@@ -75,8 +76,10 @@ def grid(rows: int, columns: int, region: Box, size: Size, **fields: int) -> Pat
 
 def lattice(ys: Float[Tensor, "row 2"], xs: Float[Tensor, "column 2"], size: Size, **fields: int) -> Patches:
     """As `grid`, from where each row and each column starts and ends."""
-    x, y = xs.clamp(0, size[0]).float(), ys.clamp(0, size[1]).float()
-    row, column = torch.arange(len(y)).repeat_interleave(len(x)), torch.arange(len(x)).repeat(len(y))
+    x = xs.clamp(0, size[0]).float()
+    y = ys.clamp(0, size[1]).float()
+    row = torch.arange(len(y)).repeat_interleave(len(x))
+    column = torch.arange(len(x)).repeat(len(y))
     boxes = torch.stack([x[column], y[row]], -1).flatten(1)
     slivers = (boxes[:, 2:] - boxes[:, :2] < 1e-6 * torch.tensor(size)).any(-1)  # rounding, at the edge
     boxes[slivers] = torch.nan
@@ -105,7 +108,8 @@ def centred(region: Box, resized: Size, window: Size) -> Box:
     """`region` is resized, then cropped or padded about its centre to `window`: what that window shows."""
     edges = []
     for start, end, have, want in zip(region[:2], region[2:], resized, window, strict=True):
-        scale, offset = (end - start) / have, int((have - want) / 2)
+        scale = (end - start) / have
+        offset = int((have - want) / 2)
         edges.append((start + offset * scale, start + (offset + want) * scale))
     return (edges[0][0], edges[1][0], edges[0][1], edges[1][1])
 
@@ -120,17 +124,16 @@ def framed(size: Size, setting: Callable[[str], Any], region: Box | None = None)
     region = region or whole(size)
     if not setting("do_center_crop"):
         return region
-    width, height = round(region[2] - region[0]), round(region[3] - region[1])
+    width = round(region[2] - region[0])
+    height = round(region[3] - region[1])
     target = {name: value for name, value in dict(setting("size")).items() if value}
     if not setting("do_resize"):
         resized = (width, height)
     elif target.keys() == {"height", "width"}:
         resized = (target["width"], target["height"])
     elif target.keys() == {"shortest_edge"}:
-        short, long = (
-            target["shortest_edge"],
-            target["shortest_edge"] * max(width, height) // min(width, height),
-        )
+        short = target["shortest_edge"]
+        long = target["shortest_edge"] * max(width, height) // min(width, height)
         resized = (short, long) if width <= height else (long, short)
     else:
         raise UnsupportedModelError(f"Can't place a centre crop after size={target}. Use shortest_edge.")

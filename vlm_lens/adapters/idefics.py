@@ -19,7 +19,8 @@ from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Patches
 
 CROSS: Block = replace(LLAMA, attn="cross_attn", attn_out=None, mlp_out=None, rotary=False, keys="visual")
-AROUND, END = "<fake_token_around_image>", "<end_of_utterance>"
+AROUND = "<fake_token_around_image>"
+END = "<end_of_utterance>"
 
 
 class Idefics(Adapter):
@@ -27,7 +28,8 @@ class Idefics(Adapter):
     paradigm = "lw-gc"
     tower_layers = "model.vision_model.encoder.layers"
     projector = "model.perceiver_resampler"
-    language_model, language_block = "model", LLAMA
+    language_model = "model"
+    language_block = LLAMA
     first_position = None
     placeholder = "<image>"
     sequence_inputs: ClassVar = (*Adapter.sequence_inputs, "image_attention_mask")
@@ -48,7 +50,8 @@ class Idefics(Adapter):
             gated = f"model.gated_cross_attn_layers.{number}"
             first, *rest = CROSS.sites(f"blocks.{i}", gated, i, "sequence", self.d_model, self.d_head)
             for site in (first, *rest):
-                site.name, site.repeats = crossed(site.name), site.space == "visual"
+                site.name = crossed(site.name)
+                site.repeats = site.space == "visual"
                 site.since, site.ungated = (name and crossed(name) for name in (site.since, site.ungated))
             where = (f"{gated}.cross_attn", "input", "visual", self.config.vision_config.embed_dim, i)
             options: dict[str, Any] = {"argument": "key_value_states", "gather": "visual", "repeats": True}
@@ -96,7 +99,8 @@ class Idefics(Adapter):
         """In parts, since the processor would fetch any piece of a prompt that looks like a URL."""
         from transformers.models.idefics import processing_idefics as theirs
 
-        tokenizer, blank = self.processor.tokenizer, torch.zeros(1, *self.processor.default_image_dims)
+        tokenizer = self.processor.tokenizer
+        blank = torch.zeros(1, *self.processor.default_image_dims)
         inputs = tokenizer([text], add_special_tokens=False, return_tensors="pt")
         images = self.processor.image_processor
         pixels = images(photos, return_tensors="pt", **self.processor_kwargs) if photos else blank

@@ -32,7 +32,8 @@ class Idefics3(Adapter):
         return self._spaces([view for image in views for view in image], inputs)
 
     def _spaces(self, views: list[View], inputs: dict[str, Any]) -> dict[str, Patches]:
-        pixels, patch = inputs["pixel_values"].shape[-1], self.config.vision_config.patch_size
+        pixels = inputs["pixel_values"].shape[-1]
+        patch = self.config.vision_config.patch_size
         cells = cover(views, pixels, patch * self.config.scale_factor)
         return {"tower": cover(views, pixels, patch), "projector": cells, "visual": cells}
 

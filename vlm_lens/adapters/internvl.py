@@ -25,7 +25,8 @@ SCALED = Block(
 
 class InternVL(Adapter):
     model_types = ("internvl",)
-    tower_layers, tower_block = "model.vision_tower.encoder.layer", SCALED
+    tower_layers = "model.vision_tower.encoder.layer"
+    tower_block = SCALED
     untiled: ClassVar = {"crop_to_patches": False}
 
     def tower_sites(self) -> Iterable[Site]:

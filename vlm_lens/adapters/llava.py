@@ -34,7 +34,8 @@ class Llava(Adapter):
 
     def encoded(self, views: list[View]) -> dict[str, Patches]:
         """The tower's and the projector's tokens. The default strategy drops the first, even if it is no CLS."""
-        vision, first = self.config.vision_config, self.config.vision_feature_select_strategy == "default"
+        vision = self.config.vision_config
+        first = self.config.vision_feature_select_strategy == "default"
         tiles = [
             cover([v], vision.image_size, vision.patch_size, CLS_TOKENS[vision.model_type]) for v in views
         ]
@@ -46,7 +47,8 @@ class Llava(Adapter):
 
 def read_up_to(sites: Iterable[Site], config: Any) -> Iterable[Site]:
     """Tower layers after the last feature layer run but feed nothing, so an edit there is refused."""
-    chosen, depth = config.vision_feature_layer, config.vision_config.num_hidden_layers
+    chosen = config.vision_feature_layer
+    depth = config.vision_config.num_hidden_layers
     live = max(layer % (depth + 1) for layer in ([chosen] if isinstance(chosen, int) else chosen))
     for site in sites:
         site.writable &= (site.layer or 0) < live

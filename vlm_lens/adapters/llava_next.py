@@ -19,7 +19,8 @@ class LlavaNext(Llava):
     model_types: ClassVar[tuple[str, ...]] = ("llava_next",)
 
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
-        views, visual = [], []
+        views = []
+        visual = []
         for image, size in enumerate(sizes):
             canvas, rows, columns = self._canvas(size)
             thumbnail = View(whole(size), size, image, overview=True)
@@ -47,7 +48,8 @@ class LlavaNext(Llava):
                 "The processor and the model differ in image_grid_pinpoints, so the model would stitch the tiles "
                 "wrongly. Give both the same."
             )
-        scale, tile = min(width / size[0], height / size[1]), self.config.vision_config.image_size
+        scale = min(width / size[0], height / size[1])
+        tile = self.config.vision_config.image_size
         resized = (min(math.ceil(size[0] * scale), width), min(math.ceil(size[1] * scale), height))
         return centred(whole(size), resized, (width, height)), height // tile, width // tile
 
@@ -67,7 +69,9 @@ class LlavaNext(Llava):
 
     def _spans(self, kept: Tensor, count: int, origin: float, tile: float) -> Float[Tensor, "count 2"]:
         """Where `count` equal parts of the kept patches lie. Patches may stop short of their tile's edge."""
-        vision, first, last = self.config.vision_config, int(kept[0]), int(kept[-1])
+        vision = self.config.vision_config
+        first = int(kept[0])
+        last = int(kept[-1])
         edges = torch.linspace(first, last + 1, count + 1, dtype=torch.float64).unfold(0, 2, 1)
         tiles = (edges + torch.tensor([1e-6, -1e-6], dtype=torch.float64)) // self._side
         within = (edges - tiles * self._side) * vision.patch_size / vision.image_size
@@ -94,7 +98,9 @@ class LlavaOnevision(LlavaNext):
     def video_geometry(
         self, sizes: list[Size], counts: list[int], inputs: dict[str, Any]
     ) -> dict[str, Patches]:
-        views, visual, patches = frames(sizes, counts), [], torch.arange(self._side)
+        views = frames(sizes, counts)
+        visual = []
+        patches = torch.arange(self._side)
         for view in views:
             x, y = (self._spans(patches, math.ceil(self._side / 2), 0, extent) for extent in view.size)
             last = view.frame == counts[view.image] - 1

@@ -19,7 +19,9 @@ Marks = Mapping[str, str]  # each text that stands for a picture in a prompt, an
 
 SPEAKERS = {"system": SYSTEM, "user": PROMPT, "assistant": ANSWER}
 # Unicode sets these aside for a program's own use, so no prompt or template has them.
-OPEN, CLOSE, END = "\ufdd0", "\ufdd1", "\ufdd2"
+OPEN = "\ufdd0"
+CLOSE = "\ufdd1"
+END = "\ufdd2"
 PART_FIELDS = {
     "text": {"type", "text"},
     "image": {"type", "image", "path", "url", "index"},

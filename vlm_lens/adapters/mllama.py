@@ -55,7 +55,8 @@ class Mllama(Adapter):
         return len(item.photos)
 
     def geometry(self, sizes: list[Size], inputs: dict[str, Any]) -> dict[str, Patches]:
-        tower, visual = [], []
+        tower = []
+        visual = []
         for image, size in enumerate(sizes):
             for tile in self._tiles(image, size, int(inputs["aspect_ratio_ids"][0, image])):
                 visual.append(tile)

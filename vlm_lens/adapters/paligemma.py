@@ -20,7 +20,8 @@ NEWLINE = "\n"
 
 class PaliGemma(Adapter):
     model_types = ("paligemma",)
-    first_position, prompt_both_ways = 1, True
+    first_position = 1
+    prompt_both_ways = True
     reply_fill: ClassVar = {**Adapter.reply_fill, "token_type_ids": 1}
 
     @property

@@ -22,7 +22,8 @@ FUSED = Block("attn", "qkv", "qkv", "qkv", "proj", "attn", "norm2", rotary=False
 
 class Qwen2VL(Adapter):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
-    tower_layers, tower_block = "model.visual.blocks", FUSED
+    tower_layers = "model.visual.blocks"
+    tower_block = FUSED
     projector = "model.visual.merger"
     language_block = LLAMA
     first_position = None
@@ -33,7 +34,8 @@ class Qwen2VL(Adapter):
             vision, "embed_dim", vision.hidden_size
         )  # Qwen2-VL's hidden_size is the merger's output
         for i in range(vision.depth):
-            name, path = f"vision_encoder.encoder_layers.{i}", f"{self.tower_layers}.{i}"
+            name = f"vision_encoder.encoder_layers.{i}"
+            path = f"{self.tower_layers}.{i}"
             for site in self.tower_block.sites(name, path, i, "tower", width, width // vision.num_heads):
                 site.leading = ()
                 yield site
@@ -65,7 +67,9 @@ class Qwen2VL(Adapter):
         return torch.arange(int(shapes.prod(-1).sum()) // self.config.vision_config.spatial_merge_size**2)
 
     def _spaces(self, sizes: list[Size], shapes: Int[Tensor, "image 3"], video: bool) -> dict[str, Patches]:
-        vision, patches, cells = self.config.vision_config, [], []
+        vision = self.config.vision_config
+        patches = []
+        cells = []
         merge = vision.spatial_merge_size
         for image, (size, (steps, rows, columns)) in enumerate(zip(sizes, shapes.tolist(), strict=True)):
             raster = torch.arange(rows * columns).view(rows, columns)
@@ -74,7 +78,8 @@ class Qwen2VL(Adapter):
                 fields = {"image": image, "frame": step * vision.temporal_patch_size if video else -1}
                 patches.append(grid(rows, columns, whole(size), size, **fields)[by_cell])
                 cells.append(grid(rows // merge, columns // merge, whole(size), size, **fields))
-        order, visual = self.tower_order(shapes), Patches.join(cells)
+        order = self.tower_order(shapes)
+        visual = Patches.join(cells)
         tower = Patches.join(patches)[(order[:, None] * merge**2 + torch.arange(merge**2)).flatten()]
         return {"tower": tower, "projector": visual[order], "visual": visual}
 
@@ -102,7 +107,8 @@ class Qwen3VL(Qwen2VL):
     def after_tower_layer(self, i: int) -> Iterable[Site]:
         if i in (layers := list(self.config.vision_config.deepstack_visual_indexes)):
             k = layers.index(i)
-            name, path = f"vision_projector.deepstack.{k}.hook_out", f"model.visual.deepstack_merger_list.{k}"
+            name = f"vision_projector.deepstack.{k}.hook_out"
+            path = f"model.visual.deepstack_merger_list.{k}"
             yield Site(name, path, "output", "projector", self.d_model, k, leading=())
 
     def block_sites(self, i: int, path: str) -> Iterable[Site]:

@@ -36,7 +36,8 @@ class Reference(Adapter):
         sites = list(super().block_sites(i, path))
         if i not in self.config.injected_layers:
             return sites
-        injector, name = f"model.injectors.{i}", "hook_injected" if self.in_context else "hook_visual"
+        injector = f"model.injectors.{i}"
+        name = "hook_injected" if self.in_context else "hook_visual"
         tokens = Site(
             f"blocks.{i}.{name}",
             f"{injector}.connector",
@@ -64,7 +65,8 @@ class Reference(Adapter):
         tiled = len(inputs["pixel_values"]) > len(sizes)
         views = [View(whole(size), size, image, overview=tiled) for image, size in enumerate(sizes)]
         if tiled:
-            size, side = sizes[0], self.config.vision_config.image_size
+            size = sizes[0]
+            side = self.config.vision_config.image_size
             most = self.processor_kwargs.get("max_tiles") or self.processor.max_tiles
             canvas, resized, _ = self.processor.canvas(size, most)
             regions = split(centred(whole(size), resized, canvas), canvas[1] // side, canvas[0] // side)
@@ -77,7 +79,8 @@ class Reference(Adapter):
         return self._encoded(frames(sizes, counts))
 
     def _encoded(self, views: list[View]) -> dict[str, Patches]:
-        pixels, patch = self.config.vision_config.image_size, self.config.vision_config.patch_size
+        pixels = self.config.vision_config.image_size
+        patch = self.config.vision_config.patch_size
         visual = cover(views, pixels, patch)
         return {
             "tower": cover(views, pixels, patch, int(self.config.has_cls)),

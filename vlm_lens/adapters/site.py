@@ -1,4 +1,4 @@
-"""Where one activation lives in a model. Travels to NDIF."""
+"""Where one activation lives in a model."""
 
 from __future__ import annotations
 
@@ -47,11 +47,23 @@ class Site:
         repeats: bool = False,
         leading: tuple[str, ...] | None = None,
     ) -> None:
-        self.name, self.module, self.side, self.space = name, module, side, space
-        self.width, self.layer, self.argument, self.heads = width, layer, argument, heads
-        self.gather, self.since, self.in_place, self.keys = gather, since, in_place, keys
-        self.writable, self.chunk, self.ungated = writable, chunk, ungated
-        self.repeats, self.leading = repeats, leading
+        self.name = name
+        self.module = module
+        self.side = side
+        self.space = space
+        self.width = width
+        self.layer = layer
+        self.argument = argument
+        self.heads = heads
+        self.gather = gather
+        self.since = since
+        self.in_place = in_place
+        self.keys = keys
+        self.writable = writable
+        self.chunk = chunk
+        self.ungated = ungated
+        self.repeats = repeats
+        self.leading = leading
         self.injector: str | None = None
 
     @property

@@ -94,7 +94,8 @@ class Sites(Mapping[str, Site]):
     def _rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("site", "axes", "width", "edits", "remote edits")]
         for sites in self._kinds().values():
-            site, remote = sites[0], {remote_access(self, site) for site in sites if site.writable}
+            site = sites[0]
+            remote = {remote_access(self, site) for site in sites if site.writable}
             there = min(remote, default=remote_access(self, site))
             label = _label([site.name for site in sites])
             rows.append((label, " ".join(site.axes), str(site.width or ""), _edits(sites), there))

@@ -1,4 +1,4 @@
-"""What each token of a sample is, and which pixels it covers. Travels to NDIF."""
+"""What each token of a sample is, and which pixels it covers."""
 
 from __future__ import annotations
 
@@ -74,8 +74,10 @@ class Patches:
         """Each tile, thumbnail and frame as a grid of indices into these tokens."""
         grids = []
         for members in self._groups(self.tile).values():
-            row, column = self.row[members], self.column[members]
-            row, column = row - row.min(), column - column.min()
+            row = self.row[members]
+            column = self.column[members]
+            row = row - row.min()
+            column = column - column.min()
             grid = torch.full((int(row.max()) + 1, int(column.max()) + 1), -1)
             grid[row, column] = members
             grids.append(grid)
@@ -131,8 +133,14 @@ class Tokens:
         metadata: dict[str, Any],
         labels: Any,
     ) -> None:
-        self.id, self.key, self.ids, self.roles, self.patches = id, key, ids, roles, patches
-        self.sizes, self.metadata, self.labels = sizes, metadata, labels
+        self.id = id
+        self.key = key
+        self.ids = ids
+        self.roles = roles
+        self.patches = patches
+        self.sizes = sizes
+        self.metadata = metadata
+        self.labels = labels
 
     def __len__(self) -> int:
         return len(self.ids)

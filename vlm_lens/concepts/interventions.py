@@ -5,8 +5,8 @@ from __future__ import annotations
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.edits.changes import Ablate, Steer
-from vlm_lens.edits.selections import Numbered, Selection
+from vlm_lens.edits.on_server.changes import Ablate, Steer
+from vlm_lens.edits.on_server.selections import Numbered, Selection
 from vlm_lens.engine.context import Context
 
 

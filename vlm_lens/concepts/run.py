@@ -36,11 +36,11 @@ from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
 from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.model.additions import attached_code
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.identity import summarise
 from vlm_lens.model.memory import out_of_memory
-from vlm_lens.model.patches import attached_code
 from vlm_lens.model.run import check_options
 from vlm_lens.model.state import unchanged
 from vlm_lens.storage.files import PathLike, versions

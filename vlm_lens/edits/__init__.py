@@ -1,4 +1,4 @@
-"""Built-in edits, and ways to choose the visual tokens that they change. `changes.py` runs beside the model."""
+"""Built-in edits, and ways to choose the visual tokens that they change."""
 
 import lazy_loader
 

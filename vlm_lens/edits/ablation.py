@@ -8,14 +8,14 @@ from PIL import Image
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt, Sample, as_samples
-from vlm_lens.edits.changes import Ablate, Patch
-from vlm_lens.edits.gathering import Whole
 from vlm_lens.edits.making import called, made, token_sites
+from vlm_lens.edits.on_server.changes import Ablate, Patch
+from vlm_lens.edits.on_server.gathering import Whole
+from vlm_lens.edits.on_server.selections import Selection
 from vlm_lens.edits.recording import Recording, record
 from vlm_lens.edits.regions import as_selection
-from vlm_lens.edits.selections import Selection
 from vlm_lens.engine.edit import Edit
-from vlm_lens.engine.resolve import Kinds, token_kinds
+from vlm_lens.engine.plan import Kinds, token_kinds
 from vlm_lens.errors import InputError
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
@@ -40,7 +40,8 @@ def ablate(
     source  photos, or their `record`, from which the mean and the random tokens come. Without it they come from
             the photo's tokens that aren't chosen, or with no `where` from a plain grey photo, which is run now
     """
-    names, chosen = token_sites(model, sites), as_selection(where)
+    names = token_sites(model, sites)
+    chosen = as_selection(where)
     if method not in METHODS:
         raise InputError(f"method is 'mean', 'zero' or 'resample', not {method!r}.")
     if source is not None and method == "zero":
@@ -96,7 +97,8 @@ def patch(
         )
     chosen = None if where is None else as_selection(where)
     sample = next(as_samples([source if isinstance(source, Sample | dict) else Sample(source)], prompt)[0])
-    defaulted, both_ways = prompt is None and sample.prompt is DEFAULT_PROMPT, model.adapter.prompt_both_ways
+    defaulted = prompt is None and sample.prompt is DEFAULT_PROMPT
+    both_ways = model.adapter.prompt_both_ways
     if kinds != ("image",) and defaulted:
         raise InputError("To patch text, give the source's prompt=.")
     options = Options(edits=list(model.edits), progress=False)

@@ -18,11 +18,11 @@ from torch import Tensor
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import Sample
-from vlm_lens.edits.changes import Steer
-from vlm_lens.edits.gathering import Readers
 from vlm_lens.edits.making import called, made, number
+from vlm_lens.edits.on_server.changes import Steer
+from vlm_lens.edits.on_server.gathering import Readers
+from vlm_lens.edits.on_server.selections import Selection
 from vlm_lens.edits.regions import as_selection
-from vlm_lens.edits.selections import Selection
 from vlm_lens.engine.edit import Edit
 from vlm_lens.errors import InputError, TransportError, caller_level
 from vlm_lens.lens.affine import Affine

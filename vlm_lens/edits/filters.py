@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.edits.changes import Filter
 from vlm_lens.edits.making import called, made, number, token_sites
+from vlm_lens.edits.on_server.changes import Filter
+from vlm_lens.edits.on_server.selections import Selection
 from vlm_lens.edits.regions import as_selection
-from vlm_lens.edits.selections import Selection
 from vlm_lens.engine.edit import Edit
 from vlm_lens.errors import InputError
 from vlm_lens.model.hooked_vlm import HookedVLM

@@ -12,7 +12,7 @@ from torch import Tensor
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.engine.edit import Edit, plan_edit
-from vlm_lens.engine.resolve import Kinds
+from vlm_lens.engine.plan import Kinds
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import ROLES
-from vlm_lens.edits.changes import Block, Scale
 from vlm_lens.edits.making import called, made, number
-from vlm_lens.edits.selections import Selection
+from vlm_lens.edits.on_server.changes import BlockAttention, Scale
+from vlm_lens.edits.on_server.selections import Selection
 from vlm_lens.engine.edit import Edit
-from vlm_lens.engine.resolve import Kinds, token_kinds
+from vlm_lens.engine.plan import Kinds, token_kinds
 from vlm_lens.errors import InputError, SiteError, UnsupportedModelError, caller_level
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 
@@ -58,7 +58,7 @@ def block_attention(
     if not model.adapter.in_context and (isinstance(columns, Selection) or columns == ("image",)):
         patterns = [site for site in patterns if site.injector or site.keys != "sequence"]
     chosen = None if heads is None else _numbers("heads", heads)
-    change = Block(queries if isinstance(queries, Selection) else None, columns, chosen)
+    change = BlockAttention(queries if isinstance(queries, Selection) else None, columns, chosen)
     name = called("block_attention", queries=queries, keys=keys, heads=chosen)
     return made(model, name, change, _in_layers(patterns, layers, "attention to those keys"), rows)
 
@@ -77,7 +77,8 @@ def scale_gates(model: HookedVLM, factor: float, layers: Numbers = None, *, part
         raise UnsupportedModelError(
             f"This {model.adapter.paradigm.upper()} model has no gates. Use vl.edits.block_attention."
         )
-    name, change = called("scale_gates", factor, part=part), Scale(number("factor", factor))
+    name = called("scale_gates", factor, part=part)
+    change = Scale(number("factor", factor))
     return made(model, name, change, _in_layers(gated, layers, "a gate"), "all")
 
 
@@ -93,7 +94,8 @@ def _in_layers(sites: list[Site], layers: Numbers, what: str) -> list[str]:
     """A range may pass over layers that have no such site. A layer that is named must have one."""
     if layers is None:
         return [site.name for site in sites]
-    wanted, have = _numbers("layers", layers), sorted({site.layer or 0 for site in sites})
+    wanted = _numbers("layers", layers)
+    have = sorted({site.layer or 0 for site in sites})
     missing = [layer for layer in wanted if layer not in have]
     if missing and (not isinstance(layers, range) or len(missing) == len(wanted)):
         raise SiteError(f"Layer {missing[0]} doesn't have {what}. These do: {', '.join(map(str, have))}.")

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from vlm_lens.adapters.sites import Selector, listed
 from vlm_lens.data.samples import Prompt
-from vlm_lens.edits.gathering import Pool
 from vlm_lens.edits.making import token_sites
+from vlm_lens.edits.on_server.gathering import Pool
 from vlm_lens.errors import InputError
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM

@@ -14,7 +14,16 @@ import torch
 from PIL import Image
 
 from vlm_lens.data.photos import load_photo, pixel_hash
-from vlm_lens.edits.selections import Box, ByPhoto, Fixed, Label, Masked, Numbered, RandomLike, Selection
+from vlm_lens.edits.on_server.selections import (
+    Box,
+    ByPhoto,
+    Fixed,
+    Label,
+    Masked,
+    Numbered,
+    RandomLike,
+    Selection,
+)
 from vlm_lens.errors import InputError
 
 

@@ -1,4 +1,4 @@
-"""Attention weights, recomputed only for the queries that are asked for. Travels to NDIF."""
+"""Attention weights, recomputed only for the queries that are asked for."""
 
 from __future__ import annotations
 
@@ -29,9 +29,13 @@ class Attention:
     ) -> None:
         if mask is not None and not isinstance(mask, Tensor):
             raise SiteError("Can't read this kernel's attention mask. Load with attn_implementation='sdpa'.")
-        self.query, self.key, self.mask = query, key, mask
+        self.query = query
+        self.key = key
+        self.mask = mask
         self.scale = query.shape[-1] ** -0.5 if scale is None else scale
-        self.causal, self.window, self.softcap = causal, window, softcap
+        self.causal = causal
+        self.window = window
+        self.softcap = softcap
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +45,8 @@ class Attention:
         """Weights for one item of the batch, in float32: for the chosen queries, or for all."""
         queries = slice(None) if chosen is None else chosen.to(self.query.device)
         with torch.autocast(self.query.device.type, enabled=False):
-            q, k = self.query[item, :, queries].float(), self.key[item].float()
+            q = self.query[item, :, queries].float()
+            k = self.key[item].float()
             # Heads that share their keys go into one product, so the keys are never repeated.
             scores = q.reshape(k.shape[0], -1, q.shape[-1]) @ k.mT * self.scale
             scores = scores.reshape(*q.shape[:2], -1)
@@ -53,7 +58,8 @@ class Attention:
         return torch.stack([self.rows(item) for item in range(self.shape[0])])
 
     def _masked(self, scores: Tensor, item: int, queries: Tensor | slice) -> Tensor:
-        lowest, (_, _, n_queries, n_keys) = torch.finfo(scores.dtype).min, self.shape
+        lowest = torch.finfo(scores.dtype).min
+        (_, _, n_queries, n_keys) = self.shape
         if self.mask is not None and self.mask.ndim == 4:
             mask = self.mask[item if len(self.mask) > 1 else 0]
             mask = mask.expand(-1, n_queries, -1)[:, queries, :n_keys]

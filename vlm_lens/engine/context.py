@@ -1,4 +1,4 @@
-"""What a probe or edit knows beside its activation. Travels to NDIF."""
+"""What a probe or edit knows beside its activation."""
 
 from __future__ import annotations
 
@@ -34,12 +34,18 @@ class Context:
         index: Int[Tensor, " token"] | None = None,
         step: int = 0,
     ) -> None:
-        self.sample, self.scratch, self.step, self.where, self._head = sample, scratch, step, where, head
+        self.sample = sample
+        self.scratch = scratch
+        self.step = step
+        self.where = where
+        self._head = head
         self.index = torch.arange(len(sample)) if index is None else index
         self.site = where.name if where else None
         self.layer = where.layer if where else None
         self.space = where.space if where else "sequence"
-        self.sample_id, self.metadata, self.labels = sample.id, sample.metadata, sample.labels
+        self.sample_id = sample.id
+        self.metadata = sample.metadata
+        self.labels = sample.labels
         self.grad: Tensor | None = None
         self.idle: str | None = None
         self.device = torch.device("cpu")  # the runner sets it to that of x
@@ -103,7 +109,8 @@ class Context:
 
     def owners(self, space: str = "visual") -> Int[Tensor, " token"]:
         """For each row, which of the language model's visual tokens it is or falls in, or -1. On the CPU."""
-        theirs, ours = self.sample.patches[space], self.sample.patches[self.space]
+        theirs = self.sample.patches[space]
+        ours = self.sample.patches[self.space]
         if self.space == "sequence":
             image = self.sample.roles == IMAGE
             return torch.where(image, image.cumsum(0) - 1, -1)[self.index]

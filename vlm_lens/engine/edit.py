@@ -11,8 +11,7 @@ from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector, Sites, listed
 from vlm_lens.engine.forward_pass import Pass
-from vlm_lens.engine.plan import PlannedEdit
-from vlm_lens.engine.resolve import Kinds, make_plan, requests, require_sites, token_kinds
+from vlm_lens.engine.plan import Kinds, PlannedEdit, make_plan, requests, require_sites, token_kinds
 from vlm_lens.errors import InputError, SiteError
 
 

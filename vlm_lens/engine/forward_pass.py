@@ -1,4 +1,4 @@
-"""One batch's pass through a plan: applies edits, gathers readings, updates states. Travels to NDIF."""
+"""One batch's pass through a plan: applies edits, gathers readings, updates states."""
 
 from __future__ import annotations
 
@@ -131,7 +131,8 @@ class Pass:
         )
 
     def _context(self, item: int, site: Site | None, index: Tensor | None, step: int, x: Tensor) -> Context:
-        scratch, sample = self._scratch[item], self.samples[item]
+        scratch = self._scratch[item]
+        sample = self.samples[item]
         if step:
             if scratch.get("step") != step:
                 scratch.update(step=step, so_far=sample.followed_by(torch.full((step,), -1), GENERATED))
@@ -164,7 +165,8 @@ class Pass:
         for item in range(len(self.samples)):
             if not len(index := choose(site, item, tokens, step)):
                 continue
-            value, key = self._take(site, x, item, index, step), (name, item, site.name)
+            value = self._take(site, x, item, index, step)
+            key = (name, item, site.name)
             if reader.reducer.needs_grad:
                 self._readings[key] = (index, value)
             elif reader.needs_generation and not reader.reducer.each_step:
@@ -175,7 +177,8 @@ class Pass:
                 self._readings[key] = [*(self._readings.get(key, ()) if step else ()), (step, reading)]
 
     def _update(self, groups: dict[Any, Any], name: str, reader: Reader, item: int, sample: Tokens) -> None:
-        readings, scratch = {}, self._scratch[item]
+        readings = {}
+        scratch = self._scratch[item]
         steps = max(len(sample) - len(self.samples[item]), 1)  # later steps only padded a finished reply
         for site, tokens in reader.requests:
             found = self._readings.pop((name, item, site.name), [])
@@ -214,7 +217,8 @@ class Pass:
                 for item in (item for item in items if (name, item, site.name) in held):
                     index, value = held[name, item, site.name]
                     context = self._context(item, site, index, 0, value)
-                    context.step, context.grad = entry, self._take(site, grad, item, index, 0)
+                    context.step = entry
+                    context.grad = self._take(site, grad, item, index, 0)
                     with torch.no_grad():
                         reading = reader.reducer.read(value.clone(), context)
                     self._readings.setdefault((name, item, site.name), []).append(reading)

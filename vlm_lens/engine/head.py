@@ -1,4 +1,4 @@
-"""The model's own way from a final state to words. Travels to NDIF."""
+"""The model's own way from a final state to words."""
 
 from __future__ import annotations
 
@@ -25,8 +25,14 @@ class Head:
         weight: Float[Tensor, "vocab d"] | None = None,
         find: Any = None,
     ) -> None:
-        self.norm, self.project, self.softcap, self.find = norm, project, softcap, find
-        self.d_model, self.dtype, self.device, self.weight = d_model, dtype, device, weight
+        self.norm = norm
+        self.project = project
+        self.softcap = softcap
+        self.find = find
+        self.d_model = d_model
+        self.dtype = dtype
+        self.device = device
+        self.weight = weight
 
     def normalise(self, h: Float[Tensor, "*token d"]) -> Float[Tensor, "*token d"]:
         """The final norm, in float32."""

@@ -1,4 +1,4 @@
-"""What crosses the wire and goes into checkpoints: JSON and tensors, and pixels as bytes. Travels to NDIF."""
+"""What crosses the wire and goes into checkpoints: JSON and tensors, and pixels as bytes."""
 
 from __future__ import annotations
 

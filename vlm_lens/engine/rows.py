@@ -1,4 +1,4 @@
-"""One sample's chosen tokens, taken out of a batch's activation and put back. Travels to NDIF."""
+"""One sample's chosen tokens, taken out of a batch's activation and put back; and other work on a batch's rows."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class Rows:
 
     def __init__(self, samples: list[Tokens], hosted: frozenset[str] = frozenset()) -> None:
         """The sites named in `hosted` get the whole sequence's activation, in which their tokens lie."""
-        self.samples, self.hosted = samples, hosted
+        self.samples = samples
+        self.hosted = hosted
         self._chosen: dict[tuple[Any, ...], Tensor] = {}
 
     def choose(self, site: Site, item: int, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:
@@ -44,7 +45,8 @@ class Rows:
             taken = x.rows(item).transpose(0, 1)
         else:
             rows = self._rows(site, x, item, index, step)
-            tile, query = rows // x.shape[2], rows % x.shape[2]
+            tile = rows // x.shape[2]
+            query = rows % x.shape[2]
             parts = [x.rows(t, query[tile == t]) for t in range(int(tile[0]), int(tile[-1]) + 1)]
             taken = torch.cat(parts, 1).transpose(0, 1)
         if not site.is_pattern:
@@ -56,7 +58,8 @@ class Rows:
 
     def put(self, site: Site, x: Tensor, item: int, index: Tensor, step: int, new: Tensor) -> Tensor:
         """A copy of x with `new` in place of what `take` gave."""
-        rows, flat = self._rows(site, x, item, index, step).to(x.device), _by_token(site, x).clone()
+        rows = self._rows(site, x, item, index, step).to(x.device)
+        flat = _by_token(site, x).clone()
         if not site.is_pattern:
             flat[rows] = new.to(flat)
             return flat.reshape(x.shape)
@@ -124,3 +127,12 @@ def replies(new_ids: Int[Tensor, "batch token"], eos: int | list[int] | None) ->
     )
     kept = ends.cumsum(-1) - ends.long() == 0
     return [row[keep] for row, keep in zip(new_ids, kept, strict=True)]
+
+
+def repeated(value: Any, copies: int) -> Any:
+    """A copy of a model's inputs or a module's output, as for a batch that has its sample several times."""
+    if isinstance(value, Tensor):
+        return value.clone() if copies == 1 or not value.ndim else torch.cat([value] * copies)
+    if isinstance(value, dict):  # transformers' outputs too
+        return type(value)(**{name: repeated(part, copies) for name, part in value.items()})
+    return type(value)(repeated(part, copies) for part in value) if type(value) in (list, tuple) else value

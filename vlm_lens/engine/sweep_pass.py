@@ -1,4 +1,4 @@
-"""What a sweep does beside the model: one clean pass, then a pass for each variant of its edits. Travels to NDIF.
+"""What a sweep does beside the model: one clean pass, then a pass for each variant of its edits.
 
 Attribution patching needs the clean pass alone: an edit's effect is taken as gradient . (edited - clean).
 """
@@ -14,10 +14,9 @@ from torch import Tensor
 
 from vlm_lens.adapters.tokens import Patches, Tokens
 from vlm_lens.engine.context import Context
-from vlm_lens.engine.contracts import answer_log_probability
 from vlm_lens.engine.forward_pass import edited
 from vlm_lens.engine.plan import Plan, Reader, States
-from vlm_lens.engine.reducers import Measuring
+from vlm_lens.engine.reducers import Measuring, answer_log_probability
 from vlm_lens.errors import InputError
 
 NO_PATCH = -2  # the variant that edits nothing
@@ -30,7 +29,10 @@ class Varied:
     """An edit at some strength, held to the one patch that the sample's scratch names, if it names one."""
 
     def __init__(self, name: str, apply: Callable[..., Tensor], strength: float, space: str | None) -> None:
-        self.name, self.apply, self.strength, self.space = name, apply, strength, space
+        self.name = name
+        self.apply = apply
+        self.strength = strength
+        self.space = space
 
     def __call__(self, x: Float[Tensor, "token ..."], ctx: Context) -> Float[Tensor, "token ..."]:
         new = edited(self.name, self.apply, x.clone(), ctx)
@@ -104,7 +106,8 @@ def _first_tokens(logits: Float[Tensor, " vocab"], ctx: Context) -> dict[str, Te
 class EditEffect(Measuring):
     """For each site and patch: with gradients the edit's first-order effect, and without, its size."""
 
-    reduce, sees_padding = "none", True
+    reduce = "none"
+    sees_padding = True
 
     def __init__(self, edit: Varied, sites: Any, tokens: Any, needs_grad: bool, objective: Any) -> None:
         self.edit = edit
@@ -123,7 +126,8 @@ class EditEffect(Measuring):
         by_token = (change.abs() if ctx.grad is None else change * ctx.grad).flatten(1).sum(-1).cpu()
         if self.edit.space is None:
             return by_token.sum()[None], ctx.idle
-        owners, count = self.edit.owners(ctx), int(ctx.sample.patches[self.edit.space].used.sum())
+        owners = self.edit.owners(ctx)
+        count = int(ctx.sample.patches[self.edit.space].used.sum())
         if not (owners >= 0).any():
             raise InputError(f"The edit {self.edit.name!r} has no visual token at {ctx.site}. Use by='site'.")
         return by_token.new_zeros(count).index_add(0, owners[owners >= 0], by_token[owners >= 0]), ctx.idle
@@ -144,7 +148,10 @@ class SweepPlan(Plan):
     ) -> None:
         clean = stages[0]
         Plan.__init__(self, {"sweep": Reader(clean.readers["score"].reducer, [])}, [], [], clean.final)
-        self.stages, self.cells, self.space, self.batch_size = stages, cells, space, batch_size
+        self.stages = stages
+        self.cells = cells
+        self.space = space
+        self.batch_size = batch_size
         self.needs_grad = clean.needs_grad
         self.sums_spellings = clean.readers["score"].reducer.given is None
 
@@ -155,7 +162,8 @@ class SweepPlan(Plan):
         sample.swept = self.sums_spellings
         clean = {name: groups[None][0][1] for name, groups in run(0, [{}]).items()}
         patches = sample.patches[self.space] if self.space else Patches(1)
-        patches, score = patches[patches.used], clean["score"]
+        patches = patches[patches.used]
+        score = clean["score"]
         shape = [1 + max(cell[0] for cell in self.cells), 1 + max(cell[1] for cell in self.cells)]
         effect = (
             torch.full((*shape, len(patches)), torch.nan) if sample.begun is None else sample.begun.clone()
@@ -188,7 +196,8 @@ class SweepPlan(Plan):
     def _each_patch(
         self, run: RunStage, stage: int, patches: list[int], clean: Any
     ) -> Iterator[tuple[int, Tensor]]:
-        size, baseline = min(self.batch_size, len(patches)), clean["baseline"]
+        size = min(self.batch_size, len(patches))
+        baseline = clean["baseline"]
         # Rounding depends on a batch's shape, so all are full, and the first row measures the baseline again.
         waiting = [NO_PATCH, *patches] if size > 1 else patches
         for start in range(0, len(waiting), max(size, 1)):
@@ -211,12 +220,3 @@ def _scores(
 ) -> Float[Tensor, " variant"]:
     states = run(stage, [{"patch": patch, "token_id": clean["token_id"], "idle": idle} for patch in patches])
     return torch.stack([fields["baseline"] for _, fields in states["score"][None]])
-
-
-def repeated(value: Any, copies: int) -> Any:
-    """A copy of a model's inputs or a module's output, as for a batch that has its sample several times."""
-    if isinstance(value, Tensor):
-        return value.clone() if copies == 1 or not value.ndim else torch.cat([value] * copies)
-    if isinstance(value, dict):  # transformers' outputs too
-        return type(value)(**{name: repeated(part, copies) for name, part in value.items()})
-    return type(value)(repeated(part, copies) for part in value) if type(value) in (list, tuple) else value

@@ -1,4 +1,4 @@
-"""Between a module's raw tensor and a site's activation, in both directions. Travels to NDIF."""
+"""Between a module's raw tensor and a site's activation, in both directions."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ class Taps:
     def __init__(
         self, sites: list[Site], samples: list[Tokens], visit: Callable[[Site, Any, int], Any]
     ) -> None:
-        self.sites, self.samples, self.visit = sites, samples, visit
+        self.sites = sites
+        self.samples = samples
+        self.visit = visit
         self.step = 0  # the runner adds one after each forward pass of a generation
         self.fired: set[str] = set()
         self._earlier: dict[str, Any] = {site.since: None for site in sites if site.since}
@@ -112,9 +114,11 @@ def row_starts(site: Site, space: str, samples: list[Tokens], total: int) -> lis
         expected = len(samples) * max(counts)
         starts = [(item + 1) * max(counts) - count for item, count in enumerate(counts)]
     elif total == len(samples) * max(counts):  # some models pad each sample to the most images
-        expected, starts = total, [item * max(counts) for item in range(len(counts))]
+        expected = total
+        starts = [item * max(counts) for item in range(len(counts))]
     else:
-        expected, starts = sum(counts), [sum(counts[:item]) for item in range(len(counts))]
+        expected = sum(counts)
+        starts = [sum(counts[:item]) for item in range(len(counts))]
     if total != expected:
         raise SiteError(
             f"{site.name} has {total} tokens where the prepared samples have {expected}. Either batch.inputs was "

@@ -17,8 +17,7 @@ from vlm_lens.engine.edit import Edit, PassHook, as_edits, edit_hooks
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.rows import replies
 from vlm_lens.errors import InputError
-from vlm_lens.model.caching import Cache
-from vlm_lens.model.calls import Call
+from vlm_lens.model.calls import Cache, Call
 from vlm_lens.model.decoding import MORE_OUTPUT, check_decoding, settings_in_force, step_by_step
 from vlm_lens.model.identity import Identity, difference, identify
 from vlm_lens.model.local_runner import LocalRunner

@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from vlm_lens.adapters.base import Adapter
-from vlm_lens.model.checksums import checksums
-from vlm_lens.model.patches import attached_code
+from vlm_lens.model.additions import attached_code
 from vlm_lens.model.placement import is_plain
-from vlm_lens.model.state import State, digest, state_of
+from vlm_lens.model.state import State, checksums, digest, state_of
 
 Identity = dict[str, Any]
 SIZES = ("model_type", "d_model", "n_layers", "vocabulary")

@@ -17,10 +17,10 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.registry import adapter_for
 from vlm_lens.errors import InputError, UnsupportedModelError
 from vlm_lens.model import pretrained
+from vlm_lens.model.additions import unwrap
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.pretrained import Checkpoint
-from vlm_lens.model.wrappers import unwrap
 from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
 from vlm_lens.remote.settings import LOCAL, Remote, as_remote
 from vlm_lens.storage.processes import Processes

@@ -19,14 +19,12 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.engine.edit import PassHook
 from vlm_lens.engine.forward_pass import Pass, finite
 from vlm_lens.engine.head import Head
-from vlm_lens.engine.plan import Plan, States
-from vlm_lens.engine.resolve import with_earlier
-from vlm_lens.engine.rows import replies
-from vlm_lens.engine.sweep_pass import SweepPlan, repeated
+from vlm_lens.engine.plan import Plan, States, with_earlier
+from vlm_lens.engine.rows import repeated, replies
+from vlm_lens.engine.sweep_pass import SweepPlan
 from vlm_lens.engine.taps import Taps
 from vlm_lens.errors import SiteError
-from vlm_lens.model.caching import Cache
-from vlm_lens.model.calls import Call
+from vlm_lens.model.calls import Cache, Call
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.modes import frozen
 from vlm_lens.model.placement import device_of, head_of, require_gradients

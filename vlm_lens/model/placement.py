@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import InputError, UnsupportedModelError
-from vlm_lens.model.wrappers import is_adapter_layer, modules_in_force
+from vlm_lens.model.additions import is_adapter_layer, modules_in_force
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 GRADIENT_TOLERANCE = 0.2  # rounding stays well within it, and a missing gradient is off by 1
@@ -116,7 +116,8 @@ def _passes_gradients(linear: Any, dtype: torch.dtype) -> bool:
         (gradient,) = torch.autograd.grad(y, x, change)
     except RuntimeError:  # no graph, or no backward kernel
         return False
-    found, expected = float((gradient.float() * step).sum()), float(change.float().square().sum())
+    found = float((gradient.float() * step).sum())
+    expected = float(change.float().square().sum())
     return abs(found - expected) <= GRADIENT_TOLERANCE * expected
 
 

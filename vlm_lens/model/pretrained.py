@@ -24,8 +24,8 @@ from transformers.utils import cached_file, extract_commit_hash, has_file
 from vlm_lens.adapters.registry import refuse_original
 from vlm_lens.data.text import first_few
 from vlm_lens.errors import UnsupportedModelError, VLMLensError
+from vlm_lens.model.additions import require_plain_adapter, unwrap
 from vlm_lens.model.memory import is_out_of_memory
-from vlm_lens.model.wrappers import require_plain_adapter, unwrap
 
 ADAPTER = "adapter_config.json"
 PROCESSORS = ("processor_config.json", "preprocessor_config.json")

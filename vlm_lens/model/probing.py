@@ -15,14 +15,12 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import as_samples
 from vlm_lens.engine.edit import PassHook
 from vlm_lens.engine.forward_pass import Pass
-from vlm_lens.engine.plan import Plan, States
+from vlm_lens.engine.plan import Kinds, Plan, States, make_plan, require_sites, token_kinds
 from vlm_lens.engine.reducers import HAD_NAN, FunctionReducer, photo_key
-from vlm_lens.engine.resolve import Kinds, make_plan, require_sites, token_kinds
 from vlm_lens.errors import InputError
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable
-from vlm_lens.model.run import Run, plan_run
-from vlm_lens.model.saved_runs import measure
+from vlm_lens.model.run import Run, measure, plan_run
 from vlm_lens.model.state import unchanged
 from vlm_lens.results.averages import with_photos
 from vlm_lens.results.build import field_names, from_state, grouped, measured
@@ -159,6 +157,15 @@ def probe(
     axes = [dims] if isinstance(dims, str) else dims
     check_reduce(reduce)
     return lambda function: FunctionProbe(FunctionReducer(function, sites, kinds, reduce, needs_grad), axes)
+
+
+def advise_more_tokens(kinds: Sequence[str], argument: str) -> str:
+    """How to give a probe more tokens of these kinds, which it takes as `argument`."""
+    if "generated" in kinds:  # such a probe follows the model's own reply, whatever answer a record has
+        return "Ask for a longer reply, by the prompt or with generate={'min_new_tokens': 20}."
+    if "image" in kinds:
+        return "Use larger photos, or the vision tower's sites."
+    return f"Give a caption as the answer, or use {argument}=('text', 'generated')."
 
 
 def check_reduce(reduce: str) -> str:

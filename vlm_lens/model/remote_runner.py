@@ -15,17 +15,14 @@ from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.inside import remote_access
 from vlm_lens.engine.edit import PassHook
 from vlm_lens.engine.head import Head
-from vlm_lens.engine.plan import Plan
-from vlm_lens.engine.resolve import with_earlier
+from vlm_lens.engine.plan import Plan, with_earlier
 from vlm_lens.errors import InputError, UnsupportedModelError
-from vlm_lens.model.caching import Cache
-from vlm_lens.model.calls import Call
+from vlm_lens.model.additions import attached_code, require_plain_adapters
+from vlm_lens.model.calls import Cache, Call
 from vlm_lens.model.modes import frozen, uncompiled
-from vlm_lens.model.patches import attached_code
 from vlm_lens.model.placement import head_of, require_gradients
 from vlm_lens.model.runner import Tally
 from vlm_lens.model.state import state_of
-from vlm_lens.model.wrappers import require_plain_adapters
 from vlm_lens.remote.client import Client
 from vlm_lens.remote.jobs import Jobs
 from vlm_lens.remote.on_server.hook_job import HookJob, Point

@@ -26,7 +26,8 @@ class VLMCache(ActivationCache):  # type: ignore[misc]
         self, values: dict[str, Tensor], model: Any, has_batch_dim: bool, image: Bool[Tensor, "batch pos"]
     ) -> None:
         super().__init__(values, model, has_batch_dim)
-        self.has_embed, self._image = True, image
+        self.has_embed = True
+        self._image = image
 
     def __getitem__(self, key: Any) -> Tensor:
         """`hook_embed` and the norms' `hook_scale` are worked out from the stream when asked for."""
@@ -97,7 +98,8 @@ class VLMCache(ActivationCache):  # type: ignore[misc]
         norm = self.model.hf_model.get_submodule(site.module)
         if getattr(getattr(norm, "weight", None), "ndim", None) != 1:
             return None
-        linear, x = self.model.blocks[layer][part].linear(), self[f"blocks.{layer}.{inner}"]
+        linear = self.model.blocks[layer][part].linear()
+        x = self[f"blocks.{layer}.{inner}"]
         raw = linear((x.flatten(-2) if part == "attn" else x).to(device_of(linear))).detach().to(x.device)
         return pos_slice.apply(scale(norm, raw), dim=-2), gain(norm).to(x.device), False, None
 
@@ -110,5 +112,6 @@ def updates_before(sites: Any, layer: int) -> list[Any]:
 
 
 def _gate(update: Float[Tensor, "*token d"], raw: Float[Tensor, "*token d"]) -> Float[Tensor, "*token 1"]:
-    update, raw = update.float(), raw.float()
+    update = update.float()
+    raw = raw.float()
     return ((update * raw).sum(-1, keepdim=True) / raw.square().sum(-1, keepdim=True)).nan_to_num()

@@ -14,14 +14,15 @@ from torch.nn.modules import module as torch_module
 from torch.utils._pytree import tree_flatten
 
 from vlm_lens.engine.plan import Plan
-from vlm_lens.engine.sweep_pass import repeated
-from vlm_lens.model.patches import has_hooks, is_patched
+from vlm_lens.engine.rows import repeated
+from vlm_lens.model.additions import has_hooks, is_patched
 from vlm_lens.model.placement import is_plain
 from vlm_lens.model.state import state_of
 from vlm_lens.model.torch_hooks import is_listened_to
 from vlm_lens.storage.interrupts import Undo, uninterrupted
 
-MOST_ENTRIES, MOST_BYTES = 4, 2**29
+MOST_ENTRIES = 4
+MOST_BYTES = 2**29
 UNREAD = ("use_cache", "logits_to_keep")  # the language model's settings, which some models hand on
 PLAIN = (bool, int, float, str, torch.dtype, torch.device, type(None))
 
@@ -61,7 +62,7 @@ def replaying(model: nn.Module, plan: Plan, kept: dict[str, Any], copies: int) -
         yield
 
 
-class Entry(NamedTuple):
+class TowerOutput(NamedTuple):
     inputs: list[Any]
     output: Any
     size: int
@@ -74,7 +75,7 @@ class TowerCache:
         self.model = model
         self.path = path
         self.enabled = True
-        self._entries: list[Entry] = []
+        self._entries: list[TowerOutput] = []
         self._state: list[Any] = []
         self._checked: bool | None = None  # within `one_run`: whether the weights have been looked at
         self._passing = False
@@ -93,11 +94,13 @@ class TowerCache:
     @contextmanager
     def one_run(self, samples: int | None) -> Iterator[None]:
         """Looks at the weights once for all the samples. If they are too many to keep, it keeps just the latest."""
-        self._checked, self._passing = False, samples is None or samples > MOST_ENTRIES
+        self._checked = False
+        self._passing = samples is None or samples > MOST_ENTRIES
         try:
             yield
         finally:
-            self._checked, self._passing = None, False
+            self._checked = None
+            self._passing = False
 
     def __call__(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves, shape = tree_flatten((args, {name: x for name, x in kwargs.items() if name not in UNREAD}))
@@ -123,7 +126,7 @@ class TowerCache:
             return
         while len(self._entries) >= MOST_ENTRIES or size + sum(e.size for e in self._entries) > MOST_BYTES:
             del self._entries[0]
-        self._entries += [Entry(inputs, repeated(output, 1), size)]
+        self._entries += [TowerOutput(inputs, repeated(output, 1), size)]
 
     def _may_reuse(self, inputs: list[Any]) -> bool:
         if not all(isinstance(x, (Tensor, *PLAIN)) for x in inputs):

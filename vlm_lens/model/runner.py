@@ -13,8 +13,7 @@ from torch import Tensor
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, States
-from vlm_lens.model.caching import Cache
-from vlm_lens.model.calls import Call
+from vlm_lens.model.calls import Cache, Call
 from vlm_lens.remote.settings import Remote
 
 

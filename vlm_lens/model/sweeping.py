@@ -5,25 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vlm_lens.adapters.answers import spellings
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.engine.contracts import Reducer
 from vlm_lens.engine.edit import Edit, as_edits, plan_edit, plan_edits
-from vlm_lens.engine.plan import Plan, PlannedEdit, Request
-from vlm_lens.engine.resolve import make_plan, with_earlier
+from vlm_lens.engine.plan import Plan, PlannedEdit, Request, make_plan, with_earlier
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.engine.sweep_pass import PLACES, EditEffect, Score, SweepPlan, Varied
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable
-from vlm_lens.model.run import Run, check_options
-from vlm_lens.model.saved_runs import measure
-from vlm_lens.model.spellings import by_sample, spelling_notes, summed
+from vlm_lens.model.run import Run, check_options, measure
 from vlm_lens.model.state import unchanged
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -34,6 +33,8 @@ HALF_PRECISION = (
     "The model runs in half precision, whose rounding in every layer can move a log-probability by about 0.1. "
     "Smaller exact effects may be noise: load it as float32, or use method='attribution'."
 )
+Entry = tuple[str, dict[str, Tensor]]  # a sample's id, and what one pass measured
+MUCH_LIKELIER = math.log(10)
 
 
 @dataclass
@@ -196,3 +197,44 @@ def _present(done: Run, settings: Sweep, sites: list[str]) -> Result:
     result = Result("sweep", data.drop_vars("token_id"), "effect", notes, meta, name="sweep")
     result.photos = done.previews
     return done.annotated(result)
+
+
+def by_sample(entries: list[Entry], answers: list[list[str]]) -> list[list[Entry]]:
+    """Each sample's entries: one for each of its spellings, or one if it has no answer."""
+    rest = iter(entries)
+    return [list(islice(rest, max(len(spelt), 1))) for spelt in answers]
+
+
+def summed(entries: list[Entry], linear: bool) -> Entry:
+    """The entry for the sum of the spellings' probabilities. `linear` effects are first-order estimates."""
+    name, first = entries[0]
+    if len(entries) == 1:
+        return name, first
+    baselines = torch.stack([fields["baseline"] for _, fields in entries]).double()
+    effects = torch.stack([fields["effect"] for _, fields in entries], -1).double()
+    shares = baselines.softmax(0)
+    # Less the same sum for no change, so that an effect of zero stays zero.
+    exact = (shares.log() + effects).logsumexp(-1) - shares.log().logsumexp(-1)
+    effect = effects @ shares if linear else exact
+    return name, {**first, "baseline": baselines.logsumexp(0).float(), "effect": effect.float()}
+
+
+def spelling_notes(samples: list[list[Entry]], answers: list[list[str]], tokenizer: Any) -> list[str]:
+    """A note, if the unedited model would much rather begin some answers in another case or spacing."""
+    found = []
+    for entries, spelt in zip(samples, answers, strict=True):
+        if "first" not in (fields := entries[0][1]):
+            continue
+        given = max(float(other["first"]) for _, other in entries)
+        if float(fields["respelt"]) > given + MUCH_LIKELIER:
+            found.append(
+                (spelt[0], given, tokenizer.decode([int(fields["respelt_id"])]), float(fields["respelt"]))
+            )
+    if not found:
+        return []
+    answer, given, other, score = found[0]
+    return [
+        f"The model would spell the answer otherwise in {len(found)} of {len(samples)} sample(s): {answer!r:.40} "
+        f"begins with log p = {given:.3g}, where {other!r} has {score:.3g}. Give its spelling, or a list of "
+        "spellings to sum over, as answer=."
+    ]

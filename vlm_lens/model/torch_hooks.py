@@ -15,8 +15,8 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from vlm_lens.adapters.site import Site
 from vlm_lens.engine.attention import Attention, mix
 from vlm_lens.engine.taps import Taps
+from vlm_lens.model.additions import require_plain_adapters
 from vlm_lens.model.modes import evaluating, naming_inference_tensors, uncompiled
-from vlm_lens.model.wrappers import require_plain_adapters
 from vlm_lens.storage.interrupts import Undo, uninterrupted
 
 _listeners: dict[nn.Module, Callable[..., Any]] = {}
@@ -118,7 +118,8 @@ def _listening(module: nn.Module, listener: Callable[..., Any]) -> Iterator[None
             ALL_ATTENTION_FUNCTIONS.get_interface = partial(
                 _get_interface, ALL_ATTENTION_FUNCTIONS.get_interface
             )
-        outer, _listeners[module] = _listeners.get(module), listener
+        outer = _listeners.get(module)
+        _listeners[module] = listener
     try:
         yield
     finally:

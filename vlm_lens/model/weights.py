@@ -29,7 +29,8 @@ class Weights:
 
     @property
     def cfg(self) -> SimpleNamespace:
-        adapter, text = self.adapter, self.adapter.text_config
+        adapter = self.adapter
+        text = self.adapter.text_config
         return SimpleNamespace(
             model_name=adapter.config.name_or_path,
             n_layers=adapter.n_layers,
@@ -116,15 +117,16 @@ class Blocks:
     def __getitem__(self, layer: int) -> Any:
         name = f"blocks.{range(len(self))[layer]}"
         sites = {"attn": f"{name}.attn.hook_z", "mlp": f"{name}.mlp.hook_post"}
-        return nn.ModuleDict({part: Output(self.model, site) for part, site in sites.items()})
+        return nn.ModuleDict({part: OutputLayer(self.model, site) for part, site in sites.items()})
 
 
-class Output(nn.Module):
+class OutputLayer(nn.Module):
     """The linear layer that writes a sublayer's output, found by the site at its input."""
 
     def __init__(self, model: Weights, site: str) -> None:
         super().__init__()
-        self.d_head, self.device = model.adapter.d_head, model.head.device  # where the cache is
+        self.d_head = model.adapter.d_head
+        self.device = model.head.device  # where the cache is
         # A function, since holding the model's layer would make it a child of this module.
         self.linear: Callable[[], Any] = lambda: model.hf_model.get_submodule(
             model.adapter.sites[site].module

@@ -35,7 +35,9 @@ class AttentionMass(Probe):
         segments: Mapping[str, Any] | None = None,
         reduce: str = "mean",
     ) -> None:
-        self.sites, self.segments, self.reduce = sites, dict(segments or {}), check_reduce(reduce)
+        self.sites = sites
+        self.segments = dict(segments or {})
+        self.reduce = check_reduce(reduce)
         for name, segment in self.segments.items():
             if name in SEGMENTS:
                 raise InputError(f"{name!r} is a built-in segment. Give yours another name.")

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.resolve import Kinds, token_kinds
+from vlm_lens.engine.plan import Kinds, token_kinds
 from vlm_lens.errors import SiteError
-from vlm_lens.model.probing import Probe, check_reduce
-from vlm_lens.probes.advice import advise_more_tokens
+from vlm_lens.model.probing import Probe, advise_more_tokens, check_reduce
 from vlm_lens.probes.on_server.cka import CKAReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
@@ -43,12 +42,16 @@ class CKA(Probe):
         seed: int = 0,
         reduce: str = "mean",
     ) -> None:
-        self.tokens, self.reduce = token_kinds(tokens), check_reduce(reduce)
+        self.tokens = token_kinds(tokens)
+        self.reduce = check_reduce(reduce)
         self.sites = sites or (
             "blocks.*.hook_visual" if self.tokens == ("image",) else "blocks.*.hook_resid_post"
         )
-        self.unbiased, self.exclude_high_norm, self.high_norm = unbiased, exclude_high_norm, high_norm
-        self.max_tokens, self.seed = max_tokens, seed
+        self.unbiased = unbiased
+        self.exclude_high_norm = exclude_high_norm
+        self.high_norm = high_norm
+        self.max_tokens = max_tokens
+        self.seed = seed
 
     def reducer(self, model: HookedVLM) -> CKAReducer:
         sites = model.sites.select(self.sites)

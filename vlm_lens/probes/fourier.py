@@ -29,7 +29,8 @@ class Fourier(Probe):
     """
 
     def __init__(self, sites: Selector = "blocks.*.hook_visual", *, reduce: str = "mean") -> None:
-        self.sites, self.reduce = sites, check_reduce(reduce)
+        self.sites = sites
+        self.reduce = check_reduce(reduce)
 
     def reducer(self, model: HookedVLM) -> FourierReducer:
         sites = model.sites.select(self.sites)
@@ -61,6 +62,7 @@ def _notes(sides: list[int]) -> list[str]:
 
 
 def _curve(state: Any, side: int, sites: list[str]) -> xr.Dataset:
-    name, frequencies = f"curve_{side}", [2 * k / side for k in range(math.ceil(side / 2))]
+    name = f"curve_{side}"
+    frequencies = [2 * k / side for k in range(math.ceil(side / 2))]
     data = measured(state, {name: ("site", "frequency")}, {"site": sites, "frequency": frequencies})
     return data.rename({old: str(old).replace(name, "curve") for old in data}).expand_dims(side=[side])

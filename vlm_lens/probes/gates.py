@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.resolve import token_kinds
+from vlm_lens.engine.plan import token_kinds
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.model.probing import Probe, check_reduce
 from vlm_lens.probes.on_server.gates import GatesReducer
@@ -34,7 +34,9 @@ class Gates(Probe):
         *,
         reduce: str = "mean",
     ) -> None:
-        self.sites, self.tokens, self.reduce = sites, tokens, check_reduce(reduce)
+        self.sites = sites
+        self.tokens = tokens
+        self.reduce = check_reduce(reduce)
 
     def reducer(self, model: HookedVLM) -> GatesReducer:
         gated = [(site.since or "", site.name, site.ungated or "") for site in self._gated(model)]

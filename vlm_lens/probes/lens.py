@@ -85,7 +85,8 @@ class Lens(Probe):
         dims.update({"boxes": ("patch", "edge"), **dict.fromkeys(PLACES, ("patch",))})
         coords: dict[str, Any] = {"site": run.sites}
         if self.words:
-            dims["chosen_probability"], coords["chosen"] = (*PATCH, "chosen"), self.words
+            dims["chosen_probability"] = (*PATCH, "chosen")
+            coords["chosen"] = self.words
         if self.appearing:
             dims.update(appearing_probability=(*PATCH, "appearing"), appearing_id=("appearing",))
         data = measured(state, dims, coords)

@@ -9,10 +9,9 @@ import numpy as np
 import xarray as xr
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.resolve import Kinds, token_kinds
+from vlm_lens.engine.plan import Kinds, token_kinds
 from vlm_lens.errors import InputError, SiteError
-from vlm_lens.model.probing import Probe
-from vlm_lens.probes.advice import advise_more_tokens
+from vlm_lens.model.probing import Probe, advise_more_tokens
 from vlm_lens.probes.on_server.pca import PCAReducer
 from vlm_lens.results.result import Result
 
@@ -41,8 +40,11 @@ class PCA(Probe):
         normalise: bool = False,
         seed: int = 0,
     ) -> None:
-        self.sites, self.text = sites, token_kinds(text)
-        self.max_tokens, self.normalise, self.seed = max_tokens, normalise, seed
+        self.sites = sites
+        self.text = token_kinds(text)
+        self.max_tokens = max_tokens
+        self.normalise = normalise
+        self.seed = seed
         if max_tokens < 2 or {"image", "all"} & set(self.text):
             raise InputError("PCA needs max_tokens of 2 or more, and `text` that leaves out the image.")
 

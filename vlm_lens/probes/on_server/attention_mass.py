@@ -1,3 +1,5 @@
+"""The attention of each new token's query, summed over segments of the keys."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -17,10 +19,14 @@ SEGMENTS = ("system", "template", "image", "text", "generated")
 class AttentionMassReducer(Measuring):
     """Keeps one row of weights a step and site, averaged over heads, until the reply ends."""
 
-    tokens, needs_generation, each_step = "last", True, True
+    tokens = "last"
+    needs_generation = True
+    each_step = True
 
     def __init__(self, sites: list[str], segments: dict[str, Any], reduce: str) -> None:
-        self.sites, self.segments, self.reduce = sites, segments, reduce
+        self.sites = sites
+        self.segments = segments
+        self.reduce = reduce
 
     def read(self, x: Float[Tensor, "1 head key"], ctx: Context) -> tuple[Tensor, Tensor]:
         key = (id(self), ctx.where and ctx.where.keys)
@@ -53,7 +59,8 @@ class AttentionMassReducer(Measuring):
                 raise InputError(
                     f"The segment {name!r} overlaps another in {ctx.sample_id}. Segments must be apart."
                 )
-            masks, taken = [*(mask & ~own for mask in masks), own], taken | own
+            masks = [*(mask & ~own for mask in masks), own]
+            taken = taken | own
         return torch.cat([torch.stack(masks, -1), _frames(ctx.key_patches, ctx).flatten(1)], -1).float()
 
 
@@ -82,11 +89,14 @@ def _own_segment(name: str, segment: Any, ctx: Context) -> Bool[Tensor, " key"]:
             )
         return mask
     if not isinstance(segment, dict):
-        boxes, box = ctx.key_patches.boxes, torch.tensor(segment)
+        boxes = ctx.key_patches.boxes
+        box = torch.tensor(segment)
         centre = (boxes[:, :2] + boxes[:, 2:]) / 2
-        mask, among = ((centre >= box[:2]) & (centre < box[2:])).all(-1), role_mask(roles, ["image"])
+        mask = ((centre >= box[:2]) & (centre < box[2:])).all(-1)
+        among = role_mask(roles, ["image"])
     else:
-        mask, among = torch.zeros(len(roles), dtype=torch.bool), role_mask(roles, ["system", "text"])
+        mask = torch.zeros(len(roles), dtype=torch.bool)
+        among = role_mask(roles, ["system", "text"])
         ids = ([-1] * ctx.injected_keys + ctx.sample.ids.tolist())[: len(roles)]
         for run in segment["spellings"]:
             for start in (i for i in among.nonzero()[:, 0].tolist() if ids[i : i + len(run)] == run):

@@ -1,3 +1,5 @@
+"""Gram matrices of each site's tokens, and their CKA."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -15,13 +17,15 @@ class CKAReducer(Measuring):
     """Keeps a Gram matrix a site until the sample ends."""
 
     def __init__(self, sites: list[str], pool: bool, settings: dict[str, Any]) -> None:
-        self.sites, self.pool, self.tokens, self.reduce = sites, pool, settings["tokens"], settings["reduce"]
-        self.unbiased, self.exclude = settings["unbiased"], settings["exclude_high_norm"]
-        self.high_norm, self.max_tokens, self.seed = (
-            settings["high_norm"],
-            settings["max_tokens"],
-            settings["seed"],
-        )
+        self.sites = sites
+        self.pool = pool
+        self.tokens = settings["tokens"]
+        self.reduce = settings["reduce"]
+        self.unbiased = settings["unbiased"]
+        self.exclude = settings["exclude_high_norm"]
+        self.high_norm = settings["high_norm"]
+        self.max_tokens = settings["max_tokens"]
+        self.seed = settings["seed"]
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> tuple[Tensor, Tensor, int]:
         x = x.flatten(1)

@@ -1,3 +1,5 @@
+"""The amplitude curve of each grid of tokens."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -18,7 +20,8 @@ class FourierReducer(Measuring):
     tokens = "image"
 
     def __init__(self, sites: list[str], reduce: str) -> None:
-        self.sites, self.reduce = sites, reduce
+        self.sites = sites
+        self.reduce = reduce
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
         if not (grids := ctx.grids):

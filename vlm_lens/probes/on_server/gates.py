@@ -1,3 +1,5 @@
+"""Each gate's value, and the size of its update."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -14,14 +16,17 @@ class GatesReducer(Measuring):
     """`gated` has a row for each gate: the sites of the stream before it, the update, and its ungated value."""
 
     def __init__(self, gated: list[tuple[str, str, str]], tokens: Any, reduce: str) -> None:
-        self.gated, self.tokens, self.reduce = gated, tokens, reduce
+        self.gated = gated
+        self.tokens = tokens
+        self.reduce = reduce
         self.sites = [name for names in gated for name in names]
 
     def read(self, x: Float[Tensor, "token d"], ctx: Context) -> Float[Tensor, "token d"]:
         return x
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        gates, norms = [], []
+        gates = []
+        norms = []
         # No update at all is a shut gate only if some token that was read follows an image, as the last does.
         sees = ctx.sample.sizes and {"last", "all"} & set(self.tokens)
         for names in self.gated:

@@ -1,4 +1,4 @@
-"""The likeliest words for each patch, after its transport. Travels to NDIF."""
+"""The likeliest words for each patch, after its transport."""
 
 from __future__ import annotations
 

@@ -1,3 +1,5 @@
+"""A bounded, seeded sample of image and text tokens, and its principal axes."""
+
 from __future__ import annotations
 
 from typing import Any
@@ -7,12 +9,13 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.stats.pca import balanced_pca, principal_angles
 
 COMPONENTS = 3
 
 
-class PCAReducer:
+class PCAReducer(Reducer):
     """Each token draws a seeded key, and those with the lowest keys stay: a uniform sample that merges exactly.
 
     For each modality the state has `keys` [token], `x` [layer, token, d], and over all tokens seen, `sum`
@@ -22,11 +25,9 @@ class PCAReducer:
     def __init__(self, image: list[str], text: list[str], settings: dict[str, Any]) -> None:
         self.names = {"image": image, "text": text}
         self.sites = {**dict.fromkeys(image, "image"), **dict.fromkeys(text, settings["text"])}
-        self.max_tokens, self.seed, self.normalise = (
-            settings["max_tokens"],
-            settings["seed"],
-            settings["normalise"],
-        )
+        self.max_tokens = settings["max_tokens"]
+        self.seed = settings["seed"]
+        self.normalise = settings["normalise"]
 
     def read(self, x: Float[Tensor, "token d"], ctx: Context) -> tuple[Tensor, Tensor, Tensor, int]:
         x = torch.nn.functional.normalize(x, dim=-1) if self.normalise else x
@@ -58,7 +59,8 @@ class PCAReducer:
         return {"keys": keys, "x": x, "sum": a["sum"] + b["sum"], "count": a["count"] + b["count"]}
 
     def export(self, state: dict[str, Any]) -> dict[str, Any]:
-        image, text = state["image"], state["text"]
+        image = state["image"]
+        text = state["text"]
         layers = [_describe(a.double(), b.double()) for a, b in zip(image["x"], text["x"], strict=True)]
         return {
             **{name: torch.stack([layer[name] for layer in layers]) for name in layers[0]},

@@ -11,7 +11,7 @@ from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.plain import flatten, size_of, unpack
 from vlm_lens.engine.plan import States
-from vlm_lens.engine.sweep_pass import repeated
+from vlm_lens.engine.rows import repeated
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.remote.on_server.served import Served
 from vlm_lens.remote.on_server.walk import Stop, Walk

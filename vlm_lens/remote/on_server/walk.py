@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Tokens
-from vlm_lens.engine.sweep_pass import repeated
+from vlm_lens.engine.rows import repeated
 from vlm_lens.engine.taps import Taps
 from vlm_lens.errors import SiteError
 from vlm_lens.remote.on_server.recompute import AttentionSpec, Recomputed

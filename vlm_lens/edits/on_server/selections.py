@@ -1,4 +1,4 @@
-"""Which visual tokens an edit changes. Travels to NDIF."""
+"""Which visual tokens an edit changes."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class Selection:
 
     def of(self, batch: Any, site: str, sample: int = 0) -> Bool[Tensor, " token"]:
         """For each row of `batch.boxes(site)[sample]`, without running the model. `vl.overlay` draws it."""
-        tokens, where = batch.samples[sample], batch.sites[site]
+        tokens = batch.samples[sample]
+        where = batch.sites[site]
         batch.patches(site)  # refuses a site that has no visual tokens
         rows = (
             tokens.roles == IMAGE
@@ -62,7 +63,8 @@ class Combined(Selection):
     def __init__(self, sign: str, parts: list[Selection]) -> None:
         if not all(isinstance(part, Selection) for part in parts):
             raise InputError("Only selections, such as vl.edits.box(...), can be combined.")
-        self.sign, self.parts = sign, parts
+        self.sign = sign
+        self.parts = parts
         self.name = f"~{parts[0]}" if sign == "~" else f"({parts[0]} {sign} {parts[1]})"
 
     def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
@@ -81,7 +83,9 @@ class Region(Selection):
     def __init__(self, name: str, cover: float, image: int | None) -> None:
         if not 0 <= cover <= 1:
             raise InputError(f"cover is a share of a token's area, from 0 to 1, not {cover}.")
-        self.name, self.cover, self.image = name, cover, image
+        self.name = name
+        self.cover = cover
+        self.image = image
 
     def inside(self, boxes: Float[Tensor, "token 4"], image: int, ctx: Context) -> Float[Tensor, " token"]:
         """How many of each box's pixels are in the region."""
@@ -133,7 +137,8 @@ class Masked(Region):
         self.find = find
 
     def inside(self, boxes: Float[Tensor, "token 4"], image: int, ctx: Context) -> Float[Tensor, " token"]:
-        mask, (width, height) = torch.as_tensor(self.find(image, ctx)).cpu(), ctx.sample.sizes[image]
+        mask = torch.as_tensor(self.find(image, ctx)).cpu()
+        (width, height) = ctx.sample.sizes[image]
         if mask.shape != (height, width) or not ((mask == 0) | (mask == 1)).all():
             raise InputError(
                 f"{self.name} needs true or false for each pixel of {ctx.sample_id}, of shape ({height}, {width}), "
@@ -185,7 +190,8 @@ class Label:
 
 class Numbered(Selection):
     def __init__(self, numbers: list[int]) -> None:
-        self.numbers, self.name = numbers, f"patches({numbers})"
+        self.numbers = numbers
+        self.name = f"patches({numbers})"
 
     def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
         used = ctx.sample.patches["visual"].used.nonzero()[:, 0]
@@ -198,17 +204,22 @@ class Numbered(Selection):
 
 class RandomLike(Selection):
     def __init__(self, like: Selection, seed: int, others: bool) -> None:
-        self.like, self.seed, self.others = like, seed, others
+        self.like = like
+        self.seed = seed
+        self.others = others
         self.name = f"random_like({like}, seed={seed}{'' if others else ', others=False'})"
 
     def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
-        theirs, patches, order = self.like(ctx).cpu(), ctx.patches, self._order(ctx)
+        theirs = self.like(ctx).cpu()
+        patches = ctx.patches
+        order = self._order(ctx)
         free = candidates(ctx) & ~theirs if self.others else candidates(ctx)
         views = torch.stack([patches.image, patches.frame, patches.overview.long()], -1)
         chosen = torch.zeros_like(theirs)
         for view in views[theirs].unique(dim=0):
             within = (views == view).all(-1)
-            rows, count = order[(free & within)[order]], int((theirs & within).sum())
+            rows = order[(free & within)[order]]
+            count = int((theirs & within).sum())
             if len(rows) < count:
                 raise InputError(
                     f"{self.like} has {count} tokens of {ctx.sample_id}, and only {len(rows)} others are left. Leave "
@@ -220,7 +231,8 @@ class RandomLike(Selection):
     def _order(self, ctx: Context) -> Int[Tensor, " token"]:
         """The rows by the lot that their visual token drew, which depends on the photos and not on the prompt."""
         key = sum(int(digest[:15], 16) for digest in ctx.sample.photo_hashes) + self.seed * 0x9E3779B97F4A7C15
-        generator, owners = torch.Generator().manual_seed(key % (2**61 - 1)), ctx.owners()
+        generator = torch.Generator().manual_seed(key % (2**61 - 1))
+        owners = ctx.owners()
         lots = torch.rand(len(ctx.sample.patches["visual"]), generator=generator)
         own = torch.rand(len(owners), generator=generator)  # for rows that fall in no visual token
         return torch.where(owners >= 0, lots[owners], own).argsort(stable=True)

@@ -1,4 +1,4 @@
-"""Reducers that fetch what edits are made of: other photos' tokens, and words' directions. Travels to NDIF."""
+"""Reducers that fetch what edits are made of: other photos' tokens, and words' directions."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.edits.changes import layout, seen_by_image
-from vlm_lens.edits.selections import candidates
+from vlm_lens.edits.on_server.changes import layout, seen_by_image
+from vlm_lens.edits.on_server.selections import candidates
 from vlm_lens.engine.context import Context
-from vlm_lens.engine.reducers import Measuring
+from vlm_lens.engine.reducers import Measuring, Reducer
 from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.lens.scores import mean_rows
 
@@ -20,10 +20,13 @@ from vlm_lens.lens.scores import mean_rows
 class Whole(Measuring):
     """Each site's rows as an edit would get them, and their layout."""
 
-    reduce, sees_padding = "none", True
+    reduce = "none"
+    sees_padding = True
 
     def __init__(self, sites: list[str], tokens: Any, both_ways: bool) -> None:
-        self.sites, self.tokens, self.both_ways = sites, tokens, both_ways
+        self.sites = sites
+        self.tokens = tokens
+        self.both_ways = both_ways
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
         return {f"{ctx.site}": x, f"layout {ctx.site}": layout(ctx)}
@@ -33,13 +36,15 @@ class Whole(Measuring):
         return {**found, "seen": seen_by_image(ctx, self.both_ways)}
 
 
-class Pool:
+class Pool(Reducer):
     """Each site's sum and count of tokens, and the `size` tokens that drew the highest lots."""
 
     tokens = "image"
 
     def __init__(self, sites: list[str], size: int, seed: int) -> None:
-        self.sites, self.size, self.seed = sites, size, seed
+        self.sites = sites
+        self.size = size
+        self.seed = seed
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
         x = x.cpu()[candidates(ctx)]

@@ -1,4 +1,4 @@
-"""What the built-in edits do to one sample's activation. Travels to NDIF."""
+"""What the built-in edits do to one sample's activation."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import ANSWER, IMAGE, role_mask
-from vlm_lens.edits.selections import Selection, candidates
+from vlm_lens.edits.on_server.selections import Selection, candidates
 from vlm_lens.engine.context import Context
 from vlm_lens.errors import InputError, SiteError
 
@@ -80,19 +80,18 @@ class Patch:
         both_ways: bool,
         last: bool,
     ) -> None:
-        self.where, self.source, self.prompted, self.both_ways, self.last = (
-            where,
-            source,
-            prompted,
-            both_ways,
-            last,
-        )
+        self.where = where
+        self.source = source
+        self.prompted = prompted
+        self.both_ways = both_ways
+        self.last = last
 
     def __call__(self, x: Rows, ctx: Context) -> Rows:
         if ctx.step:  # the source has no reply
             return x
         rows = 1 if self.last else len(x)  # in a sweep "last" goes on through the answer
-        ours, theirs = layout(ctx)[:rows], self.source[f"layout {ctx.site}"]
+        ours = layout(ctx)[:rows]
+        theirs = self.source[f"layout {ctx.site}"]
         if not torch.equal(ours, theirs):
             raise InputError(
                 f"At {ctx.site}, the source's {len(theirs)} tokens don't line up with the {len(ours)} of "
@@ -124,7 +123,10 @@ class Steer(Change):
         seed: int | None,
     ) -> None:
         Change.__init__(self, where)
-        self.how, self.lines, self.strength, self.seed = how, lines, strength, seed
+        self.how = how
+        self.lines = lines
+        self.strength = strength
+        self.seed = seed
 
     def new(self, x: Float[Tensor, "token d"], chosen: Tensor, ctx: Context) -> Float[Tensor, "token d"]:
         direction, centre = (part.to(x) for part in self.lines[str(ctx.site)])
@@ -144,7 +146,8 @@ class Filter(Change):
 
     def __init__(self, where: Selection, low: float, high: float) -> None:
         Change.__init__(self, where)
-        self.low, self.high = low, high
+        self.low = low
+        self.high = high
 
     def new(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
         if not (grids := ctx.grids):
@@ -159,14 +162,16 @@ class Filter(Change):
         return x
 
 
-class Block:
+class BlockAttention:
     """Attention as if these keys were masked. A query that has no other key attends to nothing.
 
     `queries` narrows the rows to some visual tokens. `keys` is a selection, or kinds of token.
     """
 
     def __init__(self, queries: Selection | None, keys: Any, heads: list[int] | None) -> None:
-        self.queries, self.keys, self.heads = queries, keys, heads
+        self.queries = queries
+        self.keys = keys
+        self.heads = heads
 
     def __call__(self, x: Float[Tensor, "query head key"], ctx: Context) -> Float[Tensor, "query head key"]:
         blocked = self._keys(ctx).to(x.device).expand_as(x)
@@ -191,7 +196,8 @@ class Block:
             every = torch.arange(len(ctx.sample.patches["visual"]))
             visual = Context(ctx.sample, None, ctx.scratch, ctx.where, every, ctx.step)
             visual.space = "visual"
-            image, chosen = (roles == IMAGE).nonzero()[:, 0], self.keys(visual).cpu()
+            image = (roles == IMAGE).nonzero()[:, 0]
+            chosen = self.keys(visual).cpu()
             # The hybrid has its visual tokens twice, and a self-attention layer of LW-GC has none.
             return (
                 torch.zeros_like(roles).bool().index_put((image,), chosen.repeat(len(image) // len(chosen)))

@@ -1,0 +1,1 @@
+"""What the built-in edits and selections do beside the model."""
