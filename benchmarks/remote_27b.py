@@ -13,9 +13,9 @@ from itertools import cycle, islice
 import torch
 
 import vlm_lens as vl
-from vlm_lens.concepts.reducers import Counts, Group, Reading
+from vlm_lens.concepts.search.on_server.reducers import Counts, Group, Reading
 from vlm_lens.engine.plan import make_plan
-from vlm_lens.lens.affine import Affine
+from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.remote.jobs import Waiting, room_for_samples
 from vlm_lens.testing.large import write_gemma3_27b
 

@@ -16,9 +16,9 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.concepts import run
-from vlm_lens.concepts.budget import readings
-from vlm_lens.concepts.local import LocalBackend
-from vlm_lens.concepts.remote import RemoteBackend
+from vlm_lens.concepts.search.budget import readings
+from vlm_lens.concepts.search.local import LocalBackend
+from vlm_lens.concepts.search.remote import RemoteBackend
 
 
 class FromStore(RemoteBackend):

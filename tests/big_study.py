@@ -5,11 +5,11 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.adapters.geometry import grid
-from vlm_lens.concepts.backend import Job, Outcomes
-from vlm_lens.concepts.layout import make_layout
-from vlm_lens.concepts.report import make_study
+from vlm_lens.concepts.report.assemble import make_study
+from vlm_lens.concepts.search.backend import Job, Outcomes
+from vlm_lens.concepts.search.layout import make_layout
 from vlm_lens.concepts.settings import Settings, make_arms
-from vlm_lens.lens.records import neighbours
+from vlm_lens.lens.on_server.records import neighbours
 from vlm_lens.storage.processes import Processes
 
 CONCEPTS, SIZE, CELLS = 133, (480, 320), 256

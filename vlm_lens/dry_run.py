@@ -11,10 +11,10 @@ from typing import Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts import run as study
-from vlm_lens.concepts.budget import Budget, causal_note, causal_stages
+from vlm_lens.concepts.causal.questions import causal_settings
 from vlm_lens.concepts.presets import Preset
-from vlm_lens.concepts.questions import causal_settings
-from vlm_lens.concepts.remote import map_bytes, search_note
+from vlm_lens.concepts.search.budget import Budget, causal_note, causal_stages
+from vlm_lens.concepts.search.remote import map_bytes, search_note
 from vlm_lens.concepts.settings import choose_sites, make_arms
 from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
@@ -24,12 +24,12 @@ from vlm_lens.engine.edit import as_edits
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.lens import methods
 from vlm_lens.lens import remote as fitting
-from vlm_lens.lens.fitting import Fitting
+from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.probing import plan_probes
 from vlm_lens.remote import rehearsal, shipping
-from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, Stage, readable
+from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, StageCost, readable
 from vlm_lens.remote.jobs import make_task
 from vlm_lens.remote.settings import Remote
 
@@ -201,16 +201,16 @@ def _photos(
 
 def _fitting(
     model: HookedVLM, wanted: list[str], sites: Selector | None, photos: int, sweeps: int
-) -> Fitting:
-    return Fitting(model, wanted, sites, {str(number): "" for number in range(photos)}, sweeps=sweeps)
+) -> FitPlan:
+    return FitPlan(model, wanted, sites, {str(number): "" for number in range(photos)}, sweeps=sweeps)
 
 
-def _gradient_notes(fit: Fitting) -> list[str]:
+def _gradient_notes(fit: FitPlan) -> list[str]:
     note = "Gradients need a trusted server, and memory for the backward pass, which isn't counted."
     return [note] if fit.jacobian() else []
 
 
-def _estimate(remote: Remote, stages: list[Stage], notes: list[str]) -> Estimate:
+def _estimate(remote: Remote, stages: list[StageCost], notes: list[str]) -> Estimate:
     if (memory := max((stage.memory for stage in stages), default=0)) > remote.server_bytes:
         notes.append(f"A job needs {readable(memory)}, which is more than server_bytes. Use fewer sites.")
     if (size := max((max(s.up, s.down) // s.jobs for s in stages), default=0)) > remote.job_bytes:

@@ -10,7 +10,8 @@ import pytest
 from big_study import big_study
 
 import vlm_lens as vl
-from vlm_lens.concepts import gallery, report
+from vlm_lens.concepts.report import assemble as report
+from vlm_lens.concepts.report import gallery
 from vlm_lens.testing.coco import write_coco
 
 pytestmark = pytest.mark.filterwarnings("ignore:With only")

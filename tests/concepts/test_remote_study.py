@@ -5,7 +5,7 @@ import torch
 from remote_cases import assert_same_detectors, every_row
 
 import vlm_lens as vl
-from vlm_lens.concepts.budget import Budget
+from vlm_lens.concepts.search.budget import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SITES = ["vision_encoder.encoder_layers.1.hook_resid_post", "blocks.1.hook_visual"]
@@ -41,8 +41,8 @@ def test_the_exact_study_is_the_local_one_and_its_dry_run_foresees_it(gemma, dat
 
 def test_a_pool_of_every_item_comes_close_to_the_exact_search(gemma, data, local, tmp_path, monkeypatch):
     monkeypatch.setattr(Budget, "is_exact", lambda *_: False)
-    monkeypatch.setattr("vlm_lens.concepts.remote.POOL_SIZE", 1000)
-    monkeypatch.setattr("vlm_lens.concepts.remote.BINS", 512)
+    monkeypatch.setattr("vlm_lens.concepts.search.remote.POOL_SIZE", 1000)
+    monkeypatch.setattr("vlm_lens.concepts.search.remote.BINS", 512)
     exact = vl.load_study(local)
     options = {
         **OPTIONS,

@@ -11,16 +11,16 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import vlm_lens as vl
-from vlm_lens.concepts.features import random_head
-from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, resample
-from vlm_lens.concepts.layout import around, make_layout, subdivide
-from vlm_lens.concepts.names import own_names
+from vlm_lens.concepts.report.intervals import drawn_iou, interval, mean_interval, resample
+from vlm_lens.concepts.search.layout import around, make_layout, subdivide
+from vlm_lens.concepts.search.names import own_names
+from vlm_lens.concepts.search.on_server.features import random_head
+from vlm_lens.concepts.search.on_server.split import place
+from vlm_lens.concepts.search.on_server.supervised import PENALTY
 from vlm_lens.concepts.settings import Settings, default_sites
-from vlm_lens.concepts.split import place
-from vlm_lens.concepts.supervised import PENALTY
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
-from vlm_lens.lens.records import neighbours
+from vlm_lens.lens.on_server.records import neighbours
 from vlm_lens.testing.coco import write_coco
 
 pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:No concept is in")

@@ -10,9 +10,11 @@ import pytest
 import torch
 
 import vlm_lens as vl
-from vlm_lens.concepts import causal, effects, local
-from vlm_lens.concepts.names import spoken
-from vlm_lens.concepts.questions import Detector
+from vlm_lens.concepts.causal import effects
+from vlm_lens.concepts.causal import trials as causal
+from vlm_lens.concepts.causal.questions import Detector
+from vlm_lens.concepts.search import local
+from vlm_lens.concepts.search.names import spoken
 from vlm_lens.concepts.settings import Settings
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.model.reuse import TowerCache

@@ -14,7 +14,8 @@ from PIL import Image
 
 import vlm_lens as vl
 from vlm_lens.cli import main
-from vlm_lens.concepts import recording, store
+from vlm_lens.concepts import store
+from vlm_lens.concepts.search import recording
 from vlm_lens.errors import FileFormatError, InputError, SiteError, TransportError
 from vlm_lens.testing.coco import write_coco
 
@@ -33,7 +34,7 @@ main(sys.argv[2:])
 KILLED = """
 import os, signal, sys
 from vlm_lens.cli import main
-from vlm_lens.concepts import recording
+from vlm_lens.concepts.search import recording
 import vlm_lens.concepts.run, vlm_lens.model.loading
 recording.CHECKPOINT_SECONDS, sync = 0, os.fsync
 for where, left in (("photos", 5), ("gradients-", 2), ("sums-", 3), ("outcomes", 4)):
@@ -114,7 +115,7 @@ def test_each_photo_passes_once_and_batches_and_memory_change_nothing(model, dat
 def test_a_small_budget_fits_a_site_at_a_time_and_maps_patches_from_disk(
     model, data, plain, copy, monkeypatch
 ):
-    from vlm_lens.concepts import local
+    from vlm_lens.concepts.search import local
 
     search, mapped = local.best_detectors, []
 

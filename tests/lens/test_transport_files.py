@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 import vlm_lens as vl
 from vlm_lens.data.photos import pixel_hash
 from vlm_lens.errors import FileFormatError, TransportError
-from vlm_lens.lens.affine import Affine
-from vlm_lens.lens.scores import search_features, search_rows
+from vlm_lens.lens.on_server.affine import Affine
+from vlm_lens.lens.on_server.vocabulary import search_features, search_rows
 
 VISION = "vision_encoder.encoder_layers.1.hook_resid_post"
 EARLY = "blocks.0.hook_visual"

@@ -8,8 +8,8 @@ from vlm_lens.data.photos import pixel_hash
 from vlm_lens.errors import InputError, SiteError, TransportError
 from vlm_lens.lens import fit as fit_module
 from vlm_lens.lens import methods
-from vlm_lens.lens.fitting import Fitting
-from vlm_lens.lens.jacobian import basis
+from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.on_server.jacobian import basis
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
 from vlm_lens.storage.files import read_tensors, write_tensors
@@ -145,7 +145,7 @@ def test_sweeps_share_their_passes_among_the_photos(gemma, photos):
 
 def test_every_photo_gets_a_pass(gemma):
     photos = {str(i): f"{i:03}" for i in range(2 * gemma.cfg.d_model + 1)}
-    sweeps = Fitting(gemma, ["jacobian"], EARLY, photos, sweeps=1).jacobian()
+    sweeps = FitPlan(gemma, ["jacobian"], EARLY, photos, sweeps=1).jacobian()
     assert sweeps.sweeps == 3
     assert all(sweeps.passes(slot) for slot in range(len(photos)))
 
@@ -237,7 +237,7 @@ def test_shards_stored_and_merged_equal_one_fit(tiny, samples, tmp_path):
     """Tiles, several photos a prompt, all methods from one pass, and states that have been through files."""
     model, sites = tiny("idefics3"), [VISION, PROJECTOR, EARLY]
     hashes = {sample.id: [pixel_hash(photo) for photo in sample.image_list] for sample in samples}
-    fitting = Fitting(model, methods.METHODS[1:], sites, hashes)
+    fitting = FitPlan(model, methods.METHODS[1:], sites, hashes)
 
     def stored(state):
         write_tensors(tmp_path / "state", "state", 1, state, {})
@@ -279,7 +279,7 @@ def test_each_photo_passes_once_and_a_second_pass_gives_the_same(gemma, photos, 
 
 
 def test_solving_ignores_autocast(gemma, photos):
-    fitting = Fitting(gemma, ["jacobian", "blend"], [VISION], {str(i): str(i) for i in range(len(photos))})
+    fitting = FitPlan(gemma, ["jacobian", "blend"], [VISION], {str(i): str(i) for i in range(len(photos))})
     data = [vl.Sample(photo, id=str(i)) for i, photo in enumerate(photos)]
     reducers = {"records": fitting.records(), "jacobian": fitting.jacobian()}
     states = reduce(gemma, data, reducers, Options(progress=False)).states
@@ -292,7 +292,7 @@ def test_solving_ignores_autocast(gemma, photos):
 
 
 def test_forward_methods_take_no_gradients(gemma):
-    assert Fitting(gemma, ["ridge", "blend_forward"], None, {"a": "0"}).jacobian() is None
+    assert FitPlan(gemma, ["ridge", "blend_forward"], None, {"a": "0"}).jacobian() is None
 
 
 def test_layer_wise_models_get_the_jacobian_and_identity(tiny, photos):

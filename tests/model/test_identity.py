@@ -10,7 +10,7 @@ import torch
 from stored import make
 
 import vlm_lens as vl
-from vlm_lens.concepts import earlier
+from vlm_lens.concepts import store_key as earlier
 from vlm_lens.errors import InputError, TransportError
 from vlm_lens.model import checksums
 from vlm_lens.model.identity import difference

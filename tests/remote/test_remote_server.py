@@ -25,7 +25,7 @@ from remote_cases import (
 )
 
 import vlm_lens as vl
-from vlm_lens.concepts.budget import Budget
+from vlm_lens.concepts.search.budget import Budget
 from vlm_lens.errors import InputError, RemoteError, SiteError, TransportError
 
 pytestmark = [

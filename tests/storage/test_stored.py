@@ -17,7 +17,7 @@ from stored import make
 
 import vlm_lens as vl
 from vlm_lens.concepts import views
-from vlm_lens.concepts.backend import Outcomes
+from vlm_lens.concepts.search.backend import Outcomes
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME
 from vlm_lens.errors import FileFormatError, LimitError
 from vlm_lens.paradigms import study as small
@@ -132,8 +132,10 @@ def test_a_study_resumes_from_its_store_without_running_the_model(lost, searched
     for pattern in ("study.json", *(f"store/*/{pattern}" for pattern in lost)):
         for path in Path("study-1").glob(pattern):
             path.unlink()
-    monkeypatch.setattr("vlm_lens.concepts.recording.reduce", None)  # activations and gradients are there,
-    monkeypatch.setattr("vlm_lens.lens.sums.Sums.add", None)  # and so are the regressions' sums
+    monkeypatch.setattr(
+        "vlm_lens.concepts.search.recording.reduce", None
+    )  # activations and gradients are there,
+    monkeypatch.setattr("vlm_lens.lens.on_server.sums.Sums.add", None)  # and so are the regressions' sums
     after = vl.dissect(make.load(), make.labelled(), "study-1", **make.STUDY)
     assert set(searched) == ({NO_CONTROL, OWN_NAME} if lost else {OWN_NAME})
     columns = ["concept", "site", "transport", "fit_iou"] + ([] if lost else ["token_id", "heldout_iou"])

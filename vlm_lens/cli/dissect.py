@@ -101,7 +101,7 @@ def dissect(
 ) -> None:
     """The concept study: which word finds each labelled concept, site by site. Run it again to resume."""
     from vlm_lens.concepts import presets, run
-    from vlm_lens.concepts.questions import causal_settings
+    from vlm_lens.concepts.causal.questions import causal_settings
     from vlm_lens.concepts.settings import Settings
     from vlm_lens.storage.processes import Processes
 

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from vlm_lens.concepts.features import ItemScores
-from vlm_lens.concepts.layout import around, subdivide
-from vlm_lens.concepts.split import place
+from vlm_lens.concepts.search.layout import around, subdivide
+from vlm_lens.concepts.search.on_server.features import ItemScores
+from vlm_lens.concepts.search.on_server.split import place
 from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vlm_lens.concepts.questions import Causal
+from vlm_lens.concepts.causal.questions import Causal
 from vlm_lens.errors import InputError
 from vlm_lens.storage.atomic import settle, together
 from vlm_lens.storage.files import check_format, to_json, write_text

@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.concepts import earlier, folder
-from vlm_lens.concepts.backend import Backend, Job, Outcomes
-from vlm_lens.concepts.causal import CausalTest
-from vlm_lens.concepts.local import LocalBackend
-from vlm_lens.concepts.questions import Causal, causal_settings, choose_questions
-from vlm_lens.concepts.report import make_study
+from vlm_lens.concepts import folder
+from vlm_lens.concepts import store_key as earlier
+from vlm_lens.concepts.causal.questions import Causal, causal_settings, choose_questions
+from vlm_lens.concepts.causal.trials import CausalTest
+from vlm_lens.concepts.report.assemble import make_study
+from vlm_lens.concepts.report.tables import Scores
+from vlm_lens.concepts.search.backend import Backend, Job, Outcomes
+from vlm_lens.concepts.search.local import LocalBackend
+from vlm_lens.concepts.search.on_server.split import Layout
+from vlm_lens.concepts.search.on_server.supervised import PENALTY
 from vlm_lens.concepts.settings import (
     DEFAULT_TRANSPORTS,
     FORWARD_TRANSPORTS,
@@ -26,11 +30,8 @@ from vlm_lens.concepts.settings import (
     choose_sites,
     make_arms,
 )
-from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import digest, map_hash
 from vlm_lens.concepts.study import Study, load_study
-from vlm_lens.concepts.supervised import PENALTY
-from vlm_lens.concepts.tables import Scores
 from vlm_lens.concepts.views import view_key, view_note
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
@@ -134,7 +135,7 @@ def dissect(
 def make_backend(job: Job, sources: Mapping[str, str | Transport]) -> Backend:
     if job.model.remote is None:
         return LocalBackend(job)
-    from vlm_lens.concepts.remote import RemoteBackend
+    from vlm_lens.concepts.search.remote import RemoteBackend
 
     return RemoteBackend(job, sources)
 

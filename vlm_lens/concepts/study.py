@@ -14,7 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.concepts import folder
-from vlm_lens.concepts.intervals import mean_interval
+from vlm_lens.concepts.report.intervals import mean_interval
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError

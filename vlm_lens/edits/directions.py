@@ -25,8 +25,8 @@ from vlm_lens.edits.on_server.selections import Selection
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.engine.edit import Edit
 from vlm_lens.errors import InputError, TransportError, caller_level
-from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
+from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import Spelling, spell, token_text
 from vlm_lens.model.feeding import Options

@@ -15,7 +15,7 @@ from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, sample_name
 from vlm_lens.errors import InputError, PhotoError, TransportError
 from vlm_lens.lens import methods
-from vlm_lens.lens.fitting import Fitting
+from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.transport import Transport
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
@@ -104,7 +104,7 @@ def fit_transport(
     samples = [sample for sample in samples if sample.id in shown]
     hashes = {name: one.hashes for name, one in shown.items()}
     signatures = [text for one in shown.values() for text in one.signatures]
-    fit = Fitting(model, [method], sites, hashes, _prompt(samples), seed, sweeps, signatures)
+    fit = FitPlan(model, [method], sites, hashes, _prompt(samples), seed, sweeps, signatures)
     run = _fit_here if getattr(model, "remote", None) is None else _fit_remotely
     transport = run(fit, samples, Options(batch_size=batch_size, progress=progress))[method]
     if skip_unreadable:
@@ -112,7 +112,7 @@ def fit_transport(
     return transport
 
 
-def _fit_here(fit: Fitting, samples: list[Sample], options: Options) -> dict[str, Transport]:
+def _fit_here(fit: FitPlan, samples: list[Sample], options: Options) -> dict[str, Transport]:
     def run(label: str, **reducers: Any) -> dict[str, Any]:
         states = reduce(fit.model, samples, reducers, replace(options, label=label)).states
         return {name: groups[None] for name, groups in states.items()}
@@ -129,7 +129,7 @@ def _fit_here(fit: Fitting, samples: list[Sample], options: Options) -> dict[str
     return fit.transports(gradients, solved)
 
 
-def _fit_remotely(fit: Fitting, samples: list[Sample], options: Options) -> dict[str, Transport]:
+def _fit_remotely(fit: FitPlan, samples: list[Sample], options: Options) -> dict[str, Transport]:
     from vlm_lens.lens import remote
 
     def run(label: str, reducer: Any) -> Any:
@@ -202,7 +202,7 @@ def _prompt(samples: list[Sample]) -> Prompt | None:
     return OWN_PROMPTS
 
 
-def _record_bytes(fit: Fitting, samples: list[Sample]) -> int:
+def _record_bytes(fit: FitPlan, samples: list[Sample]) -> int:
     """Judged from the first sample."""
     cells = len(fit.model.adapter.prepare(samples[0]).tokens.patches["visual"])
     width = sum(fit.model.sites[site].width or 0 for site in fit.stored_sites) + fit.model.adapter.d_model

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import SiteError, TransportError
-from vlm_lens.lens.records import ValuePath
+from vlm_lens.lens.on_server.records import ValuePath
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM

@@ -11,8 +11,8 @@ import torch
 from vlm_lens import limits
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.errors import FileFormatError, TransportError
-from vlm_lens.lens.affine import Affine
 from vlm_lens.lens.methods import is_last
+from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.lens.transport import Transport, describe
 from vlm_lens.model.identity import Identity, label
 from vlm_lens.model.memory import is_out_of_memory

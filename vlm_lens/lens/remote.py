@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from vlm_lens.errors import TransportError
-from vlm_lens.lens.fitting import Fitting
-from vlm_lens.lens.jacobian import SAMPLED_PATCHES
-from vlm_lens.remote.estimate import Photos, Stage, in_groups
+from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.on_server.jacobian import SAMPLED_PATCHES
+from vlm_lens.remote.estimate import Photos, StageCost, in_groups
 from vlm_lens.remote.settings import Remote
 
 
-def require_gradients(fit: Fitting) -> None:
+def require_gradients(fit: FitPlan) -> None:
     """Before any photo is uploaded."""
     if (fit.jacobian() or "tuned" in fit.methods) and not fit.model.runner.has_gradients:
         raise TransportError(
@@ -18,7 +18,7 @@ def require_gradients(fit: Fitting) -> None:
         )
 
 
-def split(fit: Fitting, remote: Remote) -> list[Fitting]:
+def split(fit: FitPlan, remote: Remote) -> list[FitPlan]:
     """Fittings of fewer sites. Each takes the whole one's gradients, and their transports join to its own."""
     budget = min(remote.job_bytes, remote.server_bytes // 3)  # solving holds about two more copies
     sites = [site for site in fit.sites if any(site in where for where in fit.methods.values())]
@@ -26,12 +26,12 @@ def split(fit: Fitting, remote: Remote) -> list[Fitting]:
     for group in in_groups(sites, lambda group: _sums_bytes(fit, group) <= budget):
         methods = [method for method, where in fit.methods.items() if set(where) & set(group)]
         parts.append(
-            Fitting(fit.model, methods, group, fit.photos, fit.prompt, fit.seed, fit.sweeps, fit.signatures)
+            FitPlan(fit.model, methods, group, fit.photos, fit.prompt, fit.seed, fit.sweeps, fit.signatures)
         )
     return parts
 
 
-def stages(fit: Fitting, remote: Remote, photos: Photos) -> list[Stage]:
+def stages(fit: FitPlan, remote: Remote, photos: Photos) -> list[StageCost]:
     d, found = fit.model.adapter.d_model, []
     if sweeps := fit.jacobian():
         widths = sum(fit.model.sites[site].width or 0 for site in sweeps.sites)
@@ -47,12 +47,12 @@ def stages(fit: Fitting, remote: Remote, photos: Photos) -> list[Stage]:
     return found
 
 
-def map_bytes(fit: Fitting, method: str, site: str) -> int:
+def map_bytes(fit: FitPlan, method: str, site: str) -> int:
     width = fit.model.sites[site].width or 0
     return 4 * width * fit.model.adapter.d_model if site in fit.fitted(method) else 0
 
 
-def _sums_bytes(fit: Fitting, sites: list[str]) -> int:
+def _sums_bytes(fit: FitPlan, sites: list[str]) -> int:
     """In float64, each site's products with itself and with each target."""
     size = 0
     for site in (site for site in sites if site in fit.jobs):

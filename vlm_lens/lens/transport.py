@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError
-from vlm_lens.lens.affine import PARTS, Affine
+from vlm_lens.lens.on_server.affine import PARTS, Affine
 from vlm_lens.model.identity import SIZES, difference, field_difference, shortened
 from vlm_lens.storage.files import PathLike, read_tensors, to_json, versions, write_tensors
 from vlm_lens.storage.outputs import check_output, copy_aside

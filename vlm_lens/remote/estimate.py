@@ -19,7 +19,7 @@ CODE_BYTES = 40_000  # of a job, with the outline of the model
 CODE_BYTES = 40_000  # of a job, with the outline of the model
 
 
-class Stage(NamedTuple):
+class StageCost(NamedTuple):
     """In bytes. `down` is before compression, and `memory` is what a job holds beside the model's own pass."""
 
     name: str
@@ -33,11 +33,11 @@ class Stage(NamedTuple):
 class Estimate:
     """From `vl.dry_run`. Jobs are counted by bytes; a slow server may cut them into more."""
 
-    stages: list[Stage]
+    stages: list[StageCost]
     notes: list[str] = field(default_factory=list)
 
     @property
-    def total(self) -> Stage:
+    def total(self) -> StageCost:
         return _together("Total", self.stages)
 
     def __repr__(self) -> str:
@@ -74,11 +74,11 @@ class Photos(NamedTuple):
 
     def stage(
         self, name: str, remote: Remote, carried: int, reply: int, memory: int, reply_each: int = 0
-    ) -> Stage:
+    ) -> StageCost:
         """A pass in which every job uploads `carried` bytes, and downloads `reply` and `reply_each` a sample."""
         jobs = -(-self.number // self.a_job(remote, carried))
         up = self.number * self.bytes_each + jobs * (carried + CODE_BYTES)
-        return Stage(name, jobs, up, jobs * reply + self.number * reply_each, memory + carried)
+        return StageCost(name, jobs, up, jobs * reply + self.number * reply_each, memory + carried)
 
 
 def in_groups(items: Iterable[T], fits: Callable[[list[T]], bool]) -> list[list[T]]:
@@ -97,6 +97,6 @@ def readable(size: float) -> str:
     return f"{size / scale:,.1f} {unit}"
 
 
-def _together(name: str, stages: list[Stage]) -> Stage:
+def _together(name: str, stages: list[StageCost]) -> StageCost:
     jobs, up, down = (sum(getattr(stage, part) for stage in stages) for part in ("jobs", "up", "down"))
-    return Stage(name, jobs, up, down, max((stage.memory for stage in stages), default=0))
+    return StageCost(name, jobs, up, down, max((stage.memory for stage in stages), default=0))

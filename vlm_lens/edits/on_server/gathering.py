@@ -14,7 +14,7 @@ from vlm_lens.edits.on_server.selections import candidates
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.reducers import Measuring, Reducer
 from vlm_lens.errors import UnsupportedModelError
-from vlm_lens.lens.scores import mean_rows
+from vlm_lens.lens.on_server.vocabulary import mean_rows
 
 
 class Whole(Measuring):

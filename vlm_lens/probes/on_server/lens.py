@@ -12,8 +12,8 @@ from torch import Tensor
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.forward_pass import finite
 from vlm_lens.engine.reducers import Measuring
-from vlm_lens.lens.affine import Affine
-from vlm_lens.lens.scores import mean_rows
+from vlm_lens.lens.on_server.affine import Affine
+from vlm_lens.lens.on_server.vocabulary import mean_rows
 
 CHUNK = 96  # patches whose scores over the whole vocabulary are held at once
 BLOCK = 128  # vocabulary items that `_top` passes over together

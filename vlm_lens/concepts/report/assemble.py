@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 import torch
 
-from vlm_lens.concepts import effects
-from vlm_lens.concepts.backend import Job, Outcomes
-from vlm_lens.concepts.causal import CausalTest
-from vlm_lens.concepts.gallery import Gallery
-from vlm_lens.concepts.intervals import mean_over
-from vlm_lens.concepts.names import own_names
+from vlm_lens.concepts.causal import effects
+from vlm_lens.concepts.causal.trials import CausalTest
+from vlm_lens.concepts.report.gallery import Gallery
+from vlm_lens.concepts.report.intervals import mean_over
+from vlm_lens.concepts.report.tables import Scores
+from vlm_lens.concepts.search.backend import Job, Outcomes
+from vlm_lens.concepts.search.names import own_names
+from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import BAR, NO_CONTROL
-from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.concepts.study import Study
-from vlm_lens.concepts.tables import Scores
 from vlm_lens.concepts.views import view_note
 from vlm_lens.lens.words import token_text
 

@@ -12,8 +12,9 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, mean_over, resample_copies
-from vlm_lens.concepts.layout import labelled_pixels
+from vlm_lens.concepts.report.intervals import drawn_iou, interval, mean_interval, mean_over, resample_copies
+from vlm_lens.concepts.search.layout import labelled_pixels
+from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import (
     BAR,
     EVERYWHERE,
@@ -25,7 +26,6 @@ from vlm_lens.concepts.settings import (
     Arm,
     Settings,
 )
-from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import Tensors
 from vlm_lens.lens.words import Spelling
 from vlm_lens.stats.search_counts import count_scores

@@ -6,8 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import Settings
-from vlm_lens.concepts.split import Layout
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.patches import patch_labels
 from vlm_lens.errors import UnsupportedModelError
@@ -20,7 +20,7 @@ def make_layout(
     concepts: int,
     settings: Settings,
 ) -> Layout:
-    """`boxes` and `neighbours` are those of the photo's record (`vlm_lens.lens.records`)."""
+    """`boxes` and `neighbours` are those of the photo's record (`vlm_lens.lens.on_server.records`)."""
     mask = photo.mask()
     # Tokens without a place, and a thumbnail's under finer tiles, own no pixel.
     cells = patch_labels(mask, boxes, concepts).area.nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""Choosing detectors on the fitting patches, and counting their pixels on other photos. Travels to NDIF.
+"""Choosing detectors on the fitting patches, and counting their pixels on other photos.
 
 Frozen detectors are a dict of tensors: `token` and `fit_iou` [concept, top], the best first; `threshold`
 [concept]; and `rows` [concept, d], the best items' vectors. Token -1 and NaN mean no detector.
@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlm_lens.concepts.split import Layout, Split, place
+from vlm_lens.concepts.search.on_server.split import Layout, Split, place
 from vlm_lens.stats.search.exact import Detectors, Leaders, Ranking, tie_margin
 from vlm_lens.stats.search.labels import Labels, float64_device
 

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from tqdm.auto import tqdm
 
+from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import Arm, Settings
-from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import Store, Tensors
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.storage.processes import Processes

@@ -1,4 +1,4 @@
-"""What a detector reads: a site's patches through a transport, against a vocabulary. Travels to NDIF."""
+"""What a detector reads: a site's patches through a transport, against a vocabulary."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.head import Head
-from vlm_lens.lens.records import Records
-from vlm_lens.lens.scores import search_features, search_rows
+from vlm_lens.lens.on_server.records import Records
+from vlm_lens.lens.on_server.vocabulary import search_features, search_rows
 from vlm_lens.stats.search.labels import float64_device
 
 BLOCK = 4096

@@ -1,4 +1,4 @@
-"""The causal test's edits. Each sample's labels say what to do to it, so one sweep serves many. Travels to NDIF."""
+"""The causal test's edits. Each sample's labels say what to do to it, so one sweep serves many."""
 
 from __future__ import annotations
 

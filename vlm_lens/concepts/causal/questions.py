@@ -12,8 +12,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from vlm_lens.adapters.sites import listed
-from vlm_lens.concepts.names import spoken
-from vlm_lens.concepts.split import Layout
+from vlm_lens.concepts.search.names import spoken
+from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.store import Tensors, digest
 from vlm_lens.data.labelled import LabelledData, LabelledPhoto
 from vlm_lens.errors import InputError, SiteError

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from vlm_lens.concepts import detect, reducers
-from vlm_lens.concepts.backend import Job, Outcomes
-from vlm_lens.concepts.budget import BINS, POOL_SIZE, Arms, Budget, readings
-from vlm_lens.concepts.layout import make_layout
-from vlm_lens.concepts.names import own_names
-from vlm_lens.concepts.reducers import Group, Key, Reading
+from vlm_lens.concepts.search.backend import Job, Outcomes
+from vlm_lens.concepts.search.budget import BINS, POOL_SIZE, Arms, Budget, readings
+from vlm_lens.concepts.search.layout import make_layout
+from vlm_lens.concepts.search.names import own_names
+from vlm_lens.concepts.search.on_server import detect, reducers
+from vlm_lens.concepts.search.on_server.reducers import Group, Key, Reading
+from vlm_lens.concepts.search.on_server.split import Layout
+from vlm_lens.concepts.search.on_server.supervised import probe_rows
 from vlm_lens.concepts.settings import SUPERVISED, make_arms
-from vlm_lens.concepts.split import Layout
 from vlm_lens.concepts.store import Parts, Tensors, digest
-from vlm_lens.concepts.supervised import probe_rows
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
 from vlm_lens.lens import remote as fitting
-from vlm_lens.lens.fitting import Fitting
-from vlm_lens.lens.records import neighbours, tile_boxes
+from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.on_server.records import neighbours, tile_boxes
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
@@ -46,7 +46,7 @@ class RemoteBackend:
     def transports(self, methods: Sequence[str]) -> dict[str, Transport]:
         job, settings, found = self.job, self.job.settings, dict[str, Transport]()
         signatures = [photo.signature() for photo in job.data.fit]
-        whole = Fitting(
+        whole = FitPlan(
             self.model,
             methods,
             job.sites,
@@ -102,7 +102,7 @@ class RemoteBackend:
         for arm in (arm for reading in arms for arm in reading):
             outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
 
-    def _fitted(self, whole: Fitting, part: Fitting) -> dict[str, Transport]:
+    def _fitted(self, whole: FitPlan, part: FitPlan) -> dict[str, Transport]:
         """Read back from the store, where they are mapped from disk and not held in memory."""
         keys = {method: digest(sites, part.settings[method]) for method, sites in part.methods.items()}
         paths = {method: self.folder / f"{method}-{key}.safetensors" for method, key in keys.items()}
@@ -116,7 +116,7 @@ class RemoteBackend:
                 transport.save(paths[method], overwrite=True)
         return {method: load_transport(path) for method, path in paths.items()}
 
-    def _gradients(self, whole: Fitting) -> Tensors | None:
+    def _gradients(self, whole: FitPlan) -> Tensors | None:
         if not (sweeps := whole.jacobian()):
             return None
         parts = Parts(

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlm_lens.concepts.backend import Job
+from vlm_lens.concepts.search.backend import Job
 from vlm_lens.concepts.settings import make_arms
 from vlm_lens.concepts.store import Parts, Tensors, digest
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import FileFormatError
-from vlm_lens.lens.fitting import Fitting
-from vlm_lens.lens.records import Records
-from vlm_lens.lens.sums import Sums
+from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.on_server.records import Records
+from vlm_lens.lens.on_server.sums import Sums
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
@@ -40,13 +40,13 @@ class Recording:
         photos = {photo.id: photo.fingerprint() for photo in job.data.fit}
         signatures = [photo.signature() for photo in job.data.fit]
         options = (photos, settings.prompt, settings.seed, settings.sweeps, signatures)
-        whole = Fitting(job.model, methods, job.sites, *options)
+        whole = FitPlan(job.model, methods, job.sites, *options)
         self.folder = self.store.folder / "fits" / digest(photos)
         self.paths = {
             method: self.folder / f"{method}-{digest(sites, whole.settings[method])}.safetensors"
             for method, sites in whole.methods.items()
         }
-        self.fitting = Fitting(
+        self.fitting = FitPlan(
             job.model, [m for m in methods if self._stored(m) is None], job.sites, *options
         )
         self.sweeps = sweeps = self.fitting.jacobian()

@@ -18,7 +18,7 @@ from jaxtyping import Float
 from PIL import Image
 from torch import Tensor
 
-from vlm_lens.concepts.split import Layout
+from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.store import Tensors
 from vlm_lens.data.labelled import LabelledPhoto
 

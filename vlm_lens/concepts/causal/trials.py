@@ -13,9 +13,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from vlm_lens.concepts.backend import Job
-from vlm_lens.concepts.interventions import AblatePatches, RemoveDirection
-from vlm_lens.concepts.questions import (
+from vlm_lens.concepts.causal.on_server import AblatePatches, RemoveDirection
+from vlm_lens.concepts.causal.questions import (
     DIRECTION,
     MEAN_PHOTOS,
     PATCHES,
@@ -25,6 +24,7 @@ from vlm_lens.concepts.questions import (
     Question,
     seeded_order,
 )
+from vlm_lens.concepts.search.backend import Job
 from vlm_lens.concepts.store import Tensors, digest, map_hash
 from vlm_lens.data.samples import Sample
 from vlm_lens.edits.directions import pulled_back, unit, word_readers

@@ -1,4 +1,4 @@
-"""Least squares from streamed sums, and training on the KL divergence. Travels to NDIF."""
+"""Least squares from streamed sums, and training on the KL divergence."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import TransportError
-from vlm_lens.lens.affine import Affine
+from vlm_lens.lens.on_server.affine import Affine
 
 TUNING_BATCH = 128
 TUNING_RATE = 0.3  # over the input's width, since a step of Adam moves every weight at once

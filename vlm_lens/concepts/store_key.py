@@ -17,7 +17,7 @@ from vlm_lens.concepts import views
 from vlm_lens.concepts.store import Store
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.samples import Prompt, Sample
-from vlm_lens.lens.records import Records
+from vlm_lens.lens.on_server.records import Records
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.placement import parts_of, quantised

@@ -1,4 +1,4 @@
-"""Streams records into the sums that least squares needs, then solves. Travels to NDIF.
+"""Streams records into the sums that least squares needs, then solves.
 
 Each site is regressed on some of these targets:
 
@@ -20,9 +20,9 @@ from torch import Tensor
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import TransportError
-from vlm_lens.lens import solve
-from vlm_lens.lens.affine import Affine
-from vlm_lens.lens.records import Record, Records, smooth
+from vlm_lens.lens.on_server import solve
+from vlm_lens.lens.on_server.affine import Affine
+from vlm_lens.lens.on_server.records import Record, Records, smooth
 from vlm_lens.stats.search.labels import float64_device
 
 State = dict[str, Tensor]

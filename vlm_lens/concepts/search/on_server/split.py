@@ -1,4 +1,4 @@
-"""The labelled patches of many photos as one table, with shuffling and upsampling. Travels to NDIF.
+"""The labelled patches of many photos as one table, with shuffling and upsampling.
 
 A layout is one photo's part, as a dict of tensors (`layout.py` makes them):
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from vlm_lens.concepts.questions import MEAN_PHOTOS, REMOTE_QUESTIONS, Causal
+from vlm_lens.concepts.causal.questions import MEAN_PHOTOS, REMOTE_QUESTIONS, Causal
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.remote.estimate import CODE_BYTES, Photos, Stage, in_groups
+from vlm_lens.remote.estimate import CODE_BYTES, Photos, StageCost, in_groups
 from vlm_lens.remote.settings import Remote
 
 POOL_SIZE, BINS = 32, 128
@@ -44,7 +44,7 @@ class Budget:
         """How many photos give the spread of the pools' scores. The same for every arm, however they are grouped."""
         return min(self.fit.number, max(1, int(0.3 * self.remote.job_bytes) // self.fit.bytes_each))
 
-    def stages(self, arms: Iterable[Arm], exact: bool) -> list[Stage]:
+    def stages(self, arms: Iterable[Arm], exact: bool) -> list[StageCost]:
         stages, remote = [], self.remote
         present = min(self.concepts // 2, 12)  # concepts in a photo, each with a flag for every patch
         for group in self.groups(arms, exact):
@@ -118,7 +118,7 @@ def readings(arms: Iterable[Arm]) -> list[Arms]:
 
 def causal_stages(
     model: HookedVLM, remote: Remote, causal: Causal, fit: Photos, heldout: int, concepts: int
-) -> list[Stage]:
+) -> list[StageCost]:
     """At most: as if every concept counted, and were in enough photos. Each question uploads its photo."""
     vectors = sum(4 * (model.sites[site].width or 0) for site in causal.sites)
     variants, questions = 1 + causal.draws, concepts * min(causal.photos, heldout)
@@ -126,7 +126,7 @@ def causal_stages(
     words = 4 * concepts * len(causal.sites) * model.adapter.d_model
     stages = [
         fit._replace(number=min(fit.number, MEAN_PHOTOS)).stage("Causal test", remote, 0, 3 * vectors, 0),
-        Stage("Causal test", 1, CODE_BYTES, words, 0),
+        StageCost("Causal test", 1, CODE_BYTES, words, 0),
     ]
     for start in range(0, questions, REMOTE_QUESTIONS):
         some = asked._replace(number=min(REMOTE_QUESTIONS, questions - start))

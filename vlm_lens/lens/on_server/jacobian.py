@@ -1,4 +1,4 @@
-"""The mean Jacobian of the text's final states with respect to a patch. Travels to NDIF.
+"""The mean Jacobian of the text's final states with respect to a patch.
 
 J = mean over photos and patches of d(sum of the final states after the image) / d(patch). Each backward pass
 takes one vector u of a random orthonormal basis as its cotangent, on one photo, and gives u @ J for every
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vlm_lens.engine.context import Context
 from vlm_lens.errors import TransportError
-from vlm_lens.lens.records import text_start
+from vlm_lens.lens.on_server.records import text_start
 
 SAMPLED_PATCHES = 1024  # over all photos, for the size of what each Jacobian gives
 State = dict[str, Tensor]

@@ -13,19 +13,19 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.concepts import detect
-from vlm_lens.concepts.backend import Job, Outcomes
-from vlm_lens.concepts.features import Readout, random_head
-from vlm_lens.concepts.layout import make_layout
-from vlm_lens.concepts.names import OwnNames, own_names
-from vlm_lens.concepts.recording import Recording
+from vlm_lens.concepts.search.backend import Job, Outcomes
+from vlm_lens.concepts.search.layout import make_layout
+from vlm_lens.concepts.search.names import OwnNames, own_names
+from vlm_lens.concepts.search.on_server import detect
+from vlm_lens.concepts.search.on_server.features import Readout, random_head
+from vlm_lens.concepts.search.on_server.split import Layout, Split
+from vlm_lens.concepts.search.on_server.supervised import probe_rows, probe_sums
+from vlm_lens.concepts.search.recording import Recording
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED, Arm
-from vlm_lens.concepts.split import Layout, Split
-from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import NonFiniteError
-from vlm_lens.lens.scores import mean_rows
+from vlm_lens.lens.on_server.vocabulary import mean_rows
 from vlm_lens.stats.search import best_detectors
 from vlm_lens.storage.atomic import full_disk
 

@@ -1,4 +1,4 @@
-"""One site's transport, as plain tensors. Travels to NDIF."""
+"""One site's transport, as plain tensors."""
 
 from __future__ import annotations
 

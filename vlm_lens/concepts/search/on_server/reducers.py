@@ -1,4 +1,4 @@
-"""The study's passes on a server, from which only detectors, sums and counts come back. Travels to NDIF.
+"""The study's passes on a server, from which only detectors, sums and counts come back.
 
 Each sample's `labels` is its layout. States are keyed by arm, as (site, transport, control, upsample).
 """
@@ -12,13 +12,13 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from vlm_lens.concepts import detect
-from vlm_lens.concepts.features import Readout, random_head
+from vlm_lens.concepts.search.on_server import detect
+from vlm_lens.concepts.search.on_server.features import Readout, random_head
+from vlm_lens.concepts.search.on_server.split import Split
+from vlm_lens.concepts.search.on_server.supervised import probe_rows, probe_sums
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED
-from vlm_lens.concepts.split import Split
-from vlm_lens.concepts.supervised import probe_rows, probe_sums
 from vlm_lens.engine.context import Context
-from vlm_lens.lens.scores import mean_rows
+from vlm_lens.lens.on_server.vocabulary import mean_rows
 from vlm_lens.stats.search import search
 from vlm_lens.stats.search.exact import Detectors
 from vlm_lens.stats.search.labels import float64_device

@@ -15,10 +15,10 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
 from vlm_lens.errors import InputError, TransportError
 from vlm_lens.lens import methods as recipes
-from vlm_lens.lens.affine import PARTS, Affine
-from vlm_lens.lens.jacobian import Sweeps
-from vlm_lens.lens.records import Record, Records
-from vlm_lens.lens.sums import Sums
+from vlm_lens.lens.on_server.affine import PARTS, Affine
+from vlm_lens.lens.on_server.jacobian import Sweeps
+from vlm_lens.lens.on_server.records import Record, Records
+from vlm_lens.lens.on_server.sums import Sums
 from vlm_lens.lens.transport import Transport, describe
 from vlm_lens.model.placement import require_gradients
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 State = dict[str, Tensor]
 
 
-class Fitting:
+class FitPlan:
     """`photos` gives the pixel hash, or hashes, of every fitting sample by its id, in a shard too.
 
     Each method is fitted at those of `sites` where it applies. The photos' `signatures` are stored with the

@@ -1,4 +1,4 @@
-"""What fitting needs of one photo's forward pass. Travels to NDIF.
+"""What fitting needs of one photo's forward pass.
 
 A record is a flat dict of tensors, with one row for each of the language model's visual tokens (cells):
 

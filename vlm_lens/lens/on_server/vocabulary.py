@@ -1,4 +1,4 @@
-"""A transported patch's scores as one matrix product, which is what the detector search takes. Travels to NDIF.
+"""A transported patch's scores as one matrix product, which is what the detector search takes.
 
 `search_features(...) @ search_rows(...).T` is the logits before any soft cap, or their log-softmax.
 """

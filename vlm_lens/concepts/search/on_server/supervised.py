@@ -1,4 +1,4 @@
-"""The ceiling: a linear probe that sees the labels. Ridge regression from mergeable sums. Travels to NDIF."""
+"""The ceiling: a linear probe that sees the labels. Ridge regression from mergeable sums."""
 
 from __future__ import annotations
 

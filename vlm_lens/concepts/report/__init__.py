@@ -1,0 +1,1 @@
+"""From a study's outcomes to its tables, intervals and examples."""

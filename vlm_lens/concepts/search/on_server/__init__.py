@@ -1,0 +1,1 @@
+"""The search's maths and reducers, which run beside the model."""

@@ -1,0 +1,1 @@
+"""The maps, and the reducers that fit them, which run beside the model."""
