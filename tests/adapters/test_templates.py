@@ -205,6 +205,8 @@ def test_a_retyped_template_is_used_as_written_and_half_of_one_is_refused(tiny):
         model.prepare(PHOTO, "USER= <image>\nWho?")
     with pytest.raises(InputError, match="no <image>"):
         model.prepare(PHOTO, "USER= Who? ASSISTANT=")
+    for begun in "<image>\nUSER= Who?\nASSISTANT= It is a", "A chat. USER= <image>Who? ASSISTANT= It is a":
+        assert model.prepare(PHOTO, begun, answer="cat").prepared[0].text == f"{begun} cat"
     quoted = "In 'USER= hi ASSISTANT= no', who is rude?"
     assert said(model, model.prepare(PHOTO, quoted), "prompt") == quoted
 
@@ -237,6 +239,7 @@ def test_token_ids_are_forced_as_they_are(family, form):
         ("<image>", "image tokens"),
         (["Yes", "No"], "sweep"),
         ({}, "text"),
+        (7, "text or a token"),
     ],
 )
 def test_an_answer_that_cannot_be_forced_names_the_cause(gemma, answer, cause):

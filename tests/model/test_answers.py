@@ -216,3 +216,22 @@ def test_smolvlm_is_asked_what_it_would_say(smolvlm):
     assert (result["baseline"] + result.data).item() < math.log(0.1)
     (note,) = smolvlm.sweep(cat, HALVE, question, answer="yes", by=(), progress=False).notes
     assert "' Yes'" in note
+
+
+def test_generate_replaces_a_gold_answer_and_continues_the_calls(family):
+    def reply(batch):
+        return family.generate(batch, 4, return_type="tokens").tolist()
+
+    own = reply(family.prepare(PHOTO, "Who?"))
+    assert (
+        reply(family.prepare_batch([{"image": PHOTO, "question": "Who?", "answer": ["A cat", "Cat"]}])) == own
+    )
+    begun = family.prepare(PHOTO, "Who?", answer="A cat")
+    assert reply(begun)[0][: begun.shape[1]] == begun.inputs["input_ids"][0].tolist()
+
+
+def test_one_token_from_the_logits_is_an_id(gemma):
+    likeliest = gemma(gemma.prepare(PHOTO, "Who?"))[0, -1].argmax()
+    assert swept(gemma, answer=likeliest)["baseline"].item() == pytest.approx(
+        swept(gemma)["baseline"].item(), abs=1e-4
+    )

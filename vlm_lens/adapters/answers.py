@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from vlm_lens.adapters.messages import require_characters
 from vlm_lens.errors import InputError
 
@@ -17,8 +20,14 @@ BEFORE_A_SPACE = ".,:;!?)"
 
 def spellings(answer: Any) -> list[Spelling]:
     """Each way of writing the answer, as text or token ids. None and blank text give none."""
-    if getattr(answer, "ndim", 0):  # a tensor or an array
+    if isinstance(answer, Tensor):  # of token ids, or of one
+        answer = answer.reshape(-1).tolist() if answer.ndim < 2 else answer.tolist()
+    if isinstance(answer, np.ndarray):
         answer = answer.tolist()
+    if _is_id(answer):
+        raise InputError(
+            f"The answer {answer} could be text or a token's id. Write '{answer}' or [{answer}]."
+        )
     if isinstance(answer, Mapping | set | bytes):
         raise InputError(f"An answer is text, token ids or a list of spellings, but got {answer!r:.80}.")
     if not isinstance(answer, list | tuple):
@@ -33,6 +42,11 @@ def spellings(answer: Any) -> list[Spelling]:
             f"The answer {answer!r:.80} mixes token ids and spellings. Put ids in a list of their own."
         )
     return [ids]
+
+
+def first_spelling(answer: Any) -> Spelling | None:
+    """What is forced of a sample's own answer, outside a sweep."""
+    return next(iter(spellings(answer)), None)
 
 
 def as_text(spelling: Spelling, tokenizer: Any) -> str:

@@ -250,6 +250,8 @@ class Adapter(Prompting):
         respellings = self.respellings(forced)
         digest = hashlib.sha256("".join([*asked.tokens.photo_hashes, items[0].text]).encode()).hexdigest()
         name = sample.id if sample.id is not None else file_names(sources) or f"sample-{digest[:8]}"
+        asked.tokens.id = name
+        asked.inputs |= self.role_inputs(asked.tokens.roles)
         for item in items:
             self._check_length(len(item.tokens), name)
             item.tokens.id = name
@@ -306,7 +308,12 @@ class Adapter(Prompting):
         tokens.forced = len(ids)
         inputs = append_tokens(asked.inputs, new[None], self.reply_inputs)
         return replace(
-            asked, inputs=inputs, tokens=tokens, text=asked.text + text, answer=text.strip() or text
+            asked,
+            inputs=inputs,
+            tokens=tokens,
+            text=asked.text + text,
+            answer=text.strip() or text,
+            unanswered=asked,
         )
 
     def _check_length(self, length: int, name: str) -> None:
@@ -348,9 +355,11 @@ class Adapter(Prompting):
     ) -> Batch:
         """As `model.prepare_batch`, but on the CPU and with no weights, so it can be a DataLoader's `collate_fn`."""
         samples, _ = as_samples(data, prompt, columns=columns, image_folder=image_folder)
-        items = [
-            self.prepare(sample if answer is None else replace(sample, answer=answer)) for sample in samples
-        ]
+        items = []
+        for sample in samples:
+            own = answers.first_spelling(sample.answer)
+            item = self.prepare(replace(sample, answer=own if answer is None else answer))
+            items.append(item if answer is None else replace(item, unanswered=None))
         if not items:
             raise InputError("There are no samples to prepare.")
         return self.collate(items)

@@ -29,6 +29,7 @@ class Prepared:
     text: str
     videos: list[Clip] = field(default_factory=list)
     answer: str = ""  # the forced one
+    unanswered: Prepared | None = None  # what a reply starts from, where that is the sample's own gold answer
 
     def __repr__(self) -> str:
         return f"Prepared({self.tokens!r})"

@@ -77,9 +77,13 @@ class Dialect:
         openers = [self.to_user, self.to_system.removeprefix(bos)]
         starts = any(re.match(_loosely(opener), text) for opener in openers if opener.strip())
         reply = f"(?:{_loosely(self.to_reply)}|{_loosely(self.generation or self.to_reply)})"
-        asks = re.search(_loosely(self.to_user), text)
+        asks = (
+            re.search(_loosely(self.to_user), text)
+            if starts
+            else re.search(rf"\s{_loosely(self.to_user)}", text)
+        )
         rest = text[asks.end() :] if asks else ""
-        if re.search(reply if starts else rf"{reply}\Z", rest):
+        if re.search(reply, rest):
             return True
         if starts:
             whole = f"{self.to_user}...{self.generation}"

@@ -97,7 +97,8 @@ class Prompting:
             text, spans = self.dialect.read(str(sample.prompt), self.marks, self._bos, self.completed)
             if sources and not any(mark in text for mark in self.marks):
                 raise InputError(
-                    "The prompt has its chat template, but no <image> to say where the photo goes."
+                    "The prompt has its chat template, but no <image> to say where the photo goes. Add one, or if "
+                    "the prompt only quotes a template, put it in a chat message."
                 )
         else:
             if self.is_templating:

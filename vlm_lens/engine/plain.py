@@ -23,6 +23,8 @@ def flatten(value: Any, tensors: list[Tensor]) -> Any:
         # A copy, or a view would bring all that it is a view of.
         tensors.append(value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format))
         return {"tensor": len(tensors) - 1}
+    if type(value).__module__ == "numpy" and value.dtype.kind in "biuf":
+        return {"numpy": flatten(torch.tensor(value.copy()), tensors)}
     if isinstance(value, Patches):
         return {"patches": flatten(vars(value), tensors)}
     # By exact type: a subclass that came back as its base could merge in another way.
@@ -32,7 +34,7 @@ def flatten(value: Any, tensors: list[Tensor]) -> Any:
     if type(value) in (list, tuple, set, torch.Size):
         return {kind: [flatten(item, tensors) for item in value]}
     raise InputError(
-        f"A {type(value).__name__} can't come back from a server. Keep a probe's state in tensors, numbers, "
+        f"A {type(value).__name__} can't go into a checkpoint or come back from a server. Keep a probe's state in tensors, numbers, "
         "text, lists, tuples, sets, Counters and plain dicts."
     )
 
@@ -45,6 +47,8 @@ def unflatten(tree: Any, tensors: list[Tensor]) -> Any:
         return tensors[content]
     if kind == "sparse":
         return torch.sparse_coo_tensor(*unflatten(content, tensors), check_invariants=True)
+    if kind == "numpy":
+        return unflatten(content, tensors).numpy()[()]
     if kind == "patches":
         fields = unflatten(content, tensors)
         return Patches(len(fields["boxes"]), **fields)

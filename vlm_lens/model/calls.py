@@ -24,7 +24,7 @@ from vlm_lens.errors import InputError, SiteError
 from vlm_lens.model.residuals import VLMCache
 
 RETURN_TYPES = ("logits", "loss", "both", None)
-PASSED_ON = ("logits_to_keep", "use_cache")
+PASSED_ON = ("logits_to_keep", "use_cache", "position_ids")
 STOP = "stop_at_layer"
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from vlm_lens.adapters.answers import spellings
+from vlm_lens.adapters.answers import first_spelling, spellings
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch, Prepared
 from vlm_lens.adapters.messages import conversation
@@ -203,16 +203,15 @@ class Feeder:
         """The call's answer or else the sample's, but none where it would displace the model's own reply."""
         if self.options.answer is not None:
             return self.options.answer
-        count = len(spellings(sample.answer))
         readers = self.plan.answer_readers
-        if count and self.plan.follows_reply and readers:
+        if self.plan.follows_reply and readers and spellings(sample.answer):
             raise InputError(
                 f"The probe {readers[0]!r} reads the samples' answers, and another follows the model's own replies. "
                 "With this data that takes two calls: run them apart."
             )
-        if self.plan.follows_reply or (count > 1 and not readers and not self.plan.stages):
+        if self.plan.follows_reply:
             return None
-        return sample.answer
+        return sample.answer if self.plan.stages else first_spelling(sample.answer)
 
     def _group(self, sample: Sample) -> str:
         return "" if self.plan.groupby is None else str(sample.metadata.get(self.plan.groupby))

@@ -17,7 +17,7 @@ from vlm_lens.engine.edit import Edit, PassHook, as_edits, edit_hooks
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.rows import replies
 from vlm_lens.errors import InputError
-from vlm_lens.model.calls import Cache, Call
+from vlm_lens.model.calls import Cache, Call, require_batch
 from vlm_lens.model.decoding import MORE_OUTPUT, check_decoding, settings_in_force, step_by_step
 from vlm_lens.model.identity import Identity, difference, identify
 from vlm_lens.model.local_runner import LocalRunner
@@ -163,7 +163,8 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         """The reply, or a list of them for several samples.
 
         Args:
-            batch: From `prepare` or `prepare_batch`. The reply goes on after any forced answer in it.
+            batch: From `prepare` or `prepare_batch`. The reply goes on after an `answer=` given there, and
+                takes the place of a sample's own answer.
             max_new_tokens: The longest reply.
             fwd_hooks: These see the prompt, then each new token; `hook.ctx["step"]` counts.
             edits: One edit or several, which act before the hooks.
@@ -171,6 +172,9 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
             **settings: For transformers' `generate`. Unless `do_sample=True`, each token is the likeliest,
                 whatever the checkpoint's generation config says.
         """
+        require_batch(batch)
+        if any(item.unanswered for item in batch.prepared):
+            batch = self.adapter.collate([item.unanswered or item for item in batch.prepared])
         call = Call(self.adapter, batch)
         if return_type not in ("str", "tokens"):
             raise InputError(f"return_type is 'str' or 'tokens', not {return_type!r}.")

@@ -49,7 +49,7 @@ class HookedVLM(Hookable):
             return self.prepare_batch(images, prompt, answer=answer)
         if images is None and prompt is None:
             raise InputError("Give a photo, a prompt, or both.")
-        return self._placed(self.adapter.collate([self.adapter.prepare(Sample(images, prompt, answer))]))
+        return self.prepare_batch([Sample(images, prompt)], answer=answer)
 
     def prepare_batch(
         self,
