@@ -12,7 +12,7 @@ from stored import make
 import vlm_lens as vl
 from vlm_lens.concepts import store_key as earlier
 from vlm_lens.errors import InputError, TransportError
-from vlm_lens.model import checksums
+from vlm_lens.model import state
 from vlm_lens.model.identity import difference
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -53,7 +53,7 @@ def data(tmp_path_factory):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8])
 def test_checksums_follow_every_value_and_its_place(dtype, monkeypatch):
-    monkeypatch.setattr(checksums, "CHUNK", 200_003)
+    monkeypatch.setattr(state, "CHUNK", 200_003)
     random = torch.Generator().manual_seed(0)
     weight = torch.randint(1, 100, (1024, 256), generator=random).to(dtype)
     changed = [weight.flip(0), weight.flip(1), weight.T, weight.view(512, 512), weight.roll(8, 1)]
@@ -63,16 +63,16 @@ def test_checksums_follow_every_value_and_its_place(dtype, monkeypatch):
     for column in range(8):  # an even number of signs
         changed.append(weight.clone())
         changed[-1][:, column] *= -1
-    assert len(set(checksums.checksums([weight, *changed]))) == 1 + len(changed)
+    assert len(set(state.checksums([weight, *changed]))) == 1 + len(changed)
     shifted = torch.cat([weight.new_zeros(1), weight.flatten()])[1:].view_as(weight)
-    assert len(set(checksums.checksums([weight, shifted, weight.T.contiguous().T]))) == 1
+    assert len(set(state.checksums([weight, shifted, weight.T.contiguous().T]))) == 1
 
 
 def test_weights_are_read_once_in_a_run(monkeypatch):
     model = fresh()
     read = []
     usual = checksums.parts_of
-    monkeypatch.setattr(checksums, "parts_of", lambda x: read.append(x) or usual(x))
+    monkeypatch.setattr(state, "parts_of", lambda x: read.append(x) or usual(x))
     lens = vl.probes.Lens(vl.fit_transport(model, method="identity", sites=SITE))
     read.clear()
     result = model.probe(PHOTOS, lens, progress=False)["lens"]

@@ -248,15 +248,14 @@ class Adapter(Prompting):
                 forced.append((ids, text))
         items = [self._with_answer(asked, *pair) for pair in sorted(forced, key=found.index)] or [asked]
         respellings = self.respellings(forced)
-        digest = hashlib.sha256("".join([*asked.tokens.photo_hashes, items[0].text]).encode()).hexdigest()
+        digest = _digest(items[0])
         name = sample.id if sample.id is not None else file_names(sources) or f"sample-{digest[:8]}"
-        asked.tokens.id = name
-        asked.inputs |= self.role_inputs(asked.tokens.roles)
-        for item in items:
-            self._check_length(len(item.tokens), name)
+        self._check_length(max(len(item.tokens) for item in items), name)
+        for item in (asked, *items):
             item.tokens.id = name
             item.tokens.respellings = respellings
-            item.tokens.key = int(digest[:15], 16)  # one for all spellings, so that random edits agree
+            # One key for all spellings, so that random edits agree.
+            item.tokens.key = int((_digest(asked) if item is asked else digest)[:15], 16)
             item.inputs |= self.role_inputs(item.tokens.roles)
         return items
 
@@ -394,6 +393,10 @@ class Adapter(Prompting):
         rows = [item.inputs.get(name, torch.zeros_like(item.inputs["input_ids"])) for item in items]
         pad_id = self.processor.tokenizer.pad_token_id or 0
         return pad_and_join(rows, left=True, value=pad_id if name == "input_ids" else 0)
+
+
+def _digest(item: Prepared) -> str:
+    return hashlib.sha256("".join([*item.tokens.photo_hashes, item.text]).encode()).hexdigest()
 
 
 def _pictures(sequence: Patches) -> list[tuple[int, int]]:

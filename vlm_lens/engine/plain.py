@@ -34,8 +34,8 @@ def flatten(value: Any, tensors: list[Tensor]) -> Any:
     if type(value) in (list, tuple, set, torch.Size):
         return {kind: [flatten(item, tensors) for item in value]}
     raise InputError(
-        f"A {type(value).__name__} can't go into a checkpoint or come back from a server. Keep a probe's state in tensors, numbers, "
-        "text, lists, tuples, sets, Counters and plain dicts."
+        f"A {type(value).__name__} can't go into a checkpoint or come back from a server. Keep a probe's state in "
+        "tensors, numpy arrays, numbers, text, lists, tuples, sets, Counters and plain dicts."
     )
 
 

@@ -70,9 +70,10 @@ class Call:
         self.inputs = inputs
         if self.wants_loss:
             self._scored = _scored_tokens(adapter, batch)
-        self.stop, self.unreached = (
-            (None, set[str]()) if stop_at_layer is None else _stop(adapter, stop_at_layer)
-        )
+        self.stop: Site | None = None
+        self.unreached: set[str] = set()
+        if stop_at_layer is not None:
+            self.stop, self.unreached = _stop(adapter, stop_at_layer)
 
     def reaches(self, selector: Selector) -> bool:
         """Whether any of these sites comes before the stop."""
