@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 import vlm_lens as vl
-from vlm_lens.data.copies import find_copies, signature
 from vlm_lens.data.photos import find_photos
+from vlm_lens.data.photos.copies import find_copies, signature
 
 
 def saved(photo, form="JPEG", **options):

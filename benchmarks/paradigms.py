@@ -16,8 +16,8 @@ import transformers as hf
 from torch.profiler import ProfilerActivity, profile
 
 from vlm_lens.paradigms import ReferenceConfig, train
-from vlm_lens.paradigms.building import parse_variant
-from vlm_lens.paradigms.cost import cost, standard_input
+from vlm_lens.paradigms.training.building import parse_variant
+from vlm_lens.paradigms.training.cost import cost, standard_input
 
 VARIANTS = ("in-ct", "hybrid", "lw-at", "lw-gc", "lw-gc-4")
 TOKENS = (64, 128, 256, 512, 1024, 2048)

@@ -68,7 +68,7 @@ def test_it_holds_the_whole_package_and_the_licence_and_nothing_else(wheel):
         "vlm_lens/py.typed",
         "vlm_lens/__init__.pyi",
         "vlm_lens/lens/shipped/SmolVLM-256M-Instruct.safetensors",
-        "vlm_lens/paradigms/configs/small.yaml",
+        "vlm_lens/paradigms/training/configs/small.yaml",
         "vlm_lens/viz/templates/report.html",
     }
 

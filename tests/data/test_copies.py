@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 import vlm_lens as vl
-from vlm_lens.data import copies
-from vlm_lens.data.copies import find_copies, signature
+from vlm_lens.data.photos import copies
+from vlm_lens.data.photos.copies import find_copies, signature
 from vlm_lens.errors import InputError
 
 SITE = "blocks.1.hook_visual"

@@ -9,9 +9,9 @@ import pytest
 from PIL import Image
 from pycocotools import mask as rle
 
-from vlm_lens.data.instances import coco_instances
-from vlm_lens.data.panoptic import coco_panoptic
-from vlm_lens.data.subsets import choose_subset
+from vlm_lens.data.labelled.instances import coco_instances
+from vlm_lens.data.labelled.panoptic import coco_panoptic
+from vlm_lens.data.labelled.subsets import choose_subset
 from vlm_lens.errors import InputError
 from vlm_lens.testing.coco import CATEGORIES, write_coco
 

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from vlm_lens.data import download
-from vlm_lens.data.panoptic import coco_panoptic
+from vlm_lens.data.labelled.panoptic import coco_panoptic
 from vlm_lens.errors import InputError
 from vlm_lens.testing.coco import write_coco
 

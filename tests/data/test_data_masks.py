@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from vlm_lens.data.masks import mask_folders
-from vlm_lens.data.names import read_names
+from vlm_lens.data.labelled.masks import mask_folders
+from vlm_lens.data.labelled.names import read_names
 from vlm_lens.errors import InputError
 
 VALUES = np.array([[0, 0, 1], [2, 255, 1]], np.uint8)

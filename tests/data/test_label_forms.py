@@ -15,11 +15,11 @@ from test_data_masks import EXPECTED, VALUES, write
 from test_photo_forms import STORED, tag
 
 from vlm_lens.data import coco_instances, coco_panoptic, mask_folders
-from vlm_lens.data.names import read_names
+from vlm_lens.data.labelled.names import read_names
 from vlm_lens.data.samples import as_samples
 from vlm_lens.errors import InputError
-from vlm_lens.paradigms.recipe import SHIPPED, read_recipe
-from vlm_lens.paradigms.records import Examples, read_records
+from vlm_lens.paradigms.training.conversations import Examples, read_records
+from vlm_lens.paradigms.training.recipe import SHIPPED, read_recipe
 from vlm_lens.testing.coco import write_coco
 
 MASK, PHOTO = "val/masks/猫 1.a.png", "val/images/猫 1.a.png"

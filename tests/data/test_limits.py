@@ -15,9 +15,9 @@ from test_video import write_video
 
 import vlm_lens as vl
 from vlm_lens import limits
-from vlm_lens.data.places import Place
+from vlm_lens.data.labelled.zips import Place
 from vlm_lens.errors import InputError, LimitError, PhotoError
-from vlm_lens.paradigms.records import read_records
+from vlm_lens.paradigms.training.conversations import read_records
 
 
 @pytest.fixture

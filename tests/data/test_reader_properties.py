@@ -16,13 +16,13 @@ from test_data_coco import VAL, compressed, write_shapes
 from test_photo_forms import CLEAN, STORED, encoded, tag
 
 import vlm_lens as vl
-from vlm_lens.data.names import read_names
+from vlm_lens.data.labelled.names import read_names
 from vlm_lens.data.photos import check_photo, load_photo
 from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import as_samples
 from vlm_lens.errors import InputError, PhotoError
-from vlm_lens.paradigms.recipe import SHIPPED, read_recipe
-from vlm_lens.paradigms.records import read_records
+from vlm_lens.paradigms.training.conversations import read_records
+from vlm_lens.paradigms.training.recipe import SHIPPED, read_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 seeded = settings(max_examples=60, deadline=None, derandomize=True, database=None)

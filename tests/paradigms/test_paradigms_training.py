@@ -16,11 +16,12 @@ from safetensors.torch import load_file
 import vlm_lens as vl
 from vlm_lens.cli import main
 from vlm_lens.errors import FileFormatError, InputError, NonFiniteError
-from vlm_lens.paradigms import build, compare, pictures, small_study, train
-from vlm_lens.paradigms.recipe import SHIPPED, read_recipe
-from vlm_lens.paradigms.records import Examples, read_records
-from vlm_lens.paradigms.study import score
-from vlm_lens.paradigms.training import part_of
+from vlm_lens.paradigms import build, compare, small_study, train
+from vlm_lens.paradigms.studies import pictures
+from vlm_lens.paradigms.studies.study import score
+from vlm_lens.paradigms.training.conversations import Examples, read_records
+from vlm_lens.paradigms.training.recipe import SHIPPED, read_recipe
+from vlm_lens.paradigms.training.trainer import part_of
 
 
 @pytest.fixture(scope="module")
@@ -309,7 +310,7 @@ def test_scores_count_exact_replies_against_the_right_and_the_wrong_picture(tmp_
     records = [{"image": "", "answers": dict.fromkeys(pictures.QUESTIONS, truth)} for truth in truths]
     (tmp_path / "heldout.json").write_text(json.dumps(records))
     monkeypatch.setattr(
-        "vlm_lens.paradigms.study._ask", lambda *_: np.array(["red", "red", "blue", "green ?"])
+        "vlm_lens.paradigms.studies.study._ask", lambda *_: np.array(["red", "red", "blue", "green ?"])
     )
     scores = score(None, tmp_path)
     assert (scores["accuracy"]["colour"], scores["control"]["colour"]) == (0.75, 0.25)

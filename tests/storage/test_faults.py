@@ -31,7 +31,7 @@ import vlm_lens as vl
 from vlm_lens.cli import main
 from vlm_lens.errors import FileFormatError, InputError, LimitError, OutOfMemoryError, PhotoError, RemoteError
 from vlm_lens.model.memory import out_of_memory
-from vlm_lens.paradigms import progress
+from vlm_lens.paradigms.training import progress
 from vlm_lens.results.collection import Results
 from vlm_lens.results.previews import PREFIX, open_preview
 from vlm_lens.storage import atomic as writing
@@ -146,7 +146,7 @@ def test_running_out_of_memory_names_the_setting(run, setting, monkeypatch):
 
 
 def test_a_command_out_of_memory_anywhere_ends_in_a_message(monkeypatch, capsys):
-    monkeypatch.setattr("vlm_lens.paradigms.comparison.compare", lambda runs: bytearray(2**60))
+    monkeypatch.setattr("vlm_lens.paradigms.studies.comparison.compare", lambda runs: bytearray(2**60))
     assert command("compare", "results-1") == 1 and "Out of memory" in capsys.readouterr().err
 
 

@@ -20,7 +20,7 @@ from vlm_lens.concepts import views
 from vlm_lens.concepts.search.backend import Outcomes
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME
 from vlm_lens.errors import FileFormatError, LimitError
-from vlm_lens.paradigms import study as small
+from vlm_lens.paradigms.studies import study as small
 from vlm_lens.remote import checkpoints
 from vlm_lens.storage import files
 

@@ -129,7 +129,7 @@ def probe(model):
 
 
 def inputs(name):
-    from vlm_lens.paradigms import pictures
+    from vlm_lens.paradigms.studies import pictures
 
     folder, tokenizer = Path(name), pictures._word_tokenizer()
     pictures.write_split(folder, "train", 4, np.random.default_rng(0))

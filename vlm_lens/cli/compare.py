@@ -19,7 +19,7 @@ def compare(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Set saved runs side by side: CKA, Fourier, PCA, attention mass, gates, accuracy and cost."""
-    from vlm_lens.paradigms import comparison
+    from vlm_lens.paradigms.studies import comparison
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The runs differ")  # they are printed under the table

@@ -23,15 +23,15 @@ def train(
     """Train a reference model. The same command resumes an interrupted run."""
     import json
 
-    from vlm_lens.paradigms.recipe import read_recipe
+    from vlm_lens.paradigms.training.recipe import read_recipe
 
     named = {"variant": variant, "out": out and str(out)}
     changes = [*(changes or ()), *(f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in named.items() if v)]
     read_recipe(config, changes)  # a slip in the config shouldn't wait for torch to load
 
-    from vlm_lens.paradigms import training
+    from vlm_lens.paradigms.training import trainer
 
-    print(f"The model is in {training.train(config, changes)}")
+    print(f"The model is in {trainer.train(config, changes)}")
 
 
 def small_study(
@@ -43,7 +43,7 @@ def small_study(
     """Train five small variants alike on generated questions, score them and probe them."""
     if not all(seed.strip().isdecimal() for seed in seeds.split(",")):
         raise InputError(f"--seeds takes whole numbers such as 0,1,2, not {seeds!r}.")
-    from vlm_lens.paradigms import study
+    from vlm_lens.paradigms.studies import study
 
     table = study.small_study(out, [int(seed) for seed in seeds.split(",")], steps=steps, overwrite=overwrite)
     scores = table.filter(regex="^(variant|accuracy|control)").groupby("variant", sort=False).mean()
@@ -59,7 +59,7 @@ def export_language_model(
     out: Annotated[Path, Option(help="A new folder.")],
 ) -> None:
     """Save a reference model's language model alone, as lm-eval takes it."""
-    from vlm_lens.paradigms.building import save_language_model
+    from vlm_lens.paradigms.training.building import save_language_model
 
     save_language_model(model, out)
     print(f"Wrote {out}")

@@ -19,8 +19,8 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from vlm_lens.data.labelled import LabelledData, open_image
-from vlm_lens.data.panoptic import coco_panoptic
-from vlm_lens.data.places import Place, find
+from vlm_lens.data.labelled.panoptic import coco_panoptic
+from vlm_lens.data.labelled.zips import Place, find
 from vlm_lens.errors import InputError, VLMLensError
 
 COCO_URL = "http://images.cocodataset.org"

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 from vlm_lens.data.photos import check_photo
-from vlm_lens.data.records.conversations import media_parts
+from vlm_lens.data.questions.conversations import media_parts
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, file_names, sample_name, stream_samples
 from vlm_lens.data.text import first_few
 from vlm_lens.data.video import Video, as_video, is_video

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from vlm_lens.data.paths import locate, printable
-from vlm_lens.data.records.conversations import Prompt as Prompt
-from vlm_lens.data.records.fields import Columns as Columns
-from vlm_lens.data.records.fields import check_columns
-from vlm_lens.data.records.questions import SLOT, fill_template, is_template
-from vlm_lens.data.records.reader import Reader
+from vlm_lens.data.questions.conversations import Prompt as Prompt
+from vlm_lens.data.questions.fields import Columns as Columns
+from vlm_lens.data.questions.fields import check_columns
+from vlm_lens.data.questions.questions import SLOT, fill_template, is_template
+from vlm_lens.data.questions.reader import Reader
 from vlm_lens.data.sources import InFolder, Source, open_source
 from vlm_lens.data.video import Video
 from vlm_lens.errors import InputError, caller_level

@@ -10,8 +10,8 @@ from typing import Any
 
 from vlm_lens.data.paths import files_under, locate, printable
 from vlm_lens.data.photos import find_photos, is_file
-from vlm_lens.data.records import files, tables
-from vlm_lens.data.records.fields import Columns
+from vlm_lens.data.questions import files, tables
+from vlm_lens.data.questions.fields import Columns
 from vlm_lens.data.video import is_video
 from vlm_lens.errors import InputError
 

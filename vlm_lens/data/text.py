@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vlm_lens.data.places import Place
+from vlm_lens import limits
+from vlm_lens.data.paths import locate
 from vlm_lens.errors import InputError
 
 
 def read_lines(path: Path) -> list[str]:
-    raw = Place(path).read()
+    """The lines of a Unicode file, whatever its line endings."""
+    path = locate(path)
     try:
+        limits.check_file(path, "input_bytes")
+        raw = path.read_bytes()
         text = raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise InputError(f"{path} can't be read ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
-    # Not splitlines(), which also breaks at characters that JSON strings may hold.
-    lines = text.removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [line.lstrip("\ufeff") for line in lines]  # files joined by `cat` each bring a byte-order mark
+    return re.split(r"\r\n?|\n", text)  # splitlines() also breaks at characters that JSON strings may hold
 
 
 def json_items(path: Path) -> Iterator[tuple[str, Any]]:

@@ -13,10 +13,10 @@ from typing import Any
 from PIL import Image
 
 from vlm_lens import limits
-from vlm_lens.data.arrays import check_layout, to_bytes
-from vlm_lens.data.images import check_size
 from vlm_lens.data.paths import locate, printable
 from vlm_lens.data.photos import check_photo, load_photo
+from vlm_lens.data.photos.arrays import check_layout, to_bytes
+from vlm_lens.data.photos.opening import check_size
 from vlm_lens.errors import InputError, PhotoError
 
 SUFFIXES = {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ogv", ".wmv"}

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.data.copies import signature
 from vlm_lens.data.photos import pixel_hash
+from vlm_lens.data.photos.copies import signature
 from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, sample_name
 from vlm_lens.errors import InputError, PhotoError, TransportError

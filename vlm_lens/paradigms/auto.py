@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText, AutoProcessor
 
-from vlm_lens.paradigms.config import ReferenceConfig
-from vlm_lens.paradigms.model import ReferenceForConditionalGeneration
-from vlm_lens.paradigms.processor import ReferenceProcessor
+from vlm_lens.paradigms.models.config import ReferenceConfig
+from vlm_lens.paradigms.models.model import ReferenceForConditionalGeneration
+from vlm_lens.paradigms.models.processor import ReferenceProcessor
 
 __all__ = ["ReferenceConfig", "ReferenceForConditionalGeneration", "ReferenceProcessor"]
 

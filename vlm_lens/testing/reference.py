@@ -7,7 +7,7 @@ from typing import Any
 import transformers as hf
 
 from vlm_lens.paradigms.auto import ReferenceConfig
-from vlm_lens.paradigms.building import make_processor, parse_variant
+from vlm_lens.paradigms.training.building import make_processor, parse_variant
 from vlm_lens.testing.parts import byte_tokenizer, text_config, vision_config
 
 PARTS = {

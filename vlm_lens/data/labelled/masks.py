@@ -1,0 +1,206 @@
+"""Folders of photos and class-index masks, as ADE20K, Pascal VOC and most labelling tools write them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlm_lens.data.labelled import (
+    VOID,
+    DrawnOn,
+    LabelledData,
+    LabelledPhoto,
+    LabellingError,
+    Mask,
+    look_up,
+    open_mask,
+)
+from vlm_lens.data.labelled.coco import Concepts
+from vlm_lens.data.labelled.names import NUMBER_THEM, Names, counts_lines, read_names
+from vlm_lens.data.labelled.zips import Place, folder_at
+from vlm_lens.data.paths import printable
+from vlm_lens.data.photos import find_photos
+from vlm_lens.data.photos.layouts import MASK_FOLDERS, PHOTO_FOLDERS
+from vlm_lens.errors import InputError, PhotoError
+
+SPLITS = (("train", "training", "fit"), ("val", "validation", "valid", "heldout", "test"))
+NAME_FILES = tuple(
+    f"{stem}.{suffix}"
+    for stem in ("names", "classes", "labels", "id2label")
+    for suffix in ("txt", "csv", "json")
+)
+# What data sets call the value 0. A list that starts with one has no title, and does count from 0.
+_BACKGROUND = re.compile(r"_*(background|unlabell?ed|void|ignore)_*", re.IGNORECASE)
+
+
+def mask_folders(
+    root: str | os.PathLike[str],
+    names: Names | None = None,
+    *,
+    void: Iterable[int] | int | None = None,
+    splits: tuple[str, str] | None = None,
+    drawn_on: DrawnOn | None = None,
+) -> LabelledData:
+    """Read photos, each with a mask of the same name whose pixel values are class indices.
+
+    Args:
+        root: Holds `SPLIT/images` and `SPLIT/masks`, or `images/SPLIT` and `masks/SPLIT`.
+        names: The name of each value: a list (counted from 0), a mapping, or a file of either. By default
+            `names.txt` or the like in `root`.
+        void: Mask values that are no concept. By default -1, 255 and 65535, unless they have a name.
+        splits: The folders to fit on and to hold out. By default `train` and `val`, or the like.
+        drawn_on: Whether masks of EXIF-rotated photos lie on their pixels as "stored" or "upright".
+
+    Returns:
+        The concepts and both splits' photos, which are decoded only when asked for.
+
+    Raises:
+        InputError: If the folders or names are missing, or the masks leave in doubt which name a value has.
+    """
+    folder = folder_at(root)
+    if names is None and (names := _child(folder, NAME_FILES)) is None:
+        raise InputError(f"Found no names.txt in {folder}. Write one name a line there, or pass names=.")
+    named, concepts = read_names(names), Concepts()
+    assumed = void is None
+    if void is None:
+        void = {-1, 255, 65535} - set(named)
+    index = dict.fromkeys(void if isinstance(void, Iterable) else [void], VOID)
+    index |= {value: concepts.add(name) for value, name in named.items() if value not in index}
+    choices = SPLITS if splits is None else [(split,) for split in splits]
+    fit, heldout = (_split(folder, choice, index, drawn_on) for choice in choices)
+    files = [photo._mask_file for photo in (*fit, *heldout) if photo._mask_file]
+    if assumed and named.keys() == {0, 1}:
+        _check_not_black_and_white(files, named, index)
+    if counts_lines(names) and not _BACKGROUND.fullmatch(named[0]):
+        _check_not_shifted(files, named, index, names)
+    return LabelledData(folder.name, tuple(concepts.names), fit, heldout)
+
+
+def _child(folder: Path | None, names: Sequence[str]) -> Path | None:
+    """The first of `names` that is in the folder, in any letter case."""
+    there = {path.name.casefold(): path for path in folder.iterdir()} if folder and folder.is_dir() else {}
+    return next((there[name.casefold()] for name in names if name.casefold() in there), None)
+
+
+def _split(
+    root: Path, choices: Sequence[str], index: dict[int, int], drawn_on: DrawnOn | None
+) -> tuple[LabelledPhoto, ...]:
+    for split in choices:
+        photo_folder, mask_folder = (
+            _child(_child(root, [split]), kind) or _child(_child(root, kind), [split])
+            for kind in (PHOTO_FOLDERS, MASK_FOLDERS)
+        )
+        if photo_folder and mask_folder:
+            break
+    else:
+        raise InputError(
+            f"Expected {choices[0]}/images and {choices[0]}/masks in {root}, or images/{choices[0]} and "
+            f"masks/{choices[0]}. Name other splits with splits=."
+        )
+    photos, masks = _by_stem(photo_folder), _by_stem(mask_folder)
+    # A file without its partner is listed too, so that `validate` names it.
+    files = {stem: Place(masks.get(stem, mask_folder / f"{stem}.png")) for stem in sorted({*photos, *masks})}
+    return tuple(
+        LabelledPhoto(
+            f"{split}/{stem}",
+            Place(photos.get(stem, photo_folder / f"{stem}.jpg")),
+            partial(_read_mask, file, index),
+            None if stem in masks else (),
+            drawn_on,
+            file,
+        )
+        for stem, file in files.items()
+    )
+
+
+def _by_stem(folder: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in find_photos(folder):
+        stem = printable(path.relative_to(folder).with_suffix("").as_posix())
+        if (other := found.setdefault(stem, path)) != path:
+            raise InputError(f"{other} and {path.name} share a name, so they can't be paired. Rename one.")
+    return found
+
+
+def _absent(value: int, files: list[Place], index: dict[int, int]) -> bool:
+    """Whether masks can be read and none holds this value. It stops at the first that does."""
+    readable = False
+    for file in files:
+        with suppress(InputError):  # `validate` names it
+            if (_values(file, index) == value).any():
+                return False
+            readable = True
+    return readable
+
+
+def _check_not_shifted(
+    files: list[Place], named: dict[int, str], index: dict[int, int], source: object
+) -> None:
+    """A list that is shifted by a title, or that counts from 1, has a value at one end that no mask holds."""
+    last = max(named)
+    causes = {
+        last: f"its first line, {named[0]!r}, is a title",
+        0: "the masks count from 1",
+    }
+    for value, cause in causes.items():
+        if index[value] != VOID and _absent(value, files, index):
+            raise LabellingError(
+                f"No mask holds {value}, which is {named[value]!r} in {source}. If {cause}, every name is "
+                f"shifted by one. {NUMBER_THEM}"
+            )
+
+
+def _check_not_black_and_white(files: list[Place], named: dict[int, str], index: dict[int, int]) -> None:
+    if _absent(1, files, index) and not _absent(255, files, index):
+        raise LabellingError(
+            f"The masks hold 255, which is void by default, and none holds 1. If 255 is {named[1]!r}, number "
+            "the names 0 and 255. If it is void, pass void=255."
+        )
+
+
+def _read_mask(file: Place, index: dict[int, int]) -> Mask:
+    mask, seen = look_up(_values(file, index), index)
+    if unknown := [value for value in seen if value not in index]:
+        raise LabellingError(
+            f"{file} holds the value {unknown[0]}, which has no name. Names count from 0 unless they are "
+            "numbered: add it to them, or to void=."
+        )
+    return mask
+
+
+def _values(file: Place, index: dict[int, int]) -> NDArray[np.int32]:
+    image = open_mask(file)
+    values = np.asarray(image)  # a palette image gives its indices
+    if values.ndim == 3:
+        if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+            raise PhotoError(f"{file} holds colours, not class indices. Export it as greyscale or palette.")
+        values = values[..., 0]
+    if values.dtype.kind == "f" and not (np.isfinite(values).all() and (values % 1 == 0).all()):
+        raise PhotoError(f"{file} holds fractions, not class indices. Resize masks by nearest neighbour.")
+    if image.mode == "P":
+        _check_palette(file, values, image.getpalette() or [], index)
+    return (values != 0 if values.dtype == bool else values).astype(np.int32)
+
+
+def _check_palette(file: Place, values: NDArray[Any], palette: list[int], index: dict[int, int]) -> None:
+    """PNG optimisers turn a greyscale mask into a palette of its greys, whose indices mean nothing."""
+    colours = np.array(palette, int).reshape(-1, 3)
+    if (colours != colours[:, :1]).any() or values.max() >= len(colours):
+        return
+    used = np.flatnonzero(np.bincount(values.ravel()))
+    greys = colours[used, 0].tolist()
+    # Black and white are how two classes are usually shown.
+    two_classes = sum(concept != VOID for concept in index.values()) <= 2 and greys == (used * 255).tolist()
+    if greys != used.tolist() and set(greys) <= set(index) and not two_classes:
+        raise LabellingError(
+            f"{file} has a palette of greys, and either they ({greys[:5]}) or its indices ({used[:5].tolist()}) "
+            "could be the classes. Save the masks as greyscale."
+        )

@@ -1,0 +1,272 @@
+"""One transformers model for the four paradigms, around an unchanged encoder and language model.
+
+In IN-CT and the hybrid, `input_ids` holds a placeholder for each visual token. In LW-GC and LW-AT it holds only
+text, and `visual_counts` says how many visual tokens stand just before each position.
+"""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+from transformers import AutoModel, DynamicCache, GenerationMixin, PreTrainedModel, initialization
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.utils import can_return_tuple
+
+from vlm_lens.errors import InputError
+from vlm_lens.paradigms.models.config import Installed, ReferenceConfig
+from vlm_lens.paradigms.models.injection import NEVER, Injection, additive
+from vlm_lens.paradigms.models.layers import Connector, GatedBlock, InjectedKeys, KeyInjector, Stream
+
+PerToken = Int[Tensor, "batch pos"]
+Pixels = Float[Tensor, "tile 3 height width"]
+IGNORED = -100
+
+
+class ReferencePreTrainedModel(Installed, PreTrainedModel):  # type: ignore[misc]
+    config: ReferenceConfig
+    config_class = ReferenceConfig
+    base_model_prefix = "model"
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _no_split_modules: ClassVar = ["GatedBlock", "KeyInjector", "Connector"]
+    _skip_keys_device_placement: ClassVar = ["past_key_values"]
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, GatedBlock):
+            initialization.zeros_(module.alpha)
+            initialization.zeros_(module.beta)
+
+    def activation_checkpointing_enable(
+        self, activation_checkpointing_kwargs: Any = None, **kwargs: Any
+    ) -> None:
+        # The reentrant kind would lose the gradients of visual tokens, which aren't among a layer's arguments.
+        settings = {**(activation_checkpointing_kwargs or {}), "use_reentrant": False}
+        super().activation_checkpointing_enable(settings, **kwargs)
+
+
+class ReferenceModel(ReferencePreTrainedModel):
+    """Without the output layer. `injectors` has a module for each layer that takes visual tokens."""
+
+    def __init__(self, config: ReferenceConfig) -> None:
+        super().__init__(config)
+        self.vision_tower = AutoModel.from_config(config.vision_config)
+        self.vision_tower.post_layernorm = nn.Identity()  # as in LLaVA, connectors read a block's output
+        self.features = nn.Identity()  # a place for hooks
+        self.connector = Connector(config) if config.in_context else None
+        self.language_model = AutoModel.from_config(config.text_config)
+        self.injectors = nn.ModuleDict()
+        for index in config.injected_layers:
+            layer = self.language_model.layers[index]
+            gated = config.paradigm == "lw-gc"
+            self.injectors[str(index)] = GatedBlock(config, layer, index) if gated else KeyInjector(config)
+            layer._can_checkpoint_with_cache = not gated  # `InjectedKeys` comes in the cache's place
+        self.post_init()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.language_model.get_input_embeddings()  # type: ignore[no-any-return]
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.language_model.set_input_embeddings(value)
+
+    def forward(
+        self,
+        input_ids: PerToken,
+        pixel_values: Pixels | None = None,
+        visual_counts: PerToken | None = None,
+        attention_mask: PerToken | None = None,
+        position_ids: PerToken | None = None,
+        past_key_values: Any = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """`visual_counts` and `attention_mask` start at the first cached token. `position_ids` count `input_ids`."""
+        config, cache = self.config, past_key_values
+        use_cache = not self.training and config.text_config.use_cache if use_cache is None else use_cache
+        if self.training and getattr(self.language_model.layers[0], "gradient_checkpointing", False):
+            use_cache, cache = False, None
+        if use_cache and cache is None:
+            cache = DynamicCache(config=config.text_config)
+        past, length = 0 if cache is None else cache.get_seq_length(), input_ids.shape[1]
+        if attention_mask is None:
+            attention_mask = input_ids.new_ones(len(input_ids), past + length)
+        if position_ids is None:
+            position_ids = (attention_mask.long().cumsum(-1) - 1).clamp(min=0)[:, -length:]
+        counts = self.counts(input_ids, visual_counts, past)
+        features = self._encode(pixel_values, counts)
+        embeds = self._embed(input_ids, features)
+        kwargs |= {"attention_mask": attention_mask, "position_ids": position_ids.expand_as(input_ids)}
+        if config.paradigm != "in-ct":
+            injection = Injection(features, counts, cache, config.text_config.num_hidden_layers)
+            if not injection.empty:
+                run = self._with_gates if config.paradigm == "lw-gc" else self._with_keys
+                return run(embeds, injection, **kwargs)
+        return self.language_model(inputs_embeds=embeds, past_key_values=cache, use_cache=use_cache, **kwargs)
+
+    def counts(self, input_ids: PerToken, visual_counts: PerToken | None, past: int = 0) -> PerToken:
+        """How many visual tokens arrive at each of these positions."""
+        placeholders = (input_ids == self.config.image_token_id).long()
+        if self.config.in_context:
+            return placeholders
+        if not past and placeholders.any():
+            raise InputError(
+                f"{self.config.paradigm} keeps images out of input_ids. Use the model's own processor."
+            )
+        if visual_counts is None:
+            return torch.zeros_like(input_ids)
+        counts = visual_counts[:, past : past + input_ids.shape[1]]
+        return nn.functional.pad(counts, (0, input_ids.shape[1] - counts.shape[1]))  # generated tokens
+
+    def _encode(self, pixels: Pixels | None, counts: PerToken) -> Float[Tensor, "tile token d_vision"] | None:
+        given, wanted = 0 if pixels is None else len(pixels) * self.config.tokens_per_tile, int(counts.sum())
+        if given != wanted:
+            raise InputError(
+                f"The text has room for {wanted} visual tokens, but the images make {given}. Pass all that the "
+                "model's own processor returns."
+            )
+        if pixels is None and not self.training:
+            return None
+        if pixels is None:  # none of a blank tile's tokens: every process must give every weight a gradient
+            side = self.config.vision_config.image_size
+            pixels = torch.zeros(1, 3, side, side, device=counts.device)
+        states = self.vision_tower(pixel_values=pixels.to(self.vision_tower.dtype)).last_hidden_state
+        features: Tensor = self.features(states[:, int(self.config.has_cls) :])
+        return features if given else features[:, :0]
+
+    def _embed(self, input_ids: PerToken, features: Tensor | None) -> Stream:
+        visual = input_ids == self.config.image_token_id  # which may have no row in the embedding
+        embeds: Tensor = self.get_input_embeddings()(input_ids.masked_fill(visual, 0))
+        if self.connector is None or features is None:
+            return embeds
+        return embeds.masked_scatter(visual[..., None].to(embeds.device), self.connector(features).to(embeds))
+
+    def _with_keys(
+        self,
+        embeds: Stream,
+        injection: Injection,
+        attention_mask: PerToken,
+        position_ids: PerToken,
+        **kwargs: Any,
+    ) -> Any:
+        """LW-AT and the hybrid. Both text and injected keys get the positions that they would have in IN-CT."""
+        visible, language = injection.visible, self.language_model
+        anchors = (injection.new_anchors - injection.past).clamp(max=embeds.shape[1] - 1)
+        key_positions = position_ids.gather(1, anchors)
+        if not self.config.in_context:  # no placeholder holds their places, so each pushes on what follows
+            earlier = (injection.anchors < NEVER).cumsum(-1) - 1
+            key_positions = key_positions + earlier[:, earlier.shape[1] - anchors.shape[1] :]
+            position_ids = position_ids + visible.sum(-1)
+        rotation = language.rotary_emb(embeds, key_positions) if injection.features is not None else None
+        causal = torch.arange(attention_mask.shape[1], device=visible.device) <= injection.indices[:, None]
+        output = language(
+            inputs_embeds=embeds,
+            attention_mask=additive(
+                torch.cat([visible, causal & attention_mask[:, None].bool()], -1), embeds.dtype
+            ),
+            position_ids=position_ids,
+            past_key_values=InjectedKeys(injection, self.injectors, language.layers, rotation),
+            use_cache=injection.cache is not None,
+            **kwargs,
+        )
+        fields = {**output, "past_key_values": injection.cache}
+        return BaseModelOutputWithPast(**fields)
+
+    def _with_gates(
+        self,
+        hidden: Stream,
+        injection: Injection,
+        attention_mask: PerToken,
+        position_ids: PerToken,
+        **kwargs: Any,
+    ) -> Any:
+        """LW-GC: the language model's own loop, with gated blocks between its layers."""
+        if kwargs.get("output_attentions"):
+            raise InputError("lw-gc doesn't return attentions. Read blocks.*.hook_pattern through vl.wrap.")
+        language, visible = self.language_model, injection.visible
+        sees = visible.any(-1, keepdim=True)
+        # A softmax needs some key, so text before any image reads them all, and the block discards the result.
+        cross = additive(visible | (~sees & (injection.anchors < NEVER)[:, None]), hidden.dtype)
+        shared = {"position_ids": position_ids, "past_key_values": injection.cache}
+        mask = create_causal_mask(
+            config=language.config, inputs_embeds=hidden, attention_mask=attention_mask, **shared
+        )
+        rotation, states = language.rotary_emb(hidden, position_ids), []
+        for index, layer in enumerate(language.layers):
+            states += [hidden] if kwargs.get("output_hidden_states") else []
+            if str(index) in self.injectors:
+                hidden = self.injectors[str(index)](hidden, injection, cross, sees)
+            hidden = layer(hidden, attention_mask=mask, position_embeddings=rotation, **shared)
+        hidden = language.norm(hidden)
+        return BaseModelOutputWithPast(hidden, injection.cache, (*states, hidden) if states else None)
+
+
+class ReferenceForConditionalGeneration(ReferencePreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    _tied_weights_keys: ClassVar = {"lm_head.weight": "model.language_model.embed_tokens.weight"}
+
+    def __init__(self, config: ReferenceConfig) -> None:
+        super().__init__(config)
+        self.model = ReferenceModel(config)
+        self.lm_head = nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)
+        self.post_init()
+
+    @can_return_tuple  # type: ignore[untyped-decorator]
+    def forward(
+        self,
+        input_ids: PerToken,
+        pixel_values: Pixels | None = None,
+        visual_counts: PerToken | None = None,
+        attention_mask: PerToken | None = None,
+        position_ids: PerToken | None = None,
+        past_key_values: Any = None,
+        labels: PerToken | None = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        **kwargs: Any,
+    ) -> Any:
+        """With `labels`, the loss covers the positions whose logits are kept."""
+        if kwargs.get("inputs_embeds") is not None:
+            raise InputError("A reference model takes input_ids. Edit embeddings at blocks.0.hook_resid_pre.")
+        items = kwargs.pop("num_items_in_batch", None)
+        kwargs = {name: value for name, value in kwargs.items() if name != "inputs_embeds"}
+        output = self.model(
+            input_ids,
+            pixel_values,
+            visual_counts,
+            attention_mask,
+            position_ids,
+            past_key_values,
+            use_cache,
+            **kwargs,
+        )
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits, loss = self.lm_head(output.last_hidden_state[:, kept]), None
+        if labels is not None:
+            targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)[:, kept].contiguous()
+            loss = self.loss_function(
+                logits=logits,
+                labels=None,
+                shift_labels=targets,
+                vocab_size=logits.shape[-1],
+                num_items_in_batch=items,
+            )
+        return CausalLMOutputWithPast(
+            loss, logits, output.past_key_values, output.hidden_states, output.attentions
+        )
+
+    def _expand_inputs_for_generation(
+        self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **kwargs: Any
+    ) -> Any:
+        """For beams. The default would repeat each tile, where each sample's run of tiles must be repeated."""
+        pixels, counts = kwargs.pop("pixel_values", None), kwargs.get("visual_counts")
+        ids, kwargs = super()._expand_inputs_for_generation(
+            expand_size, is_encoder_decoder, input_ids, **kwargs
+        )
+        if pixels is not None and expand_size > 1:
+            tiles = self.model.counts(input_ids, counts).sum(-1) // self.config.tokens_per_tile
+            pixels = torch.cat([run.repeat(expand_size, 1, 1, 1) for run in pixels.split(tiles.tolist())])
+        return ids, kwargs if pixels is None else {**kwargs, "pixel_values": pixels}

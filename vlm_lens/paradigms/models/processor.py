@@ -1,0 +1,183 @@
+"""Text and pictures into a reference model's inputs. Every paradigm gets the same text tokens and tiles."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers import BatchFeature, ProcessorMixin
+from transformers.image_processing_utils import select_best_resolution
+
+from vlm_lens.data.photos import load_photo
+from vlm_lens.data.video import Video
+from vlm_lens.errors import InputError
+from vlm_lens.paradigms.models.config import LOADER, Installed
+
+IMAGE, VIDEO = "<image>", "<video>"
+HARMLESS = ("padding", "video_metadata", "do_sample_frames")  # which callers pass as a matter of course
+UNSET: tuple[Any, ...] = (None, [], {})
+Size = tuple[int, int]
+Tiles = list[Image.Image]
+
+
+class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
+    """A photo or frame is stretched to one tile.
+
+    in_context    whether visual tokens have places in `input_ids`
+    max_tiles     above 1, AnyRes: a prompt's only photo is followed by up to this many tiles of finer detail
+    video_frames  how many frames to take from a video file
+    """
+
+    image_token, video_token = IMAGE, VIDEO
+    call_options = ("max_tiles",)  # which `vl.wrap` may pass at each call
+
+    def __init__(
+        self,
+        image_processor: Any = None,
+        tokenizer: Any = None,
+        chat_template: str | None = None,
+        tokens_per_tile: int = 1,
+        in_context: bool = True,
+        max_tiles: int = 1,
+        video_frames: int = 8,
+        **kwargs: Any,
+    ) -> None:
+        self.tokens_per_tile, self.in_context = tokens_per_tile, in_context
+        self.max_tiles, self.video_frames = max_tiles, video_frames
+        self.image_token_id = tokenizer.convert_tokens_to_ids(IMAGE)
+        self.auto_map = {"AutoProcessor": f"{LOADER}.ReferenceProcessor"}
+        super().__init__(image_processor, tokenizer, chat_template=chat_template)
+
+    @property
+    def model_input_names(self) -> list[str]:
+        return [
+            "input_ids",
+            "attention_mask",
+            "pixel_values",
+            *([] if self.in_context else ["visual_counts"]),
+        ]
+
+    def __call__(
+        self,
+        images: Any = None,
+        text: str | list[str] | None = None,
+        videos: Any = None,
+        *,
+        return_tensors: str | None = "pt",
+        add_special_tokens: bool | None = None,
+        padding_side: str = "left",
+        max_tiles: int | None = None,
+        **others: Any,
+    ) -> Any:
+        """Each <image> and <video> in the texts takes the next of `images` or `videos`. Batches are always padded."""
+        if unknown := [name for name, value in others.items() if name not in HARMLESS and value not in UNSET]:
+            raise InputError(
+                f"A reference model's processor can't take {', '.join(unknown)}. Leave that out."
+            )
+        if text is None:
+            raise InputError("The processor needs text=, with <image> for each photo.")
+        texts = [text] if isinstance(text, str) else list(text)
+        photos, clips = _flat(images), _videos(videos)
+        for mark, given in ((IMAGE, photos), (VIDEO, clips)):
+            if (count := sum(text.count(mark) for text in texts)) != len(given):
+                raise InputError(
+                    f"The text has {count} {mark} but {len(given)} came with it. Write one for each."
+                )
+        rows = []
+        for text in texts:
+            marks = re.findall(f"{IMAGE}|{VIDEO}", text)
+            sources = [(mark, (photos if mark == IMAGE else clips).pop(0)) for mark in marks]
+            ids = self.tokenize(text, add_special_tokens)["input_ids"]
+            rows.append(self.arrange(ids, self.pictures(sources, max_tiles)))
+        return BatchFeature(self.pad(rows, padding_side), tensor_type=return_tensors)
+
+    def tokenize(self, text: str, add_special_tokens: bool | None = None) -> Any:
+        """Ids and offsets, with one placeholder for each photo or video."""
+        if add_special_tokens is None:  # a chat template has written its own
+            add_special_tokens = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        text = text.replace(VIDEO, IMAGE)
+        return self.tokenizer(text, add_special_tokens=add_special_tokens, return_offsets_mapping=True)
+
+    def pictures(self, sources: list[tuple[str, Any]], max_tiles: int | None = None) -> list[Tiles]:
+        """The tiles of each (mark, source) of one prompt."""
+        most = (max_tiles or self.max_tiles) if len(sources) == 1 else 1
+        return [self._tiles(load_photo(x), most) if mark == IMAGE else self._frames(x) for mark, x in sources]
+
+    def arrange(
+        self, ids: list[int], pictures: list[Tiles], labels: list[int] | None = None
+    ) -> dict[str, Any]:
+        """One sample's inputs: placeholders are repeated, or else taken out and counted at the next token."""
+        row = {"input_ids": torch.tensor(ids, dtype=torch.long)}
+        if labels is not None:
+            row["labels"] = torch.tensor(labels, dtype=torch.long)
+        marks = row["input_ids"] == self.image_token_id
+        counts = torch.zeros_like(row["input_ids"])
+        counts[marks] = torch.tensor(
+            [len(tiles) * self.tokens_per_tile for tiles in pictures], dtype=torch.long
+        )
+        if self.in_context:
+            row = {name: x.repeat_interleave(counts + ~marks) for name, x in row.items()}
+        elif marks[-1:].any():
+            raise InputError(
+                "In a layer-wise model only later text sees an image. Put some after the last one."
+            )
+        else:
+            row = {name: x[~marks] for name, x in row.items()}
+            row["visual_counts"] = counts.cumsum(0)[~marks].diff(prepend=counts.new_zeros(1))
+        row["attention_mask"] = torch.ones_like(row["input_ids"])
+        if pictures:
+            tiles = [tile for tiles in pictures for tile in tiles]
+            row["pixel_values"] = self.image_processor(tiles, return_tensors="pt")["pixel_values"]
+        return row
+
+    def pad(self, rows: list[dict[str, Any]], side: str = "left") -> dict[str, Any]:
+        fill = {"input_ids": self.tokenizer.pad_token_id, "labels": -100}
+        batch = {
+            name: torch.nn.utils.rnn.pad_sequence([row[name] for row in rows], True, fill.get(name, 0), side)
+            for name in rows[0]
+            if name != "pixel_values"
+        }
+        pixels = [row["pixel_values"] for row in rows if "pixel_values" in row]
+        return {**batch, "pixel_values": torch.cat(pixels)} if pixels else batch
+
+    def canvas(self, size: Size, max_tiles: int) -> tuple[Size, Size, Size]:
+        """AnyRes: the padded picture that is cut into tiles, and the photo's size and corner within it."""
+        side, counts = self.image_processor.size["height"], range(1, max_tiles + 1)
+        shapes = [(r * side, c * side) for r in counts for c in counts if r * c <= max_tiles]
+        height, width = select_best_resolution(size[::-1], shapes)
+        scale = min(width / size[0], height / size[1])
+        wide, high = (max(round(extent * scale), 1) for extent in size)
+        return (width, height), (wide, high), ((width - wide) // 2, (height - high) // 2)
+
+    def _tiles(self, photo: Image.Image, max_tiles: int) -> Tiles:
+        if max_tiles == 1:
+            return [photo]
+        images, (whole, resized, corner) = self.image_processor, self.canvas(photo.size, max_tiles)
+        canvas, side = Image.new("RGB", whole), images.size["height"]
+        canvas.paste(photo.resize(resized, Image.Resampling.BICUBIC), corner)
+        corners = [(x, y) for y in range(0, whole[1], side) for x in range(0, whole[0], side)]
+        return [photo, *(canvas.crop((x, y, x + side, y + side)) for x, y in corners)]
+
+    def _frames(self, source: Any) -> Tiles:
+        if not isinstance(source, Video):
+            source = Video(source, self.video_frames if isinstance(source, str | os.PathLike) else None)
+        frames: Tiles = source.read().frames
+        return frames
+
+
+def _flat(images: Any) -> list[Any]:
+    if isinstance(images, list | tuple) or getattr(images, "ndim", 0) == 4:
+        return [image for item in images for image in _flat(item)]
+    return [] if images is None else [images]
+
+
+def _videos(videos: Any) -> list[Any]:
+    """A video is a file, a `Video`, an array of frames or a list of them. Lists may nest around those."""
+    if not isinstance(videos, list | tuple):
+        return [] if videos is None else [videos]
+    if videos and (isinstance(videos[0], Image.Image) or getattr(videos[0], "ndim", 0) == 3):
+        return [videos]
+    return [video for item in videos for video in _videos(item)]

@@ -1,0 +1,1 @@
+"""The small controlled study, and comparisons of saved runs."""

@@ -1,0 +1,242 @@
+"""Saved runs side by side: one table of their main numbers, and figures that share their axes."""
+
+from __future__ import annotations
+
+import base64
+import html
+import json
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from vlm_lens import limits
+from vlm_lens.errors import FileFormatError, InputError, caller_level
+from vlm_lens.paradigms.studies import figures
+from vlm_lens.paradigms.studies.differences import Difference, result_differences, training_differences
+from vlm_lens.paradigms.studies.summaries import by_group, summarise
+from vlm_lens.paradigms.training import runs
+from vlm_lens.results import store
+from vlm_lens.results.result import Result
+from vlm_lens.storage.atomic import settle, together
+from vlm_lens.storage.files import PathLike, atomic, read_labels, write_csv, write_text
+from vlm_lens.storage.outputs import PAGE, STUDY, check_output
+from vlm_lens.viz.html import templates
+
+TABLE = "comparison.csv"
+
+
+@dataclass
+class SavedRun:
+    """`numbers` are scores and costs, by their column in the table."""
+
+    results: Mapping[str, Result]
+    numbers: dict[str, float] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)  # the settings that a fair comparison holds equal
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Comparison:
+    runs: dict[str, SavedRun]
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each run. What a run didn't measure is NaN."""
+        rows = [{**run.numbers, **summarise(run.results)} for run in self.runs.values()]
+        return pd.DataFrame(rows, index=pd.Index(list(self.runs), name="run"))
+
+    @property
+    def differences(self) -> list[Difference]:
+        """How the runs differ apart from their models. Every figure, table and page that they affect says so."""
+        training = training_differences({name: run.training for name, run in self.runs.items()})
+        return training + result_differences({name: run.results for name, run in self.runs.items()})
+
+    @property
+    def notes(self) -> list[str]:
+        """What would make the comparison unfair, then each result's own caveats."""
+        return [*map(str, self.differences), *self.caveats]
+
+    @property
+    def caveats(self) -> list[str]:
+        """Each run's and each result's own."""
+        notes = []
+        for run_name, run in self.runs.items():
+            notes += [f"{run_name}: {note}" for note in run.notes]
+            for name, result in run.results.items():
+                notes += [f"{run_name}, {name}: {note}" for note in result.notes]
+        return notes
+
+    def figures(self) -> dict[str, Any]:
+        """Those of "scores", "cka", "fourier", "pca", "attention_mass" and "gates" that some run can fill."""
+        drawn = {"scores": figures.scores(self.table)}
+        for kind, draw in figures.BY_KIND.items():
+            found = [
+                figures.Entry(run_name, number, name, result)
+                for number, (run_name, run) in enumerate(self.runs.items())
+                for name, result in run.results.items()
+                if result.kind == kind
+            ]
+            found = [entry for entry in found if kind == "cka" or by_group(entry.result)[0][1].sizes["site"]]
+            drawn[kind] = draw(found) if found else None
+        kept = {name: figure for name, figure in drawn.items() if figure is not None}
+        differences = self.differences
+        for kind, figure in kept.items():
+            figures.stamp(figure, [str(one) for one in differences if kind in one.kinds or not one.kinds])
+        return kept
+
+    def save(self, folder: PathLike, overwrite: bool = False) -> None:
+        """index.html, which stands alone, with comparison.csv and a PNG of each figure.
+
+        An earlier comparison is brought up to date if all its runs are in this one. Anything else that would be
+        replaced is kept unless `overwrite`.
+        """
+        folder, sections, drawn = Path(folder).expanduser(), [], self.figures()
+        earlier = _compared_in(folder)
+        renewed = earlier is not None and earlier <= self.runs.keys()
+        names = [TABLE, PAGE, *(f"{name}.png" for name in drawn)]
+        check_output(*(folder / name for name in names), overwrite=overwrite or renewed)
+        with together(folder, stale=[folder / f"{name}.png" for name in figures.CAPTIONS if earlier]):
+            write_csv(folder / TABLE, self.table.join(self._settings()).reset_index())
+            for name, figure in drawn.items():
+                with atomic(folder / f"{name}.png") as scratch:
+                    scratch.write_bytes(png := figure._repr_png_())
+                sections.append((*figures.CAPTIONS[name], base64.b64encode(png).decode()))
+            parts = {
+                "table": self._shown().to_html(border=0),
+                "differences": self.differences,
+                "notes": self.caveats,
+                "sections": sections,
+            }
+            write_text(folder / PAGE, templates().get_template("comparison.html").render(parts))
+
+    def _settings(self) -> pd.DataFrame:
+        """A column for each difference, so that the table still tells of them when it travels alone."""
+        columns = {f"differs: {one.what} ({', '.join(one.names)})": one.values for one in self.differences}
+        return pd.DataFrame(columns, index=list(self.runs))
+
+    def _shown(self) -> pd.DataFrame:
+        return self.table.T.map(lambda value: "" if pd.isna(value) else f"{value:.3g}")
+
+    def _repr_html_(self) -> str:
+        pictures = "".join(f'<img src="{figure.data_uri()}">' for figure in self.figures().values())
+        heading = "".join(f"<p><b>{html.escape(str(one))}</b></p>" for one in self.differences)
+        return f"{heading}{self._shown().to_html()}{pictures}"
+
+    def __repr__(self) -> str:
+        return "\n".join([self._shown().to_string(), *map(str, self.differences)])
+
+
+def compare(saved: Iterable[PathLike] | Mapping[str, Any]) -> Comparison:
+    """Runs by their folders, or {name: folder or `Results`}.
+
+    A folder may hold probe results, a training run (for its cost), scores.json, and at any depth the results
+    files of lmms-eval and lm-eval. Runs that were measured or trained differently, as with another tiling, dtype or
+    reply length, give a warning, and the figures and tables name each run's setting.
+
+    Args:
+        saved: The runs. Folders are named by the shortest endings that tell them apart.
+
+    Returns:
+        Their `table`, `figures()` and `notes`, which `save` writes as a page.
+
+    Raises:
+        InputError: If there is no run, one is given twice, or a folder holds no results.
+        FileFormatError: If a run's file is damaged.
+    """
+    if not isinstance(saved, Mapping):
+        paths = [Path(path) for path in ([saved] if isinstance(saved, str | os.PathLike) else saved)]
+        saved = dict(zip(_names(paths), paths, strict=True))
+    if not saved:
+        raise InputError("Give at least one run to compare.")
+    comparison = Comparison({str(name): _read(run) for name, run in saved.items()})
+    for difference in comparison.differences:
+        warnings.warn(str(difference), stacklevel=caller_level())
+    return comparison
+
+
+def _compared_in(folder: Path) -> set[str] | None:
+    """The runs of the comparison that is saved here."""
+    rows = read_labels(folder / TABLE, ["run"])
+    return None if rows is None else {run for (run,) in rows}
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest endings that tell the paths apart."""
+    parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100  (a link keeps its own name)
+    if len(set(parts)) < len(parts):
+        raise InputError("The same run is given twice.")
+    depth = 1
+    while len({part[-depth:] for part in parts}) < len(parts):
+        depth += 1
+    return ["/".join(part[-depth:]) for part in parts]
+
+
+def _read(source: Any) -> SavedRun:
+    if isinstance(source, Result | Mapping):
+        return SavedRun({source.name or source.kind: source} if isinstance(source, Result) else source)
+    settle(path := Path(source).expanduser())
+    run = SavedRun(store.load(path)[0] if path.is_file() or (path / store.FILE).exists() else {})
+    if (path / runs.SCORES).exists():
+        scores = runs.read_json(path / runs.SCORES, "scores", {"accuracy": dict})
+        for kind in ("accuracy", "control"):
+            run.numbers |= _numbers(scores.get(kind, {}), f"{kind}: ", path / runs.SCORES)
+    is_study = (path / STUDY).exists()  # which has a run.json of its own
+    if is_study and not run.results:
+        raise InputError(
+            f"{path} holds a concept study, and `compare` takes probe results and training runs. "
+            "Read it with vl.load_study."
+        )
+    stages = _read_training(path / runs.RUN, run) if (path / runs.RUN).exists() and not is_study else []
+    for file in sorted(path.rglob("*results*.json"), key=lambda file: file.name):  # names hold the time
+        if file.relative_to(path).parts[0] not in stages:  # those would be an earlier stage's scores
+            scores = _harness_scores(file)
+            if scores.keys() & run.numbers.keys():
+                run.notes.append(f"Scores in {file.relative_to(path)} replace earlier ones.")
+            run.numbers |= scores
+    if not run.results and not run.numbers:
+        raise InputError(
+            f"{path} holds no results. Write some with `vlm-lens probe MODEL DATA --out {path}`."
+        )
+    return run
+
+
+def _read_training(path: Path, run: SavedRun) -> list[str]:
+    """Fills in cost and settings, and returns the stages' names."""
+    saved = runs.read_run(path)
+    run.numbers |= _numbers(saved.get("cost", {}), "cost: ", path)
+    stages = saved["settings"]["stages"]
+    run.training = {name: value for name, value in saved["settings"].items() if name != "variant"}
+    # The records are compared by their digests, so their paths may differ.
+    run.training["stages"] = [{k: v for k, v in x.items() if k not in ("data", "images")} for x in stages]
+    if len(saved["stages"]) < len(stages):
+        run.notes.append(f"Only {len(saved['stages'])} of its {len(stages)} training stages have ended.")
+    return [stage["name"] for stage in stages]
+
+
+def _numbers(fields: Any, prefix: str, path: Path) -> dict[str, float]:
+    if not isinstance(fields, dict) or not all(type(value) in (int, float) for value in fields.values()):
+        raise FileFormatError(f"In {path}, {prefix}must give a number for each name, not {fields!r:.60}.")
+    return {prefix + name: value for name, value in fields.items()}
+
+
+def _harness_scores(path: Path) -> dict[str, float]:
+    """Both harnesses write {"results": {task: {"metric,filter": number}}}."""
+    limits.check_file(path)
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} is damaged ({error}). Restore or remove it.") from None
+    tasks = fields.get("results") if isinstance(fields, dict) else None
+    limit = fields["config"].get("limit") if tasks and isinstance(fields.get("config"), dict) else None
+    partial = f" (limit {limit})" if limit and limit != -1 else ""
+    return {
+        f"accuracy: {task} {metric.removesuffix(',none')}{partial}": value
+        for task, metrics in (tasks.items() if isinstance(tasks, dict) else ())
+        for metric, value in (metrics.items() if isinstance(metrics, dict) else ())
+        if "," in metric and "stderr" not in metric and type(value) in (int, float)
+    }

@@ -1,0 +1,1 @@
+"""Building a reference model from pretrained parts, and training it in stages."""
