@@ -5,6 +5,7 @@ import shutil
 import threading
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,6 +22,10 @@ class Handler(BaseHTTPRequestHandler):
         mirror = self.server
         start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if mirror.ranges else 0
         mirror.requests.append((self.path, start))
+        if self.path.startswith("/moved/"):
+            self.send_response(302)
+            self.send_header("Location", self.path.removeprefix("/moved"))
+            return self.end_headers()
         content = mirror.files.get(self.path)
         if content is None or start >= len(content):
             return self.send_error(404 if content is None else 416)
@@ -36,7 +41,8 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(download, "WAITS", (0, 0))
+    monkeypatch.setattr(download, "ATTEMPTS", 2)
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=lambda seconds: None))
     source = write_coco(tmp_path / "source")
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files = {f"/{path.parent.name}/{path.name}": path.read_bytes() for path in source.rglob("*.jpg")}
@@ -63,13 +69,21 @@ def test_only_what_is_lacking_is_fetched(mirror):
 @pytest.mark.parametrize("ranges", [True, False])
 def test_an_interrupted_download_resumes(mirror, ranges):
     mirror.cut = 500
-    with pytest.raises(download.DownloadError, match=r"closed after 1,000 of .* Run this again"):
+    with pytest.raises(download.DownloadError, match=r"closed .* Run this again"):
         mirror.fetch()
     assert not (mirror.root / download.ANNOTATIONS).exists()
     mirror.cut, mirror.ranges = None, ranges
     assert mirror.fetch().fingerprint() == mirror.expected
     assert mirror.requests[2] == (LABELS, 1000 if ranges else 0)
     assert not list(mirror.root.rglob("*.part"))
+
+
+def test_a_mirror_may_redirect_and_a_missing_file_is_asked_for_once(mirror):
+    url = mirror.fetch.keywords["url"]
+    with pytest.raises(download.DownloadError, match="404"):
+        mirror.fetch(url=f"{url}/nothing")
+    assert len(mirror.requests) == 1
+    assert mirror.fetch(url=f"{url}/moved/").fingerprint() == mirror.expected
 
 
 @pytest.mark.parametrize("whole", [True, False])

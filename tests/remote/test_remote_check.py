@@ -16,18 +16,25 @@ from nnsight.intervention.serialization import loads
 
 import vlm_lens as vl
 from vlm_lens.errors import TravelError
-from vlm_lens.remote.shipping import compressed, fingerprint
+from vlm_lens.remote.shipping import compressed
+from vlm_lens.storage.fingerprints import fingerprint
 
 PACKAGE = Path(vl.__file__).parent
-TRAVELLING = [
-    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-    for path in sorted(PACKAGE.rglob("*.py"))
-    if path.name != "__init__.py"
-    and (
-        path.parent.name == "reducers"
-        or any(mark in path.read_text() for mark in ("Travels to NDIF", "module travels"))
-    )
+PLACES = [
+    "engine/*.py",
+    "stats/**/*.py",
+    "**/on_server/*.py",
+    "**/on_server.py",
+    "adapters/site.py",
+    "adapters/tokens.py",
 ]
+NAMES = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+    for place in PLACES
+    for path in PACKAGE.glob(place)
+}
+# The list of lazy names, and the loops that only a local CPU gets.
+TRAVELLING = sorted(NAMES - {"vlm_lens.stats", "vlm_lens.stats.search.fused"})
 seen, total = [], torch.zeros(1)
 
 

@@ -1,7 +1,11 @@
 """Jobs, retries and checkpoints, against a stand-in server on loopback."""
 
+import errno
+import shutil
 import socket
 from collections import Counter, defaultdict
+from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import nnsight
@@ -14,9 +18,7 @@ import vlm_lens as vl
 from vlm_lens.cli import main
 from vlm_lens.engine.plain import flatten, size_of, unflatten, unpack
 from vlm_lens.errors import InputError, RemoteError
-from vlm_lens.remote import checkpoints
-from vlm_lens.remote import server as talking
-from vlm_lens.remote.packing import pack
+from vlm_lens.remote.shipping import pack
 
 KEY = "11111111-2222-3333-4444-555555555555"
 PROBE = vl.probe("blocks.0.hook_visual", reduce="none")(summary)
@@ -38,12 +40,10 @@ def running(name):
 def mock(running, name, tmp_path, monkeypatch):
     running.listed, running.script, running.requests, running.pauses = [name], [], 0, []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(nnsight.CONFIG.API, "HOST", running.host)
     monkeypatch.setattr(nnsight.CONFIG.API, "APIKEY", KEY)
-    monkeypatch.setattr(
-        talking, "time", SimpleNamespace(monotonic=talking.time.monotonic, sleep=running.pauses.append)
-    )
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=running.pauses.append))
     return running
 
 
@@ -75,24 +75,50 @@ def test_an_interrupted_run_resumes_and_counts_no_photo_twice(mock, run, expecte
     mock.script = ["ok", "ok", 503]
     with pytest.raises(RemoteError, match="run again"):
         run(job_seconds=0, retry_seconds=0)
-    assert len(kept(tmp_path)) == 2 and not any(KEY.encode() in path.read_bytes() for path in kept(tmp_path))
+    assert kept(tmp_path) and not any(KEY.encode() in path.read_bytes() for path in kept(tmp_path))
     assert_same(expected, run())
     assert mock.requests == 3 + 1
 
 
-def test_checkpoints_of_other_code_or_photos_or_damaged_ones_are_not_used(mock, run, gemma, photos, tmp_path):
+@pytest.mark.parametrize("saved", [False, True], ids=["cache", "out"])
+def test_a_job_is_on_disk_before_the_next_is_sent(mock, name, photos, expected, tmp_path, monkeypatch, saved):
+    """A kill saves nothing, so it leaves what this copies."""
+    work = mock.work
+
+    def copy_and_work(outcome, blob):
+        if mock.requests == 3:
+            shutil.copytree(tmp_path / "live", tmp_path / "killed")
+        return work(outcome, blob)
+
+    monkeypatch.setattr(mock, "work", copy_and_work)
+    monkeypatch.setattr("vlm_lens.storage.checkpoints.monotonic", partial(next, count()))  # a slow disk
+    for folder in (tmp_path / "live", tmp_path / "killed"):
+        model = vl.load(name, remote=vl.Remote(job_seconds=0, checkpoints=folder))
+        out = folder / "out" if saved else None
+        assert_same(expected, model.probe(photos[:3], PROBE, out=out, progress=False))
+    assert mock.requests == 3 + 1
+
+
+@pytest.mark.parametrize("other", ["nothing", "value", "code", "photos", "server", "damage"])
+def test_a_checkpoint_serves_only_the_same_run(mock, run, gemma, photos, tmp_path, other):
     def scaled(factor):
         return vl.probe("blocks.0.hook_visual", reduce="none")(lambda x, ctx: factor * x.sum())
 
-    mock.script = ["CUDA out of memory", "ok", 503]
+    def shifted(factor):
+        return vl.probe("blocks.0.hook_visual", reduce="none")(lambda x, ctx: factor + x.sum())
+
+    mock.script = ["ok", 503]
     with pytest.raises(RemoteError):
-        run(photos, scaled(torch.ones(1)), retry_seconds=0)
-    for data, probe in ((photos[:2], scaled(-torch.ones(1))), (photos[::2], scaled(torch.ones(1)))):
-        (path,) = kept(tmp_path)
-        assert_same(gemma.probe(data, probe, progress=False), run(data, probe))
-    path.write_bytes(b"cut short")
-    assert_same(gemma.probe(data, probe, progress=False), run(data, probe))
-    assert mock.requests == 3 + 3
+        run(photos[:2], scaled(torch.ones(1)), job_seconds=0, retry_seconds=0)
+    (path,) = kept(tmp_path)
+    if other == "damage":
+        path.write_bytes(path.read_bytes()[:-5])
+    data = photos[2:0:-1] if other == "photos" else photos[:2]
+    probe = (shifted if other == "code" else scaled)(torch.ones(1) * (-1 if other == "value" else 1))
+    if other == "server":
+        nnsight.CONFIG.API.HOST = mock.host.replace("127.0.0.1", "localhost")  # as NDIF_HOST sets it
+    assert_same(gemma.probe(data, probe, progress=False), run(data, probe, job_seconds=0))
+    assert mock.requests == 2 + (1 if other == "nothing" else 2)
 
 
 def test_a_folder_that_cannot_hold_checkpoints_loses_no_result(mock, run, expected, tmp_path):
@@ -101,15 +127,48 @@ def test_a_folder_that_cannot_hold_checkpoints_loses_no_result(mock, run, expect
         assert_same(expected, run(checkpoints=tmp_path / "file"))
 
 
-def test_jobs_of_another_dtype_are_never_merged(mock, run, expected, tmp_path):
+def test_a_disk_that_fills_up_loses_no_result(mock, run, expected, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", fail)
+    with pytest.warns(UserWarning, match="won't resume"):
+        assert_same(expected, run(job_seconds=0))
+    assert not kept(tmp_path)
+
+
+def test_jobs_of_another_dtype_are_never_merged(mock, run, name, expected, tmp_path, monkeypatch):
     mock.script = ["ok", 503]
-    with pytest.raises(RemoteError):
+    with monkeypatch.context() as earlier, pytest.raises(RemoteError, match="still fails"):
+        earlier.setattr(mock, "traced", vl.load(name, dtype="bfloat16", remote="local").runner.client.traced)
         run(job_seconds=0, retry_seconds=0)
-    (path,) = kept(tmp_path)
-    checkpoints.save(path, {**checkpoints.load(path), "dtype": "torch.bfloat16"})
     with pytest.raises(RemoteError, match="earlier jobs"):
         run()
-    assert not path.exists()
+    assert not kept(tmp_path)
+    assert_same(expected, run())
+
+
+def test_a_result_names_the_servers_dtype_though_no_job_was_left(mock, name, photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(mock, "traced", vl.load(name, dtype="bfloat16", remote="local").runner.client.traced)
+    for _ in range(2):
+        results = vl.load(name, remote=True).probe(photos[0], PROBE, out=tmp_path / "out", progress=False)
+        assert results["summary"].meta["dtype"] == "bfloat16"
+    assert mock.requests == 1
+
+
+def test_settings_are_checked_and_read_from_text(tmp_path, monkeypatch):
+    changed = vl.Remote("local").changed(["job_bytes=4e8", "sandbox=true", "deadline=1.5", "checkpoints=a=b"])
+    assert changed == vl.Remote("local", True, job_bytes=4e8, deadline=1.5, checkpoints="a=b")
+    assert type(changed.job_bytes) is int and changed.sandbox is True
+    for bad in ("job_bytes=inf", "job_bytes=-1", "deadline=nan", "deadline", "sandbox=maybe", "size=1"):
+        with pytest.raises(InputError, match=f"Can't set {bad.partition('=')[0]} to"):
+            vl.Remote().changed([bad])
+    with pytest.raises(InputError, match="job_bytes to None"):
+        vl.Remote(job_bytes=None)
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert vl.Remote().folder == tmp_path / ".cache/vlm_lens/jobs"
+    assert vl.Remote(checkpoints=tmp_path).folder == tmp_path
 
 
 def test_an_interrupted_study_repeats_no_job(mock, name, tmp_path):

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import http.client
 import os
 import shutil
-import time
-import urllib.error
 import urllib.parse
-import urllib.request
 import zipfile
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
+import httpx
+import tenacity
 from tqdm.auto import tqdm
 
 from vlm_lens.data.labelled import LabelledData, open_image
@@ -26,7 +23,8 @@ from vlm_lens.errors import InputError, VLMLensError
 COCO_URL = "http://images.cocodataset.org"
 ANNOTATIONS = "panoptic_annotations_trainval2017.zip"
 SPLITS = ("train2017", "val2017")
-WAITS = (0, 1, 4, 10)  # seconds before each attempt
+ATTEMPTS = 4
+FINAL = (401, 403, 404)  # answers that another attempt won't change
 
 
 class DownloadError(VLMLensError, OSError):
@@ -49,78 +47,98 @@ def download_coco(
         heldout: How many photos of val2017, or None for all.
         url: COCO's site, or a mirror with the same layout.
         workers: How many photos to fetch at a time.
-    """
-    folder, url = Path(root).expanduser().absolute(), url.rstrip("/")
-    folder.mkdir(parents=True, exist_ok=True)
-    if not all(find(folder, f"panoptic_{split}{suffix}") for split in SPLITS for suffix in (".json", "")):
-        with tqdm(desc="COCO's labels", unit="B", unit_scale=True, disable=None) as bar:
-            _fetch(f"{url}/annotations/{ANNOTATIONS}", folder / ANNOTATIONS, _zip_is_whole, bar)
-    data = coco_panoptic(folder).subset(fit, heldout, seed=seed)
 
-    jobs = []
+    Raises:
+        DownloadError: If a file still can't be fetched at the fourth attempt.
+    """
+    folder = Path(root).expanduser().absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    url = url.rstrip("/")
+    # A range counts the bytes of the file itself, so no server may compress them.
+    with httpx.Client(headers={"Accept-Encoding": "identity"}, timeout=60, follow_redirects=True) as client:
+        if not all(find(folder, f"panoptic_{split}{suffix}") for split in SPLITS for suffix in (".json", "")):
+            with tqdm(desc="COCO's labels", unit="B", unit_scale=True, disable=None) as bar:
+                _fetch(client, f"{url}/annotations/{ANNOTATIONS}", folder / ANNOTATIONS, _zip_is_whole, bar)
+        data = coco_panoptic(folder).subset(fit, heldout, seed=seed)
+        missing = _list_missing(data, folder)
+
+        def fetch_photo(path: Path) -> None:
+            _fetch(client, f"{url}/{path.parent.name}/{urllib.parse.quote(path.name)}", path, _photo_is_whole)
+
+        with ThreadPoolExecutor(workers) as pool:
+            # On a failure or Ctrl-C, map cancels the jobs that have not started.
+            done = pool.map(fetch_photo, missing)
+            list(tqdm(done, desc="COCO's photos", total=len(missing), disable=None if missing else True))
+    return data
+
+
+def _list_missing(data: LabelledData, folder: Path) -> list[Path]:
+    missing = []
     for split, photos in zip(SPLITS, (data.fit, data.heldout), strict=True):
         for file in (photo.file for photo in photos if not photo.file.is_file()):
             # The name comes from a downloaded file, and must not choose where we write.
             if file.inside or file.path.parent.name != split or not _is_within(file.path, folder):
                 raise InputError(f"{file} is missing, and only {split}/ in {folder} can be added to.")
-            source = f"{url}/{split}/{urllib.parse.quote(file.path.name)}"
-            jobs.append(partial(_fetch, source, file.path, _photo_is_whole))
-    with ThreadPoolExecutor(workers) as pool:
-        # On a failure or Ctrl-C, map cancels the jobs that have not started.
-        done = pool.map(lambda job: job(), jobs)
-        list(tqdm(done, desc="COCO's photos", total=len(jobs), disable=None if jobs else True))
-    return data
+            missing.append(file.path)
+    return missing
 
 
 def _is_within(path: Path, folder: Path) -> bool:
     return path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts
 
 
-def _fetch(url: str, path: Path, is_whole: Callable[[Path], bool], bar: tqdm | None = None) -> None:
+def _fetch(
+    client: httpx.Client, url: str, path: Path, is_whole: Callable[[Path], bool], bar: tqdm | None = None
+) -> None:
     """Grow a hidden part file, and give it the real name only when it is complete and readable."""
     part = path.with_name(f".{path.name}.part")
-    for wait in WAITS:
-        time.sleep(wait)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _continue(url, part, bar)
-            if is_whole(part):
-                part.replace(path)
-                return
-            part.unlink()
-            fault = "what arrived is damaged, or not that kind of file"
-        except (OSError, http.client.HTTPException) as error:
-            fault = str(error)
-            if isinstance(error, urllib.error.HTTPError) and error.code in (401, 403, 404):
-                break
-    raise DownloadError(
-        f"Could not fetch {url}: {fault}. Run this again to resume, or give a mirror as url=."
+
+    @tenacity.retry(
+        retry=tenacity.retry_if_exception(_may_pass),
+        wait=tenacity.wait_exponential(exp_base=3),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        reraise=True,
     )
+    def attempt() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _continue(client, url, part, bar)
+        if not is_whole(part):
+            part.unlink()
+            raise OSError("what arrived is damaged, or not that kind of file")
+        part.replace(path)
 
-
-def _continue(url: str, part: Path, bar: tqdm | None) -> None:
-    held = part.stat().st_size if part.exists() else 0
-    request = urllib.request.Request(url, headers={"Range": f"bytes={held}-"} if held else {})
     try:
-        reply = urllib.request.urlopen(request, timeout=60)
-    except urllib.error.HTTPError as error:
-        error.close()
-        if held and error.code == 416:  # nothing is left to send
+        attempt()
+    except (OSError, httpx.HTTPError, httpx.InvalidURL) as error:
+        fault = str(error).partition(" for url ")[0].rstrip(".")
+        raise DownloadError(
+            f"Could not fetch {url}: {fault}. Run this again to resume, or give a mirror as url=."
+        ) from None
+
+
+def _may_pass(error: BaseException) -> bool:
+    if isinstance(error, httpx.HTTPStatusError):
+        return error.response.status_code not in FINAL
+    return isinstance(error, OSError | httpx.TransportError)
+
+
+def _continue(client: httpx.Client, url: str, part: Path, bar: tqdm | None) -> None:
+    held = part.stat().st_size if part.exists() else 0
+    with client.stream("GET", url, headers={"Range": f"bytes={held}-"} if held else {}) as reply:
+        if held and reply.status_code == 416:  # nothing is left to send
             return
-        raise
-    with reply, part.open("ab" if reply.status == 206 else "wb") as file:
-        size = file.tell() + int(reply.headers.get("Content-Length", 0))
-        if size - file.tell() > shutil.disk_usage(part.parent).free:
-            raise OSError(f"its {size:,} bytes don't fit on the disk of {part.parent}")
-        if bar is not None:
-            bar.reset(size or None)
-            bar.update(file.tell())
-        while block := reply.read1(2**20):
-            file.write(block)
+        reply.raise_for_status()
+        with part.open("ab" if reply.status_code == 206 else "wb") as file:
+            coming = int(reply.headers.get("Content-Length", 0))
+            if coming > shutil.disk_usage(part.parent).free:
+                raise OSError(f"its {file.tell() + coming:,} bytes don't fit on the disk of {part.parent}")
             if bar is not None:
-                bar.update(len(block))
-        if file.tell() < size:
-            raise OSError(f"the connection closed after {file.tell():,} of {size:,} bytes")
+                bar.reset(file.tell() + coming or None)
+                bar.update(file.tell())
+            for block in reply.iter_raw():
+                file.write(block)
+                if bar is not None:
+                    bar.update(len(block))
 
 
 def _zip_is_whole(path: Path) -> bool:

@@ -27,9 +27,9 @@ from vlm_lens.remote.client import Client
 from vlm_lens.remote.jobs import Jobs
 from vlm_lens.remote.on_server.hook_job import HookJob, Point
 from vlm_lens.remote.on_server.tasks import Greet
-from vlm_lens.remote.packing import pack
 from vlm_lens.remote.route import end_route_at, make_route
 from vlm_lens.remote.settings import Remote
+from vlm_lens.remote.shipping import pack
 from vlm_lens.storage.interrupts import uninterrupted
 
 NO_BACKWARD = "Backward hooks can't run on a server. Use a probe with needs_grad=True, on a trusted one."

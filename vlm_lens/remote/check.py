@@ -1,28 +1,42 @@
-"""Names the line in a function that can't run on a server, before anything is sent."""
+"""Reads a function's source, which a server gets in place of compiled code, and names any line that can't run there."""
 
 from __future__ import annotations
 
 import ast
+import dis
 import inspect
 import linecache
 import re
 import sys
 from collections.abc import Iterator
 from functools import lru_cache
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import psutil
+from cloudpickle import list_registry_pickle_by_value
 from torch import Tensor
 
 from vlm_lens.errors import TravelError
-from vlm_lens.remote.source import text_of
+from vlm_lens.remote.internals import read_lambda
 
 # What every server has. Older ones allow only a few of these: torch, einops, math, collections and typing.
 ON_SERVER = frozenset({"torch", "einops", "numpy", "nnsight", "cloudpickle", *sys.stdlib_module_names})
-MUTATORS = frozenset({"append", "extend", "insert", "add", "update", "setdefault", "pop", "clear", "remove"})
-IN_PLACE = re.compile(r"[a-z]\w*[^_]_$")  # as torch names such methods
+# Methods that change their owner: those of Python's containers, and torch's, which end in one underscore.
+IN_PLACE = re.compile(r"append|extend|insert|add|update|setdefault|pop|clear|remove|[a-z]\w*[^_]_")
 CALLED = ("read", "update", "measure", "objective", "apply", "forward", "__call__")
 TORCH_HOOKS = frozenset({"register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"})
+SUSPECTS = (
+    ast.Call
+    | ast.Nonlocal
+    | ast.Global
+    | ast.Import
+    | ast.ImportFrom
+    | ast.Attribute
+    | ast.Subscript
+    | ast.Name
+)
 LOST = "changes `{}` on the server only, so the change would be lost. Return the value instead"
 
 
@@ -32,8 +46,6 @@ def on_server(module: str | None) -> bool:
 
 def is_foreign(module: str | None) -> bool:
     """An installed package that the server may lack. The user's own files, and ours, travel as source."""
-    from cloudpickle import list_registry_pickle_by_value
-
     root = (module or "").partition(".")[0]
     if on_server(root) or root in ("vlm_lens", "__main__", *list_registry_pickle_by_value()):
         return False
@@ -46,11 +58,12 @@ class Source:
 
     def __init__(self, function: FunctionType) -> None:
         self.function, self.code = function, function.__code__
-        self.text, self.line = text_of(self.code)
+        self.text, self.line = read_text(self.code)
         self.tree, suspects = _parsed(self.text)
         cells = zip(self.code.co_freevars, function.__closure__ or (), strict=True)
         # The compiled code knows what is truly looked up: no annotation, decorator or default is.
-        self.names = {name: function.__globals__[name] for name in _globals(self.code, function.__globals__)}
+        known = function.__globals__
+        self.names = {name: known[name] for name in _global_names(self.code) if name in known}
         self.names |= {name: cell.cell_contents for name, cell in cells if _filled(cell)}
         for node in suspects:
             if problem := self._problem(node):
@@ -96,18 +109,15 @@ def _changed(node: ast.AST) -> str:
     match node:
         case ast.Subscript(ctx=ast.Store()) | ast.Attribute(ctx=ast.Store()):
             target: ast.AST = node
-        case ast.Call(func=ast.Attribute(value=owner, attr=method)) if method in MUTATORS or IN_PLACE.match(
-            method
-        ):
+        case ast.Call(func=ast.Attribute(value=owner, attr=method)) if IN_PLACE.fullmatch(method):
             target = owner
         case _:
             return ""
     attribute = ""
     while isinstance(target, ast.Subscript | ast.Attribute):
-        target, attribute = (
-            target.value,
-            f".{target.attr}" if isinstance(target, ast.Attribute) else attribute,
-        )
+        if isinstance(target, ast.Attribute):
+            attribute = f".{target.attr}"
+        target = target.value
     return target.id + attribute if isinstance(target, ast.Name) else ""
 
 
@@ -173,33 +183,20 @@ def _parsed(text: str) -> tuple[ast.AST, list[ast.AST]]:
     """The tree, and its nodes of the kinds that `Source._problem` looks at. Every job asks again."""
     tree = ast.parse(text)
     # Decorators, defaults and annotations have been evaluated here, or never are.
-    own = next(
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef | ast.Lambda | ast.AsyncFunctionDef)
-    )
+    functions = (ast.FunctionDef, ast.Lambda, ast.AsyncFunctionDef)
+    own = next(node for node in ast.walk(tree) if isinstance(node, functions))
     own.args.defaults, own.args.kw_defaults = [], []
     vars(own).pop("decorator_list", None)
     for node in ast.walk(tree):
         for field in ("annotation", "returns"):
             vars(node).pop(field, None)
-    kinds = (
-        ast.Call,
-        ast.Nonlocal,
-        ast.Global,
-        ast.Import,
-        ast.ImportFrom,
-        ast.Attribute,
-        ast.Subscript,
-        ast.Name,
-    )
-    return tree, [node for node in ast.walk(tree) if isinstance(node, kinds)]
+    return tree, [node for node in ast.walk(tree) if isinstance(node, SUSPECTS)]
 
 
-def _globals(code: CodeType, known: dict[str, Any]) -> list[str]:
-    from cloudpickle.cloudpickle import _extract_code_globals
-
-    return sorted(name for name in _extract_code_globals(code) if name in known)
+@lru_cache(maxsize=4096)
+def _global_names(code: CodeType) -> list[str]:
+    steps = (step for inner in _within(code) for step in dis.get_instructions(inner))
+    return sorted({step.argval for step in steps if step.opname.endswith("_GLOBAL")})
 
 
 def _filled(cell: Any) -> bool:
@@ -208,3 +205,51 @@ def _filled(cell: Any) -> bool:
     except ValueError:
         return False
     return True
+
+
+def read_text(code: CodeType) -> tuple[str, int]:
+    """With its first line's number. It is read once, so editing a file doesn't disturb a run under way."""
+    return _read_text(code, code.co_filename)  # code from two files may be equal
+
+
+@lru_cache(maxsize=4096)
+def _read_text(code: CodeType, filename: str) -> tuple[str, int]:
+    if _is_stale(code, Path(filename)):
+        raise TravelError(
+            f"{filename} has changed since {code.co_name} was imported, so a server would run other code than "
+            "you hold. Reload the module, or restart Python."
+        )
+    try:
+        lines, start = inspect.getsourcelines(code)
+        if code.co_name == "<lambda>":
+            return read_lambda(code), start
+    except (OSError, TypeError):
+        raise TravelError(
+            f"The function {code.co_qualname} can't go to a server: Python has no source for it. Define it in a "
+            "file or a notebook cell."
+        ) from None
+    # Dedenting would reach into strings of several lines, so an indent is kept, under a block of its own.
+    if lines[0][0].isspace():
+        return "".join(["if True:\n", *lines]), start - 1
+    return "".join(lines), start
+
+
+def _is_stale(code: CodeType, path: Path) -> bool:
+    # Jupyter's debugger writes cells out as files, with their magics.
+    if "ipykernel" in path.parent.name or not path.is_file():
+        return False
+    if path.stat().st_mtime < psutil.Process().create_time():
+        return False
+    try:
+        now = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+    except SyntaxError:
+        return True
+    return code not in _within(now)
+
+
+def _within(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of every function and class inside it."""
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _within(inner)

@@ -21,6 +21,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.engine.plain import unflatten
 from vlm_lens.remote import shipping
 from vlm_lens.remote.check import quote
+from vlm_lens.remote.internals import list_persistent_objects
 from vlm_lens.remote.server import TASK, TOO_LARGE, Server, TooLarge
 from vlm_lens.remote.settings import LOCAL, Remote
 
@@ -69,16 +70,14 @@ class Client:
             "reply_fill": {name: adapter.reply_fill.get(name) for name in names},
         }
 
-    def request(self, task: Any, work: Any) -> bytes:
-        return shipping.request(self.traced, self.layout, task, work)
-
     def call(self, task: Any, work: Any) -> Any:
         """What `task.run(served, work)` returns on the server."""
         traced = self.traced
         blob = shipping.request(traced, self.layout, task, work)
         self.jobs, self.bytes_up = self.jobs + 1, self.bytes_up + len(blob)
         if self.server:
-            tree, tensors = self.server.run(blob, traced._remoteable_get_env())
+            env = {"attn_implementation": traced.attn_implementation}  # or the last user's choice would stand
+            tree, tensors = self.server.run(blob, env)
         else:
             tree, tensors = run_here(traced, blob)
         self.bytes_down += len(str(tree)) + sum(x.nbytes for x in tensors)
@@ -101,7 +100,7 @@ class Client:
 def run_here(traced: Any, blob: bytes) -> Any:
     """As a trusted server does it. nnsight's own simulation would run the originals, not what was shipped."""
     lines = dict(linecache.cache)
-    tracer = RequestModel.deserialize(blob, traced._remoteable_persistent_objects(), compress=True)
+    tracer = RequestModel.deserialize(blob, list_persistent_objects(traced), compress=True)
     block = tracer.info.code.co_filename  # whose cached text has just been replaced by the block's alone
     linecache.cache.pop(block)
     linecache.cache.update({block: lines[block]} if block in lines else {})

@@ -14,10 +14,10 @@ from vlm_lens.remote import shipping
 from vlm_lens.remote.client import Client
 from vlm_lens.remote.on_server.tasks import Packed, Reduce
 from vlm_lens.remote.on_server.walk import Stop
-from vlm_lens.remote.packing import pack
 from vlm_lens.remote.route import make_route
 from vlm_lens.remote.server import TooLarge
 from vlm_lens.remote.settings import Remote
+from vlm_lens.remote.shipping import pack
 
 WHOLE = (
     "It can't be split. Use fewer photos, or a lower vl.Remote(server_bytes=...), at which a study takes fewer "

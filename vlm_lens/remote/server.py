@@ -10,10 +10,12 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import cached_property
 from typing import Any, TypeVar
 
 import httpx
 import nnsight
+import tenacity
 import torch
 import websocket
 import zstandard
@@ -43,31 +45,44 @@ class Server:
         self.settings, self.name, self.revision = settings, name, revision
         self.host = (settings.host or nnsight.CONFIG.API.HOST).rstrip("/")
         self.tell: Callable[[str], Any] = lambda status: None
-        self._model_key: str | None = None
 
     def run(self, blob: bytes, env: dict[str, Any]) -> Any:
         """The request's saved `reply`."""
-        key = self._model_key = self._model_key or self._retrying(self._find_model)
+        key = self._model_key
         return self._retrying(lambda: self._attempt(blob, key, env))["reply"]
 
+    @cached_property
+    def _model_key(self) -> str:
+        return self._retrying(self._find_model)
+
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        waited, pause = 0.0, 1.0
-        while True:
+        spent: list[float] = []
+
+        def timed() -> T:
             started = time.monotonic()
             try:
                 with self._translated():
                     return attempt()
-            except Passing as fault:
+            finally:
                 # A long job that was cut off must not use up the patience for its next try.
-                waited += min(time.monotonic() - started, SILENCE)
-                if waited + pause > self.settings.retry_seconds:
-                    raise RemoteError(
-                        f"The NDIF server at {self.host} still fails after {waited:.0f} s of trying: {fault} "
-                        "Check NDIF_HOST and that the server is up, then run again: finished jobs are kept."
-                    ) from None
-                self.tell(f"retrying in {pause:.0f} s")
-                time.sleep(pause)
-                waited, pause = waited + pause, min(pause * 2, 60)
+                spent.append(min(time.monotonic() - started, SILENCE))
+
+        patience = self.settings.retry_seconds
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(Passing),
+            wait=tenacity.wait_exponential(max=60),
+            stop=lambda state: sum(spent) + state.idle_for + state.upcoming_sleep > patience,
+            before_sleep=lambda state: self.tell(f"retrying in {state.upcoming_sleep:.0f} s"),
+            reraise=True,
+        )
+        try:
+            return retrying(timed)
+        except Passing as fault:
+            waited = sum(spent) + retrying.statistics["idle_for"]
+            raise RemoteError(
+                f"The NDIF server at {self.host} still fails after {waited:.0f} s of trying: {fault} "
+                "Check NDIF_HOST and that the server is up, then run again: finished jobs are kept."
+            ) from None
 
     def _find_model(self) -> str:
         """The key under which the server holds the model, or would load it."""
@@ -149,11 +164,9 @@ class Server:
         last = description.strip().rpartition("\n")[2]
         if TOO_LARGE.search(last):
             return TooLarge(last)
-        return (
-            Passing(last)
-            if PASSING.search(last)
-            else RemoteError(f"The job failed at {self.host}:\n{description}")
-        )
+        if PASSING.search(last):
+            return Passing(last)
+        return RemoteError(f"The job failed at {self.host}:\n{description}")
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

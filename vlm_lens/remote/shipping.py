@@ -1,4 +1,4 @@
-"""Turns a job into nnsight's request: our code and the user's go as source, since the server has neither."""
+"""Turns a job into nnsight's request: code goes as source, since the server lacks it, and pixels as bytes."""
 
 from __future__ import annotations
 
@@ -9,30 +9,31 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import nnsight
+import pandas as pd
+import torch
 import zstandard
-from cloudpickle.cloudpickle import _dynamic_class_reduce
 from nnsight.intervention import serialization
 from nnsight.tracing.backend import Backend
+from torch import Tensor
 
 from vlm_lens.errors import TravelError
 from vlm_lens.remote.check import Source, check_class, check_methods, is_foreign, on_server
+from vlm_lens.remote.internals import reduce_class, reduce_function
 from vlm_lens.remote.on_server.tasks import serve
+
+SMALL = 1024  # elements
 
 
 class Shipper(serialization.CustomCloudPickler):  # type: ignore[misc]
     """nnsight's pickler, which checks all that it sends by value and needs no package to be registered."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=serialization.DEFAULT_PROTOCOL)
-
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, FunctionType) and not (_by_name(value) and on_server(value.__module__)):
-            return _function(value)
+        # A lambda or an inner function has "<" in its name, by which no server can find it.
+        if isinstance(value, FunctionType) and ("<" in value.__qualname__ or not on_server(value.__module__)):
+            return _reduce_function(value)
         if isinstance(value, type) and not on_server(value.__module__):
             check_class(value)
-            make, arguments, state, *rest = _dynamic_class_reduce(value)
-            # Without its tracking id, a class that is rebuilt in this process can't overwrite the original.
-            return (make, (*arguments[:-2], None, arguments[-1]), state, *rest)
+            return reduce_class(value)
         if isinstance(value, MethodType):
             check_methods(type(value.__self__), (value.__name__,))
         elif not on_server(module := type(value).__module__) and not is_foreign(module):
@@ -48,21 +49,17 @@ def request(model: Any, layout: dict[str, Any], task: Any, work: Any) -> bytes:
     return backend.blob
 
 
-def dump(value: Any, file: Any, kind: type[Shipper] = Shipper) -> None:
-    try:
-        kind(file).dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise TravelError(
-            f"Something that a probe, edit or sample holds can't go to a server: {error}. Keep to tensors, "
-            "numbers, text, containers, and plain functions and classes."
-        ) from None
-
-
 def compressed(value: Any) -> bytes:
     """By way of a nameless file: a job may be a gigabyte, and the server wants its length before its data."""
     result = io.BytesIO()
     with tempfile.SpooledTemporaryFile(2**24) as raw:
-        dump(value, raw)
+        try:
+            Shipper(raw, protocol=serialization.DEFAULT_PROTOCOL).dump(value)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TravelError(
+                f"Something that a probe, edit or sample holds can't go to a server: {error}. Keep to tensors, "
+                "numbers, text, containers, and plain functions and classes."
+            ) from None
         length = raw.tell()
         raw.seek(0)
         zstandard.ZstdCompressor(level=3).copy_stream(raw, result, size=length)
@@ -78,11 +75,7 @@ class _Serialise(Backend):  # type: ignore[misc]
         self.blob = compressed((tracer, block))
 
 
-def _by_name(function: FunctionType) -> bool:
-    return "<" not in function.__qualname__
-
-
-def _function(function: FunctionType) -> tuple[Any, ...]:
+def _reduce_function(function: FunctionType) -> tuple[Any, ...]:
     if is_foreign(function.__module__):
         raise TravelError(
             f"{function.__module__}.{function.__qualname__} can't go to a server, which may lack its package. "
@@ -90,9 +83,7 @@ def _function(function: FunctionType) -> tuple[Any, ...]:
         )
     source = Source(function)
     names = {name: _used_part(source, name, value) for name, value in source.names.items()}
-    code, defaults = source.code, (function.__defaults__, function.__kwdefaults__)
-    arguments = (source.text, code.co_name, *defaults, None, code.co_filename, source.line)
-    return (serialization._load_function, arguments, names, None, None, serialization._fill)
+    return reduce_function(function, source.text, source.line, names)
 
 
 def _used_part(source: Source, name: str, value: Any) -> Any:
@@ -113,3 +104,31 @@ def _used_part(source: Source, name: str, value: Any) -> Any:
                 node, f"passes the module {found.__name__} around. Name what you need from it"
             )
     return part
+
+
+def pack(x: Any) -> Any:
+    """Normalised pixels still take only 256 values a channel, so they go as bytes and a table of those values.
+
+    This needs no knowledge of any processor, and loses nothing. Other tensors go as they are.
+    """
+    if not isinstance(x, Tensor):
+        return x
+    x = x.detach().cpu().contiguous()
+    if x.numel() < SMALL or x.dtype not in (torch.float32, torch.int64):
+        return x.clone()
+    channels = [_indexed(part) for part in (x.unbind(-3) if x.ndim >= 3 and x.shape[-3] == 3 else [x])]
+    return {"channels": channels} if all(channels) else x.clone()
+
+
+def _indexed(x: Tensor) -> tuple[bytes, torch.dtype, torch.Size, Tensor] | None:
+    bits = x.flatten().view(torch.int32 if x.is_floating_point() else x.dtype)
+    codes, values = (torch.from_numpy(part) for part in pd.factorize(bits.numpy()))
+    if len(values) > 2**15:
+        return None
+    palette, order = values.view(x.dtype).sort()  # so that neighbouring pixels get like codes, and compress
+    rank = order.argsort().to(torch.uint8 if len(values) <= 256 else torch.int16)
+    steps = rank[codes].reshape(x.shape)
+    for axis in range(-min(x.ndim, 2), 0):  # enlarged photos are smooth, so steps compress better than values
+        steps = steps.diff(dim=axis, prepend=torch.zeros_like(steps.narrow(axis, 0, 1)))
+    # As bytes, which a pickler writes without keeping a copy.
+    return steps.numpy().tobytes(), steps.dtype, x.shape, palette

@@ -19,7 +19,8 @@ def moments_of(value: Float[Tensor, "..."]) -> Float[Tensor, "3 ..."]:
 def merge_moments(a: Float[Tensor, "3 ..."], b: Float[Tensor, "3 ..."]) -> Float[Tensor, "3 ..."]:
     """Chan's update. Where shapes differ, the smaller counts as not measured at its ends."""
     (n_a, mean_a, squares_a), (n_b, mean_b, squares_b) = pad_alike([a, b], 0)
-    count, gap = n_a + n_b, mean_b - mean_a
+    count = n_a + n_b
+    gap = mean_b - mean_a
     share = n_b / count.clamp(min=1)
     return torch.stack([count, mean_a + gap * share, squares_a + squares_b + gap**2 * n_a * share])
 

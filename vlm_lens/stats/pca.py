@@ -14,9 +14,12 @@ def principal_axes(rows: Float[Tensor, "token d"], count: int) -> tuple[Float[Te
     """
     wide = rows.shape[0] < rows.shape[1]
     values, vectors = torch.linalg.eigh(rows @ rows.T if wide else rows.T @ rows)
-    total, values, vectors = values.sum(), values.flip(0)[:count], vectors.flip(1)[:, :count]
+    total = values.sum()
+    values = values.flip(0)[:count]
+    vectors = vectors.flip(1)[:, :count]
     real = values > (total * 1e-10).clamp(min=0)  # float32 activations carry noise below this
-    values, vectors = values[real], vectors[:, real]
+    values = values[real]
+    vectors = vectors[:, real]
     axes = rows.T @ vectors / values.sqrt() if wide else vectors
     return axes * axes.gather(0, axes.abs().argmax(0, keepdim=True)).sign(), values / total
 

@@ -21,7 +21,8 @@ def detector_fires(
 ) -> Bool[Tensor, "patch concept"]:
     """Where each detector fires, in float64 as in the search. `rows` is `unembedding[token]`."""
     device = float64_device(features.device)
-    rows, threshold = rows.detach().to(device).double(), threshold.to(device)
+    rows = rows.detach().to(device).double()
+    threshold = threshold.to(device)
     fires = torch.empty(len(features), len(rows), dtype=torch.bool, device=device)
     for start in range(0, len(features), BLOCK):
         block = features[start : start + BLOCK].detach().to(device).double()
@@ -52,7 +53,8 @@ def fired_counts(
             f"{[*fires.shape]}, {[*labelled.shape]} and {[*area.shape]}."
         )
     device = float64_device(fires.device)
-    fires, area = fires.to(device), area.to(device).double()
+    fires = fires.to(device)
+    area = area.to(device).double()
     photo = torch.zeros_like(area, dtype=torch.long) if photo is None else photo.to(device).long()
     if photos is None:
         photos = int(photo.max()) + 1 if len(photo) else 1

@@ -47,7 +47,8 @@ def merge_moments(a: dict[str, Tensor], b: dict[str, Tensor]) -> dict[str, Tenso
     """The moments that one pass over both would give."""
     b = {name: value.to(a[name].device) for name, value in b.items()}
     merged = {name: a[name] + b[name] for name in a}
-    share, shift = b["pixels"] / merged["pixels"].clamp(min=1e-300), b["mean"] - a["mean"]
+    share = b["pixels"] / merged["pixels"].clamp(min=1e-300)
+    shift = b["mean"] - a["mean"]
     merged["mean"] = a["mean"] + share * shift
     merged["scatter"].addr_(shift * (share * a["pixels"]), shift)
     return merged
@@ -63,7 +64,8 @@ def choose_pool(
     """
     if size < 1 or bins < 2:
         raise ValueError(f"A pool needs size >= 1 and bins >= 2, not {size} and {bins}.")
-    mean, present = moments["mean"], moments["concept_pixels"] > 0
+    mean = moments["mean"]
+    present = moments["concept_pixels"] > 0
     covariance = moments["scatter"] / moments["pixels"].clamp(min=1e-300)
     contrast = moments["concept_sum"] / moments["concept_pixels"].clamp(min=1e-300)[:, None] - mean
 
@@ -77,7 +79,8 @@ def choose_pool(
         standardised = (contrast @ rows.T / spread(rows)).nan_to_num(nan=0, posinf=0, neginf=0)
         ids = torch.arange(start, start + len(rows), device=mean.device).expand(len(contrast), -1)
         best, order = torch.cat([best, standardised], 1).sort(dim=1, descending=True, stable=True)
-        best, token = best[:, :size], torch.cat([token, ids], 1).gather(1, order[:, :size])
+        best = best[:, :size]
+        token = torch.cat([token, ids], 1).gather(1, order[:, :size])
 
     token = token.sort(1).values.masked_fill(~present[:, None], -1)
     chosen, slot = token.clamp(min=0).unique(return_inverse=True)
@@ -102,7 +105,8 @@ def pool_histograms(
     """Pixels by bin: `fired` [row, bin] and `intersection` [concept, size, bin]; and `labelled` [concept]."""
     device = float64_device(features.device)
     labels = Labels(labelled, area, missed, device)
-    edges, slot = pool["edges"].to(device), pool["slot"].to(device)
+    edges = pool["edges"].to(device)
+    slot = pool["slot"].to(device)
     scores = pool["rows"].to(device).double() @ _finite(features.detach().to(device).double()).T
     codes = torch.searchsorted(edges, scores, right=True) - 1
     fired = torch.zeros_like(edges).scatter_add_(1, codes, labels.area.expand(len(edges), -1))

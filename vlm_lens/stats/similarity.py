@@ -17,7 +17,8 @@ def cka(
     x: Float[Tensor, "token d"], y: Float[Tensor, "token e"], unbiased: bool = False
 ) -> Float[Tensor, ""]:
     """NaN where it isn't defined: constant input, fewer than 3 tokens, or fewer than 4 for `unbiased`."""
-    x, y = torch.as_tensor(x), torch.as_tensor(y)
+    x = torch.as_tensor(x)
+    y = torch.as_tensor(y)
     if x.ndim != 2 or y.ndim != 2 or len(x) != len(y) or not len(x):
         raise InputError(
             f"cka needs [token, d] twice, for the same tokens: got {tuple(x.shape)}, {tuple(y.shape)}."

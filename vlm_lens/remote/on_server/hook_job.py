@@ -19,7 +19,9 @@ class Point:
     """Stands in for a `HookPoint`. What hooks leave in `ctx` comes back."""
 
     def __init__(self, site: Site, ctx: dict[str, Any]) -> None:
-        self.name, self.ctx, self._layer = site.name, ctx, site.layer
+        self.name = site.name
+        self.ctx = ctx
+        self._layer = site.layer
 
     def layer(self) -> int | None:
         return self._layer
@@ -31,14 +33,18 @@ class HookJob:
     def __init__(
         self, route: list[Stop], hooks: dict[str, list[Any]], points: dict[str, Point], cached: set[str]
     ) -> None:
-        self.route, self.hooks, self.points, self.cached = route, hooks, points, cached
+        self.route = route
+        self.hooks = hooks
+        self.points = points
+        self.cached = cached
         self.cache: dict[str, Tensor] = {}
         self.passes: dict[Plan, Pass] = {}
         self.idle: dict[Any, str] = {}  # hooks that have had no effect yet
 
     def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
         packed, samples = work["batch"]
-        inputs, settings = {name: unpack(x) for name, x in packed.items()}, work["generate"]
+        inputs = {name: unpack(x) for name, x in packed.items()}
+        settings = work["generate"]
         for name, hooks in self.hooks.items():
             self.passes |= {
                 plan: Pass(plan, samples, served.head) for plan in hooks if isinstance(plan, Plan)
@@ -88,7 +94,8 @@ class HookJob:
         return x if hooks else None
 
     def _call(self, hook: Any, site: Site, x: Tensor, step: int) -> Any:
-        point, version = self.points[site.name], x._version
+        point = self.points[site.name]
+        version = x._version
         point.ctx["step"] = step
         before = dict(point.ctx)
         new = hook(x, hook=point)

@@ -29,15 +29,22 @@ class AttentionSpec:
         rotary: str | None,
     ) -> None:
         self.sites = {site.argument: site for site in sites}
-        self.d_head, self.norms, self.scale, self.softcap = d_head, norms, scale, softcap
-        self.causal, self.cross, self.mask, self.rotary = causal, cross, mask, rotary
+        self.d_head = d_head
+        self.norms = norms
+        self.scale = scale
+        self.softcap = softcap
+        self.causal = causal
+        self.cross = cross
+        self.mask = mask
+        self.rotary = rotary
 
 
 class Recomputed:
     """One call of an attention module. `seen` has its keyword arguments as "call", and its "q", "k" and "v"."""
 
     def __init__(self, spec: AttentionSpec, seen: dict[str, Any], model: Any) -> None:
-        self.spec, self.mask = spec, seen["call"].get(spec.mask)
+        self.spec = spec
+        self.mask = seen["call"].get(spec.mask)
         parts = {}
         for name in "qkv":
             x = seen[name]
@@ -58,7 +65,9 @@ class Recomputed:
                     for name, x in zip("kv", injected, strict=True)
                 }
             )
-        self.query, self.key, self.value = parts["q"], parts["k"], parts["v"]
+        self.query = parts["q"]
+        self.key = parts["k"]
+        self.value = parts["v"]
         self.injected = injected[0].shape[2] if injected else 0
 
     def verify(self, z: Float[Tensor, "batch query d"]) -> None:
@@ -66,7 +75,8 @@ class Recomputed:
         end = self.query.shape[2]
         with torch.no_grad():
             weights = self._attention(self.query[:, :, -1:], end - 1, end).rows(0, torch.tensor([0]))
-            ours, theirs = mix(weights[None], self.value[:1]).flatten(), z[0, -1].float().to(weights.device)
+            ours = mix(weights[None], self.value[:1]).flatten()
+            theirs = z[0, -1].float().to(weights.device)
         tolerance = 1e-3 if z.dtype in (torch.float32, torch.float64) else 0.1
         if (ours - theirs).norm() > tolerance * theirs.norm():
             name = next(iter(self.spec.sites.values())).name
@@ -77,7 +87,8 @@ class Recomputed:
 
     def change(self, walk: Any, step: int, start: int, end: int) -> Float[Tensor, "batch query d"] | None:
         """Visits the sites for one step's queries. Returns what edits add to z, or None."""
-        sites, query = self.spec.sites, self.query[:, :, start:end]
+        sites = self.spec.sites
+        query = self.query[:, :, start:end]
         edited = before = None
         if "query" in sites:
             edited = walk.feed_step(sites["query"], query.transpose(1, 2), step)
@@ -105,7 +116,8 @@ class Recomputed:
         return mix(pattern, self.value[:, :, : pattern.shape[-1]]).flatten(2)
 
     def _attention(self, query: Tensor, start: int, end: int) -> Attention:
-        spec, mask = self.spec, self.mask
+        spec = self.spec
+        mask = self.mask
         keys = self.key.shape[2] if spec.cross else self.injected + end
         if isinstance(mask, Tensor):
             mask = mask.to(query.device)[..., :keys]

@@ -48,7 +48,8 @@ class Served:
     """`layout` holds what the client's adapter knows: module paths, sizes and `reply_fill`."""
 
     def __init__(self, model: Any, layout: dict[str, Any]) -> None:
-        self.model, self.layout = model, layout
+        self.model = model
+        self.layout = layout
         project = model.get(layout["head"])
         self.sandboxed = bool(project.weight.is_meta)
         # The server chooses dtype and device, and in a sandbox only a value can tell them.
@@ -57,7 +58,8 @@ class Served:
         plain = project.weight.is_floating_point() and not list(project.children())  # a child adds to it
         weight = project.weight if plain and not self.sandboxed else None
         device = value.device if weight is None else weight.device
-        norm, sizes = model.get(layout["norm"]), (layout["softcap"], layout["d_model"])
+        norm = model.get(layout["norm"])
+        sizes = (layout["softcap"], layout["d_model"])
         self.head = ServedHead(norm, project, *sizes, value.dtype, device, weight, model.get)
 
     def within(self, work: Callable[[], Any]) -> Any:
@@ -66,7 +68,9 @@ class Served:
 
     def forward(self, inputs: dict[str, Any], work: Callable[[Any], Any], stop: bool = False) -> Any:
         """What `work(tracer)` returns during one forward pass, which with `stop` ends there if it may."""
-        model, outcome, stop = self.model, Outcome(), stop and not self.sandboxed
+        model = self.model
+        outcome = Outcome()
+        stop = stop and not self.sandboxed
         inputs = {"logits_to_keep": 1, **inputs, "use_cache": False}
         with model.trace(**inputs) as tracer:
             outcome.run(work, tracer)
@@ -75,7 +79,8 @@ class Served:
         return outcome.result()
 
     def generate(self, inputs: dict[str, Any], settings: dict[str, Any], work: Callable[[Any], Any]) -> Any:
-        model, outcome = self.model, Outcome()
+        model = self.model
+        outcome = Outcome()
         inputs = {name: x for name, x in inputs.items() if name != "position_ids"}  # `generate` finds its own
         with model.generate(**inputs, **settings) as tracer:
             outcome.run(work, tracer)
@@ -95,7 +100,8 @@ class Served:
             raise InputError(
                 f"A server can't follow {refused[0]} together with edits, hooks or sampling. Pass it as None."
             )
-        new, random = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long), torch.Generator()
+        new = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long)
+        random = torch.Generator()
         random.manual_seed(seed % 2**63)
         ends = torch.tensor(self.eos(settings), dtype=torch.long)
         one: dict[str, Any] = {

@@ -40,7 +40,9 @@ class Reduce:
     """Runs a plan over as many of a job's batches as fit its time and its reply's size."""
 
     def __init__(self, plan: Any, route: list[Stop], stage_routes: list[list[Stop]]) -> None:
-        self.plan, self.route, self.stage_routes = plan, route, stage_routes
+        self.plan = plan
+        self.route = route
+        self.stage_routes = stage_routes
 
     def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
         if self.plan.needs_grad and served.sandboxed:
@@ -49,14 +51,18 @@ class Reduce:
                 "method='ridge' and sweep with method='exact', or use a trusted key or a server of your own."
             )
         states: States = {}
-        started, done, size = time.monotonic(), 0, 0
+        started = time.monotonic()
+        done = 0
+        size = 0
         for packed, samples in work["batches"]:
             with torch.set_grad_enabled(self.plan.needs_grad):
                 run = self._sweep if self.plan.stages else self._batch
                 run(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
             # A state with an export is working material of a bounded size, such as a sample of tokens.
             kept = [states[n] for n, reader in self.plan.readers.items() if not reader.exports]
-            done, before, size = done + 1, size, size_of(kept)
+            done = done + 1
+            before = size
+            size = size_of(kept)
             # Ending early helps only where the state grows with the samples.
             too_large = done > 1 and size > max(before, work["reply_bytes"])
             if not work["whole"] and (too_large or time.monotonic() - started > work["seconds"]):
@@ -80,7 +86,8 @@ class Reduce:
         kept: dict[str, Any] = {}
 
         def run(stage: int, scratch: list[dict[str, Any]]) -> States:
-            plan, copies = self.plan.stages[stage], len(scratch)
+            plan = self.plan.stages[stage]
+            copies = len(scratch)
             engine = Pass(plan, samples * copies, served.head, scratch)
             walk = Walk(served.model, self.stage_routes[stage], engine.samples, engine.visit, engine.writes)
 
@@ -121,7 +128,8 @@ class Reduce:
 
 
 def _describe(error: Exception) -> dict[str, Any]:
-    frames, trace = [], error.__traceback__
+    frames = []
+    trace = error.__traceback__
     while trace is not None:
         frames.append((trace.tb_frame.f_code.co_filename, trace.tb_lineno))
         trace = trace.tb_next

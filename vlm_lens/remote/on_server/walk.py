@@ -31,7 +31,8 @@ class Stop:
     """
 
     def __init__(self, module: str, side: str) -> None:
-        self.module, self.side = module, side
+        self.module = module
+        self.side = side
         self.sites: list[Site] = []
         self.part: str | None = None
         self.spec: AttentionSpec | None = None
@@ -49,7 +50,11 @@ class Walk:
         visit: Callable[[Site, Any, int], Tensor | None],
         writes: Callable[[Site], bool],
     ) -> None:
-        self.model, self.route, self.samples, self.visit, self.writes = model, route, samples, visit, writes
+        self.model = model
+        self.route = route
+        self.samples = samples
+        self.visit = visit
+        self.writes = writes
         self.length = max(len(sample) for sample in samples)
         self._sites = [site for stop in route for site in stop.sites]
         self._taps: list[Taps] = []  # one a step
@@ -99,7 +104,8 @@ class Walk:
             self.kept[stop.module] = repeated(output, 1)
         old = x = output[0] if isinstance(output, tuple) else output
         if stop.closes and self._carried is not None:
-            x, self._carried = (x + self._carried.to(x.device)).to(x.dtype), None
+            x = (x + self._carried.to(x.device)).to(x.dtype)
+            self._carried = None
         for site in stop.sites:
             x = self._feed(site, x)
         if stop.part:
@@ -108,7 +114,8 @@ class Walk:
             module.output = (x, *output[1:]) if isinstance(output, tuple) else x
 
     def _at_input(self, stop: Stop, module: Any, args: Any, kwargs: Any) -> None:
-        new_args, new_kwargs = list(args), dict(kwargs)
+        new_args = list(args)
+        new_kwargs = dict(kwargs)
         if stop.spec:
             new_args[0] = self._attend(stop.spec, args[0])
         for site in stop.sites:

@@ -177,7 +177,8 @@ def _settle(
     while True:
         open_pairs = leaders.beaten_by(bound, tokens[:, None])
         alive = open_pairs.any(1)
-        bound, tokens = bound.masked_fill_(~open_pairs, -1)[alive], tokens[alive]
+        bound = bound.masked_fill_(~open_pairs, -1)[alive]
+        tokens = tokens[alive]
         if not len(tokens):
             return
         # Each concept's best bound counts as 1, so that every concept gets a strong leader early.

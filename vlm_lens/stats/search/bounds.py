@@ -21,7 +21,8 @@ from vlm_lens.stats.search.loops import BINS, TorchLoops
 
 SAMPLE = 96
 # In standard deviations from an item's mean score. Detectors live in the upper tail.
-LOWEST, HIGHEST = -3.5, 8.5
+LOWEST = -3.5
+HIGHEST = 8.5
 
 
 class Binner:
@@ -30,7 +31,9 @@ class Binner:
     def __init__(
         self, features: Float[Tensor, "patch d"], longest: float, block: int, device: torch.device
     ) -> None:
-        self.features, self.block, self.device = features, block, device
+        self.features = features
+        self.block = block
+        self.device = device
         # Golden-ratio steps: a fixed stride could land on one grid position of every photo.
         picks = [int(step * 0.6180339887 % 1 * len(features)) for step in range(SAMPLE)]
         # Scores are measured in units of the longest feature times the item's length.

@@ -27,8 +27,12 @@ class Detectors:
         top_threshold: Float[Tensor, "concept top"],
         top_iou: Float[Tensor, "concept top"],
     ) -> None:
-        self.top_token, self.top_threshold, self.top_iou = top_token, top_threshold, top_iou
-        self.token, self.threshold, self.iou = top_token[:, 0], top_threshold[:, 0], top_iou[:, 0]
+        self.top_token = top_token
+        self.top_threshold = top_threshold
+        self.top_iou = top_iou
+        self.token = top_token[:, 0]
+        self.threshold = top_threshold[:, 0]
+        self.iou = top_iou[:, 0]
 
     def __repr__(self) -> str:
         return f"Detectors(token={self.token}, threshold={self.threshold}, iou={self.iou})"
@@ -53,7 +57,8 @@ class Leaders:
             return
         found[:] = sorted([*found, (-iou, token, threshold)])[: self.top]
         if len(found) == self.top:
-            self.iou[concept], self.token[concept] = -found[-1][0], found[-1][1]
+            self.iou[concept] = -found[-1][0]
+            self.token[concept] = found[-1][1]
 
     def detectors(self) -> Detectors:
         rows = [found + [(math.nan, -1, math.nan)] * (self.top - len(found)) for found in self.found]
@@ -83,7 +88,8 @@ class Ranking:
         labels: Labels,
     ) -> None:
         self.labels = labels
-        self.scores, margin = scores.gather(0, order), margin.gather(0, order)
+        self.scores = scores.gather(0, order)
+        margin = margin.gather(0, order)
         apart = self.scores[:-1] - self.scores[1:] > torch.maximum(margin[:-1], margin[1:])
         # For each group, the rank of its lowest score and the pixels fired down to there.
         self.last = torch.cat([apart, apart.new_ones(1)]).nonzero()[:, 0]

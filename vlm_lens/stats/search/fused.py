@@ -61,7 +61,9 @@ def _compiled(function: Callable[..., None]) -> Any:
 @_compiled
 def _quantise(scores: NDArray[Any], offset: NDArray[Any], codes: NDArray[np.uint8], start: int) -> None:
     for item in range(len(scores)):
-        score, code, shift = scores[item], codes[item, start:], offset[item, 0]
+        score = scores[item]
+        code = codes[item, start:]
+        shift = offset[item, 0]
         for p in range(len(score)):
             code[p] = np.int32(min(max(score[p] + shift, np.float32(0)), np.float32(BINS - 1)))
 
@@ -77,9 +79,13 @@ def _bounds(
     total: NDArray[np.float64],
 ) -> None:
     # Flat [2 + depth, lane] tables. Depth 0 is the highest bin, and the two rows above it stay empty.
-    size, above = (BINS + 2) * LANES, 2 * LANES
-    fired, hit, best = np.zeros(size), np.zeros(size), np.zeros(size)
-    fired_at, hit_at = fired[above:].reshape(BINS, LANES), hit[above:].reshape(BINS, LANES)
+    size = (BINS + 2) * LANES
+    above = 2 * LANES
+    fired = np.zeros(size)
+    hit = np.zeros(size)
+    best = np.zeros(size)
+    fired_at = fired[above:].reshape(BINS, LANES)
+    hit_at = hit[above:].reshape(BINS, LANES)
     depth = np.zeros((len(area), LANES), np.uint8)
     for first in range(0, len(codes), LANES):
         items = min(LANES, len(codes) - first)
@@ -100,14 +106,16 @@ def _bounds(
             patches = patch[starts[concept] : starts[concept + 1]]
             weights = pixels[starts[concept] : starts[concept + 1]]
             for entry in range(len(patches)):
-                p, weight = patches[entry], weights[entry]
+                p = patches[entry]
+                weight = weights[entry]
                 for lane in range(LANES):
                     hit_at[depth[p, lane], lane] += weight
             whole = total[concept]
             for i in range(BINS * LANES):
                 hit[i + above] += hit[i + LANES]
             for i in range(BINS * LANES):
-                iou, so_far = hit[i + above] / (fired[i] - hit[i] + whole), best[i + LANES]
+                iou = hit[i + above] / (fired[i] - hit[i] + whole)
+                so_far = best[i + LANES]
                 best[i + above] = iou if iou > so_far else so_far
             for lane in range(items):
                 bounds[first + lane, concept] = best[size - LANES + lane]

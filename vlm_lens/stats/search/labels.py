@@ -41,7 +41,9 @@ class Labels:
         pixels = torch.minimum(_exactly_summable(pixels, largest), self.area[patch])
         kept = pixels.nonzero()[:, 0]
         kept = kept[concept[kept].argsort(stable=True)]
-        self.patch, self.concept, self.pixels = patch[kept], concept[kept], pixels[kept]
+        self.patch = patch[kept]
+        self.concept = concept[kept]
+        self.pixels = pixels[kept]
         self.total = _exactly_summable(missed, largest).index_add(0, self.concept, self.pixels)
         sizes = torch.bincount(self.concept, minlength=concepts)
         self.present = sizes > 0
@@ -57,7 +59,8 @@ def nonzero_entries(
         pixels = labelled[patch, concept]
     else:
         sparse = labelled.to_sparse_coo().coalesce()
-        (patch, concept), pixels = sparse.indices(), sparse.values()
+        (patch, concept) = sparse.indices()
+        pixels = sparse.values()
     return patch.to(device), concept.to(device), pixels.to(device).double()
 
 

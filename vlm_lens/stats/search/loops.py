@@ -37,7 +37,8 @@ def bounds_bytes(labels: Labels) -> int:
 
 
 def _bounds(codes: UInt8[Tensor, "item patch"], labels: Labels) -> Float[Tensor, "item concept"]:
-    items, concepts = len(codes), len(labels.total)
+    items = len(codes)
+    concepts = len(labels.total)
     depth = codes.long().neg_().add_(BINS - 1)  # 0 is the highest bin
     fired = labels.area.new_zeros(items, BINS).scatter_add_(1, depth, labels.area.expand(items, -1))
     cell = depth.gather(1, labels.patch.expand(items, -1)).add_(labels.concept, alpha=BINS)
