@@ -16,7 +16,8 @@ import vlm_lens as vl
 from vlm_lens.concepts.search.on_server.reducers import Counts, Group, Reading
 from vlm_lens.engine.plan import make_plan
 from vlm_lens.lens.on_server.affine import Affine
-from vlm_lens.remote.jobs import Waiting, room_for_samples
+from vlm_lens.remote import shipping
+from vlm_lens.remote.jobs import Waiting, make_task, room_for_samples
 from vlm_lens.testing.large import write_gemma3_27b
 
 
@@ -44,10 +45,13 @@ def main():
         Reading([(site, "ridge", "none", 1)], Affine(weight=torch.randn(d, d)), "logits") for site in sites
     ]
     group = Group(readings, torch.zeros(preset.concepts, 1, dtype=torch.long), [(0,)], 4, 0)
-    task = model.runner.task(make_plan(model.sites, {"study": Counts(group, {})}))
+    client = model.runner.client
+    task = make_task(client, make_plan(model.sites, {"study": Counts(group, {})}))
     batches = (model.prepare(image) for image in islice(cycle(images), preset.heldout_photos))
     parcels = Waiting(batches).within(room_for_samples(preset.remote, 8 * d * d), preset.heldout_photos)
-    request = model.runner.client.request(task, {"batches": [parcel.packed for parcel in parcels]})
+    request = shipping.request(
+        client.traced, client.layout, task, {"batches": [parcel.packed for parcel in parcels]}
+    )
     print(f"A job of {len(parcels)} photos is {len(request) / 1e6:.0f} MB; peak {peak()}")
 
 

@@ -10,7 +10,7 @@ import sys
 import vlm_lens as vl
 from vlm_lens.engine.plain import flatten
 from vlm_lens.model.feeding import Options
-from vlm_lens.model.run import reduce, reducers_of
+from vlm_lens.model.run import reduce
 
 PHOTOS, NEW_TOKENS = 20, 8
 
@@ -46,7 +46,7 @@ def main():
         "Fourier": vl.probes.Fourier(),
         "attention mass": vl.probes.AttentionMass(),
     }
-    reducers = reducers_of(model, probes)
+    reducers = {name: probe.reducer(model) for name, probe in probes.items()}
     reducers |= {f"plain {name}": Tally(reducer) for name, reducer in reducers.items()}
     photos = [vl.testing.photo(640, 480, seed=seed) for seed in range(PHOTOS)]
     options = Options(generate={"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS}, progress=False)

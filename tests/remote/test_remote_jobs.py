@@ -121,6 +121,16 @@ def test_a_checkpoint_serves_only_the_same_run(mock, run, gemma, photos, tmp_pat
     assert mock.requests == 2 + (1 if other == "nothing" else 2)
 
 
+@pytest.mark.parametrize("kind", [list, iter])
+def test_the_same_probe_on_other_data_leaves_an_unfinished_run_alone(mock, run, photos, expected, kind):
+    mock.script = ["ok", "ok", 503]
+    with pytest.raises(RemoteError):
+        run(kind(photos[:3]), job_seconds=0, retry_seconds=0)
+    run(kind([vl.Sample(photos[0], "Another question?")]))
+    assert_same(expected, run(kind(photos[:3]), job_seconds=0))
+    assert mock.requests == 3 + 1 + 1
+
+
 def test_a_folder_that_cannot_hold_checkpoints_loses_no_result(mock, run, expected, tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="won't resume"):
@@ -146,6 +156,16 @@ def test_jobs_of_another_dtype_are_never_merged(mock, run, name, expected, tmp_p
         run()
     assert not kept(tmp_path)
     assert_same(expected, run())
+
+
+def test_a_model_that_took_on_the_servers_dtype_still_resumes(mock, name, photos, monkeypatch):
+    monkeypatch.setattr(mock, "traced", vl.load(name, dtype="bfloat16", remote="local").runner.client.traced)
+    model = vl.load(name, remote=vl.Remote(job_seconds=0, retry_seconds=0))
+    mock.script = ["ok", 503]
+    with pytest.raises(RemoteError):
+        model.probe(photos[:2], PROBE, progress=False)
+    model.probe(photos[:2], PROBE, progress=False)
+    assert mock.requests == 2 + 1
 
 
 def test_a_result_names_the_servers_dtype_though_no_job_was_left(mock, name, photos, tmp_path, monkeypatch):

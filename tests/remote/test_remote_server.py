@@ -27,6 +27,7 @@ from remote_cases import (
 import vlm_lens as vl
 from vlm_lens.concepts.search.budget import Budget
 from vlm_lens.errors import InputError, RemoteError, SiteError, TransportError
+from vlm_lens.storage.checkpoints import Checkpoints
 
 pytestmark = [
     pytest.mark.remote,
@@ -195,9 +196,12 @@ def test_a_killed_client_and_a_stopped_server_lose_nothing(name, local, tmp_path
         f"model.probe({str(folder)!r}, vl.probes.CKA(reduce='none'))"
     )
 
+    def count_finished():
+        return sum(len(Checkpoints(run).covered()) for run in own_checkpoints.glob("*"))
+
     def wait_for_a_job(alive):
-        before = len(list(own_checkpoints.glob("[!.]*")))
-        while len(list(own_checkpoints.glob("[!.]*"))) == before and alive():
+        before = count_finished()
+        while count_finished() == before and alive():
             time.sleep(0.01)
 
     client = subprocess.Popen([sys.executable, "-c", script])
@@ -214,7 +218,8 @@ def test_a_killed_client_and_a_stopped_server_lose_nothing(name, local, tmp_path
     finally:
         stopped.unlink(missing_ok=True)
 
-    finished, model = len(list(own_checkpoints.glob("[!.]*"))), served(name, job_seconds=0, retry_seconds=600)
+    finished = count_finished()
+    model = served(name, job_seconds=0, retry_seconds=600)
     assert_same(*(m.probe(folder, probe, **QUIET) for m in (local, model)))  # which waits for the restart
     assert finished >= 2 and model.runner.client.jobs == 12 - finished
     assert not list(own_checkpoints.glob("[!.]*"))

@@ -1,13 +1,13 @@
 """The exact search, the frozen counts and the pool search, against brute force."""
 
 import math
-import sys
 from fractions import Fraction
 from functools import partial, reduce
 
 import numpy as np
 import pytest
 import torch
+import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -210,17 +210,12 @@ def test_tensors_stay_within_the_budget(find, sizes, times):
 
 
 def test_the_torch_path_travels_by_value():
-    import cloudpickle
-    from nnsight.intervention.serialization import dumps, loads
+    from nnsight.intervention.serialization import loads
 
-    registered = "vlm_lens" in cloudpickle.list_registry_pickle_by_value()
-    cloudpickle.register_pickle_by_value(sys.modules["vlm_lens"])
-    try:
-        sent = dumps([search, detector_counts, pool_moments, choose_pool, pool_histograms, pool_detectors])
-    finally:
-        if not registered:
-            cloudpickle.unregister_pickle_by_value(sys.modules["vlm_lens"])
-    assert not any(name in sent for name in (b"numba", b"numpy", b"vlm_lens.errors"))
+    from vlm_lens.remote.shipping import compressed
+
+    sent = zstandard.decompress(compressed([search]))
+    assert not any(name in sent for name in (b"numba", b"numpy"))
     arrived, problem = loads(sent)[0], make(11)
     assert arrived is not search
     assert_brute_force(arrived(*problem), *problem)
