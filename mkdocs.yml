@@ -82,6 +82,7 @@ nav:
       - Training: training.md
       - A small study: paradigm-study.md
   - Reference:
+      - Architecture: architecture.md
       - Installing and developing: developing.md
       - Benchmarks: benchmarks.md
       - Devices: devices.md

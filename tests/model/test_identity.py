@@ -71,7 +71,7 @@ def test_checksums_follow_every_value_and_its_place(dtype, monkeypatch):
 def test_weights_are_read_once_in_a_run(monkeypatch):
     model = fresh()
     read = []
-    usual = checksums.parts_of
+    usual = state.parts_of
     monkeypatch.setattr(state, "parts_of", lambda x: read.append(x) or usual(x))
     lens = vl.probes.Lens(vl.fit_transport(model, method="identity", sites=SITE))
     read.clear()
