@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from stored import make
+from torch.nn.utils import prune
 
 import vlm_lens as vl
 from vlm_lens.concepts import store_key as earlier
@@ -379,3 +380,22 @@ def test_a_lens_for_another_model_is_taken_only_when_asked(named, tmp_path, fiel
 def test_a_lens_that_was_fitted_in_another_way_is_refused(named, tmp_path, fields, cause):
     with pytest.raises(TransportError, match=cause):
         vl.load_jacobian_lens(published(tmp_path, named, **fields), named, transfer=True)
+
+
+@pytest.mark.parametrize("change", ["prune", "replace"])
+def test_a_weight_under_another_name_makes_another_model(change):
+    model = vl.wrap(*vl.testing.tiny("llava"))
+    edit = vl.edits.ablate(model)
+    if change == "prune":
+        prune.l1_unstructured(model.hf_model.lm_head, "weight", 0.9)
+    else:
+        model.hf_model.model.multi_modal_projector = torch.nn.Linear(24, 32)
+    with pytest.raises(vl.errors.InputError, match="only one of them has the weight"):
+        model.check_edits([edit])
+
+
+def test_a_result_says_that_a_torch_hook_was_on():
+    model = vl.wrap(*vl.testing.tiny("llava"))
+    model.hf_model.model.multi_modal_projector.register_forward_hook(lambda module, inputs, x: x.flip(1))
+    with pytest.warns(UserWarning, match="a torch hook on model.multi_modal_projector"):
+        model.probe(vl.testing.photo(), vl.probes.Fourier(), progress=False)

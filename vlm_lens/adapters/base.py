@@ -107,6 +107,12 @@ class Adapter(Prompting):
         finally:
             self.processor_kwargs = before
 
+    @property
+    def view_settings(self) -> dict[str, Any]:
+        """`processor_kwargs`, and the tiling in force even where it is built into the processor."""
+        tiling = {name: value for name in self.untiled if (value := self.setting(name)) is not None}
+        return {**tiling, **self.processor_kwargs}
+
     def differing_settings(self, settings: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """By name, each value under these settings and under ours. To name a default changes nothing."""
         # Defaults are read from the classes, because `vl.load` builds the model's own settings into its processor.

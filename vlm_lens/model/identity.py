@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.model.additions import attached_code
-from vlm_lens.model.placement import is_plain
+from vlm_lens.model.placement import is_plain, quantised
 from vlm_lens.model.state import State, checksums, digest, state_of
 
 Identity = dict[str, Any]
 SIZES = ("model_type", "d_model", "n_layers", "vocabulary")
-EACH_WEIGHT = ("weights", "checksums")  # the long fields, which only `difference` needs
+EACH_WEIGHT = ("weights", "checksums", "unlisted")  # the fields that only `difference` needs
 ROUNDINGS = (torch.bfloat16, torch.float16)
 SAMPLED_VALUES = 2
 
@@ -35,7 +35,7 @@ def identify(model: nn.Module, adapter: Adapter) -> Identity:
 
     Beside the fields of `summarise`, it has two for each weight that is here and isn't quantised: `checksums` of
     it when rounded to bfloat16 and to float16, and in `weights` two of its values, which is all that files of
-    release 0.1.0 can be compared by.
+    release 0.1.0 can be compared by. `unlisted` says that some weights lack them.
     """
     state = state_of(model)
     exact = state.checksums()
@@ -47,6 +47,7 @@ def identify(model: nn.Module, adapter: Adapter) -> Identity:
     _described[model] = described
     return {
         **_summary(model, adapter, state, exact),
+        **({"unlisted": True} if len(plain) < len(exact) or quantised(model) else {}),
         "weights": {name: list(described[checksum][0]) for name, checksum in plain.items()},
         "checksums": {name: list(described[checksum][1]) for name, checksum in plain.items()},
     }
@@ -88,6 +89,11 @@ def difference(made_for: Identity, model: Identity) -> str | None:
         return f"that one had {lost[0]}"
     if reason := _adapter_difference(made_for, model):
         return reason
+    lists_all = all("checksums" in one and "unlisted" not in one for one in (made_for, model))
+    if lists_all and (
+        unmatched := made_for["weights"].keys() ^ model["weights"].keys()
+    ):  # pruned or replaced
+        return f"only one of them has the weight {min(unmatched)}"
     if shared := sorted(made_for["weights"].keys() & model["weights"].keys()):
         changed = next((name for name in shared if not _is_same_weight(made_for, model, name)), None)
         return changed and f"other weights in {changed}"

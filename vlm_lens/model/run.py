@@ -125,6 +125,8 @@ class Run:
             result.notes.append(
                 f"Measured with hooks on at {leftover[0]}. model.reset_hooks() removes leftover ones."
             )
+        if attached := self.identity["hooks"]:
+            result.notes.append(f"Measured with {attached[0]}.")
         warn_of_notes(result)
         return result
 
