@@ -119,6 +119,16 @@ def test_messages_keep_their_pictures(held, tmp_path):
     assert parts[0]["path"] == "a.jpg"
 
 
+def test_the_reply_that_ends_messages_is_the_gold_answer(held):
+    turns = [{"role": "user", "content": "<image>Who?"}, {"role": "assistant", "content": "A cat"}]
+    record = {"images": ["a.jpg"], "messages": turns}
+    samples = read_samples(held([record, record | {"answer": "A cat"}, record | {"answer": "sleeps"}]))
+    asked = [(sample.prompt, sample.answer) for sample in samples]
+    assert asked == [(turns[:1], "A cat"), (turns[:1], "A cat"), (turns, "sleeps")]
+    for still_open in (one({"image": "a.jpg"}, turns), one(vl.Sample("a.jpg", turns))):
+        assert (still_open.prompt, still_open.answer) == (turns, None)
+
+
 def test_mmbench_rows(held, photos):
     first = {"index": 7, "question": "Which pet?", "hint": None, "A": "cat", "B": "dog", "C": None}
     first |= {"answer": "B", "image": "1000007"}
@@ -151,7 +161,11 @@ def test_options_in_a_list(held):
         {"options": {"B": "dog", "A": "cat"}, "answer": "b"},
         {"candidates": ("cat", "dog"), "answer": "dog"},
         {"choice_a": "cat", "choice_b": "dog", "answer": "B. dog"},
-        {"Option 1": "cat", "Option 2": "dog", "answer": np.int64(1)},
+        {"Option 1": "cat", "Option 2": "dog", "answer": np.int64(2)},
+        {"option0": "cat", "option1": "dog", "answer": 1},
+        {"a0": "cat", "a1": "dog", "answer": "1"},
+        {"answer_choices": ["cat", "dog"], "num_choices": 2, "answer": "Dog"},
+        {"multiple_choices": ["cat", "dog"], "answer": "dog."},
         {"a": "cat", "b": "dog", "c": "", "answer": "1"},
     ],
 )
@@ -175,11 +189,20 @@ def test_an_answer_that_is_an_index_and_a_text():
         one(record)
     assert one(record, columns={"answer": "answer_text"}).answer == "A"
     assert one(record, columns={"answer": "answer_index"}).answer == "B"
-    assert one(record | {"answer": 1}).answer == "B"
+    with pytest.raises(InputError, match="text or its index"):
+        one(record | {"answer": 1})
     assert one(record | {"answer": "5"}).answer == "C"
-    for beyond in (3, "D", -1):
+    for beyond in (3, "D", -1, "seven"):
         with pytest.raises(InputError, match="none of the options A, B, C"):
             one(record | {"answer": beyond})
+
+
+def test_an_index_counts_as_the_columns_do(held):
+    record = {"image": "a.jpg", "question": "Which?", "option1": "kite", "option2": "drum"}
+    samples = read_samples(held([record | {"answer": 1}, record | {"answer": 2}]))
+    assert [sample.answer for sample in samples] == ["A", "B"]
+    with pytest.raises(InputError, match="index from 1"):
+        one(record | {"answer": 0})
 
 
 def test_mmmu_places_its_numbered_photos():
@@ -343,6 +366,11 @@ def test_batches_are_refused(photos):
         {"problem": "count the dogs"},
         {"userQuery": "dogs"},
         {"q": "how many dogs?"},
+        {"q": "图中有几只猫"},
+        {"Q": "dogs"},
+        {"ques": "dogs"},
+        {"question_en": "colour of the bus"},
+        {"sent": "what color is the bus"},
         {"sent": "有几只狗\uff1f"},
         {"task": "Count the dogs"},
         {"text": "Two dogs on a lawn."},
@@ -397,6 +425,24 @@ def test_the_calls_prompt_beside_the_records():
         one("a.jpg", template)
 
 
+def test_text_with_a_gold_answer_is_asked_whatever_the_calls_prompt():
+    record = {"image": "a.jpg", "text": "Is there a kite?"}
+    with pytest.warns(UserWarning, match="prompt is unused"):
+        sample = one(record | {"label": "no"}, "Answer yes or no.")
+    assert (sample.prompt, sample.answer) == ("Is there a kite?", "no")
+    with pytest.raises(InputError, match="its question or a caption"):
+        one(record, "Answer yes or no.")
+    assert one(record, "Look.", columns={"text": "metadata"}).prompt == "Look."
+
+
+def test_an_empty_prompt_hides_no_question():
+    record = {"image": "a.jpg", "prompt": ""}
+    assert one(record).prompt == ""
+    assert one(record | {"question": "How many?"}).prompt == "How many?"
+    with pytest.raises(InputError, match="'query' could be one"):
+        one(record | {"query": "How many?"})
+
+
 # Lost photos
 
 
@@ -442,12 +488,18 @@ def test_text_alone(held):
     assert [len(sample.image_list) for sample in read_samples(held(records))] == [0, 1]
 
 
-def test_none_is_text_only_where_no_photo_could_be_lost():
-    record = {"image": None, "prompt": "Hi"}
-    assert one(record) == vl.Sample(None, "Hi")
-    for data in (pd.DataFrame([record]), [record, "a.jpg"], [record | {"image": float("nan")}]):
-        with pytest.raises(PhotoError):
-            load_photo(read_samples(data)[0].images)
+def test_a_lost_photo_is_lost_when_it_comes_alone(gemma):
+    record = {"image": None, "question": "What?"}
+    turns = [{"role": "user", "content": "What?"}]
+    for lost in (record, {"image": None, "messages": turns}, {"video": None, "question": "What?"}):
+        with pytest.raises(PhotoError, match="is empty"):
+            gemma.prepare(lost)
+    with pytest.raises(PhotoError, match="is empty"):
+        list(torch.utils.data.DataLoader([record], collate_fn=gemma.adapter.prepare_batch))
+    with pytest.raises(PhotoError, match="is empty"):
+        gemma.prepare_batch([None], "What?")
+    assert one({"messages": turns}) == vl.Sample(None, turns)
+    assert not gemma.prepare(None, "What?").mask("image").any()
 
 
 # columns= and image_folder=

@@ -77,7 +77,7 @@ def test_name_tables_are_read_back(folder, names, delimiter, saved):
 @seeded
 @given(st.lists(st.text(st.characters(codec="utf-8")), min_size=1, max_size=4), SAVED, st.integers(1, 3))
 def test_prompts_are_read_back(folder, prompts, saved, gap):
-    lines = [json.dumps({"image": None, "prompt": prompt}, ensure_ascii=False) for prompt in prompts]
+    lines = [json.dumps({"images": [], "prompt": prompt}, ensure_ascii=False) for prompt in prompts]
     (folder / "a.jsonl").write_text(("\n" * gap).join(lines), saved[0], newline=saved[1])
     assert [sample.prompt for sample in as_samples(folder / "a.jsonl")[0]] == prompts
 

@@ -74,14 +74,18 @@ def _named_fault(sample: Sample, number: int) -> PhotoError | None:
 
 def _fault(sample: Sample) -> PhotoError | None:
     sources = list(sample.image_list)
-    for part in media_parts(sample.prompt):
+    parts = media_parts(sample.prompt) if isinstance(sample.prompt, list) else []
+    for part in parts:
         source = next((part[key] for key in (part["type"], "path", "url") if part.get(key) is not None), None)
         if source is not None:
             wrap = part["type"] == "video" and not isinstance(source, Video)
             sources.append(Video(source, part.get("num_frames")) if wrap else source)
     try:
         for source in sources:
-            as_video(source).check() if is_video(source) else check_photo(source)
+            if is_video(source):
+                as_video(source).check()
+            else:
+                check_photo(source)
     except PhotoError as error:
         return error
     return None

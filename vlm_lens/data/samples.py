@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from vlm_lens.data.paths import locate, printable
+from PIL import Image
+
+from vlm_lens.data.paths import files_under, locate, printable
+from vlm_lens.data.photos import find_photos, is_file
+from vlm_lens.data.questions import RecordReader, files, tables
+from vlm_lens.data.questions.asking import SLOT, fill_template
 from vlm_lens.data.questions.conversations import Prompt as Prompt
 from vlm_lens.data.questions.fields import Columns as Columns
-from vlm_lens.data.questions.fields import check_columns
-from vlm_lens.data.questions.questions import SLOT, fill_template, is_template
-from vlm_lens.data.questions.reader import Reader
-from vlm_lens.data.sources import InFolder, Source, open_source
-from vlm_lens.data.video import Video
+from vlm_lens.data.questions.fields import check_columns, require_columns
+from vlm_lens.data.video import Video, is_video
 from vlm_lens.errors import InputError, caller_level
 
 DEFAULT_PROMPT = "Describe the image."
@@ -104,14 +106,13 @@ def file_names(sources: list[Any]) -> str:
 
 def _read(
     data: Any, prompt: Prompt | None, columns: Columns | None, image_folder: Folder | None
-) -> tuple[Iterator[Sample], Source]:
-    columns = check_columns(columns)
+) -> tuple[Iterator[Sample], Items]:
+    columns = {} if columns is None else check_columns(columns)
     folder = None if image_folder is None else _existing_folder(image_folder)
-    source = open_source(data, columns)
-    reader = Reader(prompt, columns, folder or (source.file.parent if source.file else None))
-    if isinstance(source.items, list | tuple):
-        reader.survey(source.items, source.is_table)
-    samples = _samples(source, reader, has_image_folder=folder is not None)
+    source = _open_data(data, columns)
+    if isinstance(source.items, list | tuple) and columns:
+        require_columns(columns, source.items)
+    samples = _samples(source, prompt, columns, folder)
     # A file is read at once, so that a bad last line doesn't end a long run.
     return samples if source.file is None else iter(list(samples)), source
 
@@ -122,20 +123,23 @@ def _existing_folder(image_folder: Folder) -> Path:
     return folder
 
 
-def _samples(source: Source, reader: Reader, has_image_folder: bool) -> Iterator[Sample]:
+def _samples(source: Items, prompt: Prompt | None, columns: Columns, folder: Path | None) -> Iterator[Sample]:
+    template = prompt if isinstance(prompt, str) and SLOT in prompt else None
+    reader = None  # photos alone never need one
     count = 0
     for count, item in enumerate(source.items, 1):
-        reader.check_columns([item])
-        if has_image_folder and isinstance(item, Sample | InFolder):
-            raise InputError(
-                "image_folder= is for records and lists of paths, not for a folder or vl.Samples."
-            )
+        if count == 1 and columns and not isinstance(source.items, list | tuple):
+            require_columns(columns, [item])
         try:
-            sample = _with_prompt(_as_sample(item, reader), reader.prompt)
+            if (sample := _plain_sample(item, folder)) is None:
+                reader = reader or _make_reader(source, prompt, columns, folder)
+                sample = _read_item(item, reader)
+            if template is not None:
+                sample = _fill_template(sample, template)
         except InputError as error:
             raise type(error)(f"{source.place(count - 1)}: {error}") from None
-        yield sample
-    if reader.prompt is not None and not is_template(reader.prompt) and 0 < count == reader.own_questions:
+        yield sample if sample.prompt is not None else replace(sample, prompt=prompt)
+    if prompt is not None and template is None and reader is not None and count == reader.own_questions:
         warnings.warn(
             "Every record is asked its own question, so the prompt is unused. To add words to each question, "
             f"write {SLOT} in the prompt.",
@@ -143,23 +147,124 @@ def _samples(source: Source, reader: Reader, has_image_folder: bool) -> Iterator
         )
 
 
-def _as_sample(item: Any, reader: Reader) -> Sample:
+def _plain_sample(item: Any, image_folder: Path | None) -> Sample | None:
+    """The sample for an item that is one already, or is plainly a photo. None for records and tables' cells."""
+    if image_folder is not None:
+        if isinstance(item, Sample | InFolder):
+            raise InputError(
+                "image_folder= is for records and lists of paths, not for a folder or vl.Samples."
+            )
+        return None
     if isinstance(item, Sample):
         return item
     if isinstance(item, InFolder):
         return Sample(item.path, id=item.name.as_posix(), metadata={"folder": item.name.parent.as_posix()})
-    if isinstance(item, Mapping):
-        return Sample(**reader.read(item))
-    return Sample(None if item is None else reader.pictures.locate(item))
+    is_path = isinstance(item, os.PathLike) or (type(item) is str and "." in item)  # base64 has no dot
+    is_pixels = isinstance(item, Image.Image) or getattr(item, "ndim", 0) > 1
+    return Sample(item) if is_path or is_pixels else None
 
 
-def _with_prompt(sample: Sample, prompt: Prompt | None) -> Sample:
-    if not (isinstance(prompt, str) and is_template(prompt)):
-        return sample if sample.prompt is not None else replace(sample, prompt=prompt)
+def _make_reader(source: Items, prompt: Prompt | None, columns: Columns, folder: Path | None) -> RecordReader:
+    if folder is None and source.file is not None:
+        folder = source.file.parent
+    reader = RecordReader(prompt, columns, folder)
+    if isinstance(source.items, list | tuple):
+        reader.index_rows(source.items)
+    return reader
+
+
+def _read_item(item: Any, reader: RecordReader) -> Sample:
+    return Sample(**reader.read(item)) if isinstance(item, Mapping) else Sample(reader.pictures.locate(item))
+
+
+def _fill_template(sample: Sample, template: str) -> Sample:
     if sample.prompt is None:
         raise InputError(f"The prompt holds {SLOT}, but a sample has no question to put there. Remove it.")
-    return replace(sample, prompt=fill_template(prompt, sample.prompt))
+    return replace(sample, prompt=fill_template(template, sample.prompt))
 
 
 def _with_default_prompt(sample: Sample) -> Sample:
     return sample if sample.prompt is not None else replace(sample, prompt=DEFAULT_PROMPT)
+
+
+@dataclass
+class Items:
+    """The photos, records or samples, and what is known of them as a whole."""
+
+    items: Iterable[Any]
+    total: int | None
+    file: Path | None = None  # that they were read from
+    places: list[str] | None = None  # of each, such as "line 3"
+
+    def place(self, index: int) -> str:
+        """Where an item is, for an error's message."""
+        place = self.places[index] if self.places else f"record {index + 1}"
+        return place.capitalize() if self.file is None else f"{self.file}, {place}"
+
+
+@dataclass(frozen=True)
+class InFolder:
+    """A photo or video that was found in a folder. `name` is its path within the folder."""
+
+    path: Path
+    name: Path
+
+
+def _open_data(data: Any, columns: Columns) -> Items:
+    if data is None:
+        return Items([Sample()], 1)
+    if isinstance(data, list | tuple):
+        return Items(data, len(data))
+    if isinstance(data, str | os.PathLike):
+        return _from_path(data)
+    if isinstance(data, Mapping):
+        return _from_mapping(data)
+    if tables.is_pandas(data):
+        return Items(tables.pandas_records(data), len(data))
+    if is_file(data) or getattr(data, "ndim", 4) < 4 or not isinstance(data, Iterable):
+        return Items([data], 1)
+    tables.refuse_batches(data)
+    total = len(data) if isinstance(data, Sized) else None
+    if not tables.is_dataset(data):
+        return Items(data, total)
+    rows = tables.dataset_records(data, columns)
+    return Items(list(rows) if tables.has_text_photos(data) else rows, total)
+
+
+def _from_mapping(data: Mapping[Any, Any]) -> Items:
+    if data and all(hasattr(split, "column_names") for split in data.values()):
+        raise InputError(f"This data set has several splits. Choose one of {list(data)}.")
+    tables.refuse_columns(data, is_all_data=True)
+    placed = files.records_within(data)
+    return Items([data], 1) if placed is None else _from_placed(placed, None)
+
+
+def _from_path(data: str | os.PathLike[str]) -> Items:
+    path = locate(data)
+    if not os.fspath(data) or not os.path.exists(path):  # noqa: PTH110  (unlike Path's, it never raises)
+        raise InputError(f"No such photo or folder: {data}. Check the path.")
+    if path.is_dir():
+        found = [InFolder(file, Path(printable(file.relative_to(path)))) for file in _find_media(path)]
+        return Items(found, len(found))
+    if path.suffix.lower() in {*files.JSON, *files.TABLES, *files.UNREAD}:
+        return _from_placed(files.read_records(path), path)
+    return Items([data], 1)
+
+
+def _from_placed(placed: list[files.Placed], file: Path | None) -> Items:
+    return Items(
+        items=[record for _, record in placed],
+        total=len(placed),
+        file=file,
+        places=[place for place, _ in placed],
+    )
+
+
+def _find_media(folder: Path) -> list[Path]:
+    """A folder's photos, or if it has none, its videos."""
+    try:
+        return find_photos(folder)
+    except InputError:
+        if videos := [path for path in files_under(folder) if is_video(path)]:
+            return videos
+        raise

@@ -8,8 +8,18 @@ from itertools import takewhile
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from vlm_lens.data.questions.cells import as_text, is_blank, parse_nested, plain, whole
-from vlm_lens.data.questions.fields import METADATA, OPTIONS, Record, way_out, words_of
+from vlm_lens.data.questions.fields import (
+    METADATA,
+    OPTIONS,
+    Record,
+    as_text,
+    is_blank,
+    parse_nested,
+    plain,
+    way_out,
+    whole,
+    words_of,
+)
 from vlm_lens.errors import InputError
 
 Options = dict[str, str]  # by letter
@@ -23,7 +33,7 @@ _LETTERED = re.compile(r"\(?([A-Z])[.):]\s*(.+)", re.DOTALL)
 
 def read_options(record: Record) -> Options:
     """The options that aren't empty, from a list or from a column for each. Most records have none."""
-    values = _listed(record) or _in_columns(record)
+    values = _listed(record) or [whole(record.get(name)) for name in _option_columns(record)]
     if len(values) > len(LETTERS):
         raise InputError(f"A record has {len(values)} options, and there are only {len(LETTERS)} letters.")
     texts = [None if is_blank(value) else as_text(value, "option") for value in map(plain, values)]
@@ -39,65 +49,68 @@ def read_options(record: Record) -> Options:
 def with_options(question: str, options: Options, hint: str | None, instruct: bool) -> str:
     """The hint, the question, a line for each option and the instruction, less what the question has."""
     lines = [question] if not hint or hint in question else [hint, question]
-    patterns = (rf"\b{letter}[.):]\s*{re.escape(text)}" for letter, text in options.items())
-    if not all(text in question for text in options.values()) or not all(
-        re.search(p, question) for p in patterns
-    ):
+    is_listed = all(
+        text in question and re.search(rf"\b{letter}[.):]\s*{re.escape(text)}", question)
+        for letter, text in options.items()
+    )
+    if not is_listed:
         lines += [f"{letter}. {text}" for letter, text in options.items()]
         lines += [INSTRUCTION] if instruct else []
     return "\n".join(lines)
 
 
-def right_letter(record: Record, answer: Any, options: Options) -> str:
-    """The letter for an `answer` that is a letter, an index from 0 or an option's text. Other text stays."""
-    key = record.spelling("answer")
+def right_letter(record: Record, name: str, answer: Any, options: Options) -> str:
+    """The letter of the one option that `answer` can mean. `name` is its field's, which may say how to read it."""
+    key = record.spelling(name)
     text = str(whole(answer)).strip()
-    if (found := _LETTER.fullmatch(text)) and found[1].upper() in options and text not in _lower(options):
-        return found[1].upper()
-    if (found := _LETTERED.fullmatch(text)) and options.get(found[1]) == found[2]:
-        return found[1]
-    by_text = letter_of_text(text, options)
-    is_number = _INDEX.fullmatch(text)
-    if is_number and not isinstance(answer, str) and _lists_texts(record):
-        return letter_of_index(text, options, key)
-    if by_text and _at(text, options) not in (None, by_text):
+    first = int(_option_columns(record)[:1] == ["option_1"] and not _listed(record))
+    by_text = _find_text(text, options)
+    by_index = _find_index(text, options, first)
+    if name == "answer_text":
+        letter = by_text
+    elif name == "answer_index":
+        letter = by_index
+    elif by_text and by_index and by_text != by_index:
         raise InputError(
             f"The {key!r} {text} could be an option's text or its index. Say which, with "
             f"{way_out(key, 'answer_text')} or {way_out(key, 'answer_index')}."
         )
-    if by_text is None and (is_number or re.fullmatch("[A-Z]", text)):
-        return letter_of_index(text, options, key)
-    return by_text or str(answer)
-
-
-def letter_of_text(text: str, options: Options) -> str | None:
-    return next((letter for letter, option in options.items() if option.strip() == text.strip()), None)
-
-
-def letter_of_index(text: str, options: Options, key: str) -> str:
-    if (letter := _at(text, options)) is None:
+    else:
+        letter = _find_letter(text, options) or by_text or by_index
+    if letter is None:
         raise InputError(
-            f"The {key!r} {text!r:.60} is none of the options {', '.join(options)}. An index counts from 0. "
-            f"To leave the answers out, give {way_out(key, METADATA)}."
+            f"The {key!r} {text!r:.60} is none of the options {', '.join(options)}. Give its letter, its text, "
+            f"or its index from {first}. To leave the answers out, give {way_out(key, METADATA)}."
         )
     return letter
 
 
-def _at(text: str, options: Options) -> str | None:
-    """The letter of the option that `text` is the index of, if there is one."""
+def _find_letter(text: str, options: Options) -> str | None:
+    """For "B", "(b)" or "B. drum". Options such as "a" and "c" name parts of a figure, and are no letters."""
+    if (found := _LETTERED.fullmatch(text)) and options.get(found[1]) == found[2]:
+        return found[1]
+    names_a_part = text.islower() and text in options.values()
+    if (found := _LETTER.fullmatch(text)) and found[1].upper() in options and not names_a_part:
+        return found[1].upper()
+    return None
+
+
+def _find_text(text: str, options: Options) -> str | None:
+    """The option that reads so, or else the only one that does but for letter case and a full stop."""
+    exact = [letter for letter, option in options.items() if option.strip() == text]
+    close = [letter for letter, option in options.items() if _fold(option) == _fold(text)]
+    if exact:
+        return exact[0]
+    return close[0] if len(close) == 1 else None
+
+
+def _fold(text: str) -> str:
+    return text.strip().casefold().removesuffix(".").removesuffix(".0")
+
+
+def _find_index(text: str, options: Options, first: int) -> str | None:
     index = int(float(text)) if _INDEX.fullmatch(text) else None
-    return next((letter for letter in options if LETTERS.index(letter) == index), None)
-
-
-def _lower(options: Options) -> list[str]:
-    """Options such as "a" and "c" name parts of a figure, and an answer in that case means their text."""
-    return [text for text in options.values() if text.islower()]
-
-
-def _lists_texts(record: Record) -> bool:
-    """A number beside a list of texts is of another type than they are, so it is an index."""
-    values = _listed(record)
-    return bool(values) and all(isinstance(value, str) for value in values)
+    return next((letter for letter in options if first + LETTERS.index(letter) == index), None)
 
 
 def _listed(record: Record) -> list[Any]:
@@ -121,12 +134,12 @@ def _listed(record: Record) -> list[Any]:
     return list(value)
 
 
-def _in_columns(record: Record) -> list[Any]:
-    if "A" in record and "B" in record:
-        names = list(takewhile(record.__contains__, LETTERS))
-    else:
-        first = 0 if "option_0" in record else 1
-        names = list(takewhile(record.__contains__, (f"option_{n}" for n in range(first, 100))))
-    values = [whole(record.get(name)) for name in names]
-    are_variables = names[:1] == ["A"] and record.spelling("A") == "a" and not isinstance(values[0], str)
-    return values if len(values) > 1 and not are_variables else []
+def _option_columns(record: Record) -> list[str]:
+    """Our names for the columns that each hold one option, in order."""
+    first = 0 if "option_0" in record else 1
+    for series in (LETTERS, (f"option_{number}" for number in range(first, 100))):
+        names = list(takewhile(record.__contains__, series))
+        if len(names) > 1:
+            is_variable = re.fullmatch(r"a\d?", record.spelling(names[0]))  # as in a = 1, b = 2
+            return [] if is_variable and not isinstance(record.get(names[0]), str) else names
+    return []

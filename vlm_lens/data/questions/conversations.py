@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from vlm_lens.data.questions.cells import plain
+from vlm_lens.data.questions.fields import plain
 from vlm_lens.data.text import known_keys
 from vlm_lens.errors import InputError
 
@@ -19,15 +19,19 @@ def as_messages(turns: list[Any]) -> list[dict[str, Any]]:
     return [_message(turn) for turn in turns]
 
 
-def split_reply(messages: list[dict[str, Any]]) -> tuple[Prompt, str | None]:
-    """The conversation up to its last reply, and that reply. One question alone is text."""
-    reply = None
-    if len(messages) > 1 and messages[-1]["role"] == "assistant":
-        reply = "".join(part["text"] for part in _parts(messages[-1]) if _is_text(part))
-        messages = messages[:-1]
+def split_reply(messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], str | None]:
+    """The conversation without the reply that ends it, and that reply."""
+    if len(messages) < 2 or messages[-1]["role"] != "assistant":
+        return messages, None
+    reply = "".join(part["text"] for part in _parts(messages[-1]) if _is_text(part))
+    return messages[:-1], reply or None
+
+
+def simplify(messages: list[dict[str, Any]]) -> Prompt:
+    """One question alone is text."""
     if len(messages) == 1 and messages[0]["role"] == "user" and isinstance(messages[0]["content"], str):
-        return messages[0]["content"], reply
-    return messages, reply
+        return messages[0]["content"]
+    return messages
 
 
 def media_parts(prompt: Any) -> list[dict[str, Any]]:

@@ -1,13 +1,18 @@
-"""Which of a record's fields is which: our names for them, and the user's own through `columns=`."""
+"""A record's fields: which is which, by our names or the user's `columns=`, and their values as plain Python."""
 
 from __future__ import annotations
 
+import ast
+import json
+import math
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from vlm_lens.data.questions.cells import as_list, plain
+import numpy as np
+
 from vlm_lens.errors import InputError
 
 Columns = Mapping[str, str]  # from the user's name for a field to ours
@@ -24,7 +29,8 @@ NAMES = (*(name for group in GROUPS for name in group), "hint", "index", "label"
 METADATA = "metadata"
 
 _NUMBERED_PHOTO = re.compile(r"image_?(\d+)")
-_ONE_OPTION = re.compile(r"(?:option|choice)_?([a-z]|\d\d?)")
+_ONE_OPTION = re.compile(r"(?:option|choice|a(?=\d))_?([a-z]|\d\d?)")
+_ALL_OPTIONS = re.compile(r"(?!n_|num)(\w+_)?(choice|option)(s|_list)(_\w+)?")  # such as answer_choices
 
 
 class Record:
@@ -54,10 +60,6 @@ class Record:
             return [photo for value in values for photo in as_list(value) or [None]]
         return values[0] if values else None
 
-    def is_none(self, name: str) -> bool:
-        """Whether the field holds None itself, and not NaN or some other empty value."""
-        return all(self.item.get(key) is None for key in self._keys.get(name, ()))
-
     def take(self, name: str) -> Any:
         """The field's value, or None. It leaves the metadata."""
         for key in self._keys.get(name, ()):
@@ -75,9 +77,7 @@ class Record:
         return {key: value for key, value in self.unread.items() if key not in known}
 
 
-def check_columns(columns: Columns | None) -> Columns:
-    if columns is None:
-        return {}
+def check_columns(columns: Columns) -> Columns:
     if not isinstance(columns, Mapping):
         raise InputError(
             f"columns= maps your names to ours, as in {{'problem': 'prompt'}}, but got {columns!r:.80}."
@@ -132,8 +132,57 @@ def _our_name(key: object) -> str | None:
     name = "_".join(words_of(key))
     if name in (*NAMES, METADATA):
         return name
+    if _ALL_OPTIONS.fullmatch(name):
+        return "choices"
     if found := _NUMBERED_PHOTO.fullmatch(name):
         return f"image_{int(found[1])}"
     if found := _ONE_OPTION.fullmatch(name):
         return f"option_{int(found[1])}" if found[1].isdecimal() else found[1].upper()
     return name.upper() if re.fullmatch("[a-z]", name) else None
+
+
+def plain(value: Any) -> Any:
+    """The value in Python's own types, and None for NaN. Arrays of numbers stay, as they may be photos."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OU":  # how pandas holds Parquet's lists
+        return [plain(item) for item in value]
+    return value
+
+
+def parse_nested(value: Any) -> Any:
+    """The list or mapping that a text spells, in JSON or as Python prints it. Other values stay."""
+    if not (isinstance(value, str) and value.startswith(("[", "{"))):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about the backslashes of LaTeX
+                parsed = parse(value)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        if isinstance(parsed, list | dict):
+            return parsed
+    return value
+
+
+def whole(value: Any) -> Any:
+    """A table's column of whole numbers turns to floats if one cell is empty."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def as_text(value: Any, name: str) -> str | None:
+    if isinstance(value, list | tuple | Mapping):
+        raise InputError(f"A record's {name!r} is one text or number, but got {value!r:.80}.")
+    return None if value is None else str(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

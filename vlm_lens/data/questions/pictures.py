@@ -17,9 +17,18 @@ from PIL import Image
 from vlm_lens.data import photos, video
 from vlm_lens.data.paths import is_stray, locate
 from vlm_lens.data.photos import MissingPhoto
-from vlm_lens.data.questions.cells import as_list, is_blank, parse_nested, plain, whole
 from vlm_lens.data.questions.conversations import Prompt, media_parts, replace_mark, rewrite_question
-from vlm_lens.data.questions.fields import METADATA, Record, way_out, words_of
+from vlm_lens.data.questions.fields import (
+    METADATA,
+    Record,
+    as_list,
+    is_blank,
+    parse_nested,
+    plain,
+    way_out,
+    whole,
+    words_of,
+)
 from vlm_lens.data.video import Video
 from vlm_lens.errors import InputError
 
@@ -44,18 +53,14 @@ class Pictures:
         self._folder = folder
         self._rows: dict[str, list[Any]] = defaultdict(list)  # the rows' photo cells, by their "index"
         self._shared: dict[str, Any] = {}  # those that other rows refer to, decoded once
-        self._is_all_text = False
 
-    def survey(self, records: Iterable[Record], may_be_all_text: bool) -> None:
-        """Learn what can't be told from one record: what its cell refers to, and what None means."""
-        self._is_all_text = may_be_all_text  # None has lost nothing if no record has a picture
+    def index_rows(self, records: Iterable[Record]) -> None:
+        """Note each row's photo, since other rows may give its index in place of a copy."""
         for record in records:
             cell = record.get("image")
             index = _as_id(record.get("index"))
             if index and not is_blank(cell) and not _as_id(cell).isdecimal():
                 self._rows[index].append(cell)
-            if self._is_all_text:
-                self._is_all_text = all(_is_left_out(record, name) for name in _picture_fields(record))
 
     def read(self, record: Record, prompt: Prompt | None) -> tuple[Any, Prompt | None]:
         """The sample's `images`, and its prompt with a mark wherever the record places a picture."""
@@ -151,9 +156,10 @@ class Pictures:
                 )
         if is_declared:
             return None
-        if empty := _picture_fields(record):
-            reason = f"A record's {record.spelling(empty[0])!r} is empty. Fill it in. {_TEXT_ALONE}"
-            return None if self._is_all_text else MissingPhoto(reason)
+        if empty := [name for name in record.names if name.startswith(("image", "video"))]:
+            return MissingPhoto(
+                f"A record's {record.spelling(empty[0])!r} is empty. Fill it in. {_TEXT_ALONE}"
+            )
         if "messages" in record or "conversations" in record or isinstance(record.get("prompt"), list):
             return None
         raise InputError(
@@ -207,16 +213,6 @@ def _decode(text: str) -> bytes | MissingPhoto:
         return MissingPhoto(
             "A photo's base64 is damaged or cut short, as spreadsheets cut long cells. Replace it."
         )
-
-
-def _picture_fields(record: Record) -> list[str]:
-    return [name for name in record.names if name.startswith(("image", "video"))]
-
-
-def _is_left_out(record: Record, name: str) -> bool:
-    """As someone would write it on purpose: None or an empty list, and not NaN or empty text."""
-    value = record.get(name)
-    return record.is_none(name) or (isinstance(value, list | tuple) and not value)
 
 
 def _is_empty(cell: Any) -> bool:

@@ -7,8 +7,7 @@ from typing import Any
 
 from PIL import Image
 
-from vlm_lens.data.questions.cells import plain
-from vlm_lens.data.questions.fields import Columns, Record
+from vlm_lens.data.questions.fields import Columns, Record, plain
 from vlm_lens.errors import InputError
 
 BATCHES = (

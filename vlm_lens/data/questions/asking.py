@@ -10,18 +10,28 @@ from functools import partial
 from typing import Any
 
 from vlm_lens.data.questions import choices
-from vlm_lens.data.questions.cells import as_text, is_blank, parse_nested, whole
-from vlm_lens.data.questions.conversations import Prompt, as_messages, rewrite_question, split_reply
-from vlm_lens.data.questions.fields import METADATA, QUESTION, Record, way_out, words_of
+from vlm_lens.data.questions.conversations import Prompt, as_messages, rewrite_question, simplify, split_reply
+from vlm_lens.data.questions.fields import (
+    METADATA,
+    QUESTION,
+    Record,
+    as_text,
+    is_blank,
+    parse_nested,
+    way_out,
+    words_of,
+)
 from vlm_lens.errors import InputError
 
 SLOT = "{question}"  # in the call's prompt, where each sample's own question goes
 
-_ASKING_NAME = re.compile(
-    r"(question|prompt|quer(y|ie)|instruction|problem|text|input|conversation|message)s?"
+_ASKING_WORD = re.compile(
+    r"(qn?|ques(tion)?|prompt|quer(y|ie)|instruction|problem|text|input|conversation|message)s?\d*"
 )
-# A question mark that isn't a URL's, a full stop at the end, or three words after a capital.
-_SENTENCE = re.compile(r"\?(?![^\s?]*=)|[\uff1f\u061f]|[.!\u3002]\s*\Z|\A\s*[A-Z]\S* [a-z]\S* \S")
+_DESCRIBING_WORD = re.compile(r"id|type|category|source|path|file|lang(uage)?")  # as in question_type
+_QUESTION_MARK = re.compile(r"\?(?![^\s?]*=)|[\uff1f\u061f]")  # but not a URL's
+# A full stop at the end, or three words after a capital or an interrogative.
+_SENTENCE = re.compile(r"[.!\u3002]\s*\Z|\A\s*([A-Z]\S*|wh(at|ich|ere|o|y)|how|is|are|does) [a-z]\S* \S")
 
 
 @dataclass
@@ -37,22 +47,28 @@ def read_question(record: Record, given: Prompt | None) -> Asked:
     """The record's own question, or else the call's prompt, with the record's options."""
     name = _question_field(record, given)
     prompt = None if is_template(given) else given
-    reply = None
     if name is not None:
         prompt = _as_prompt(record.take(name), name)
-    if name == "conversations" and isinstance(prompt, list):
-        prompt, reply = split_reply(prompt)
-    if name == "text" and isinstance(record.get("label"), str):  # as in POPE
-        reply = record.get("label")
     if prompt is None:
         _refuse_unread_question(record)
+        _refuse_lost_question(record)
         return Asked(None, _gold_answer(record, {}), is_own=False)
-    if options := choices.read_options(record):
+    options = choices.read_options(record)
+    answer = _gold_answer(record, options)
+    if name is not None and isinstance(prompt, list):
+        asking, reply = split_reply(prompt)
+        if name == "conversations":
+            prompt = simplify(asking)
+        elif answer in (None, reply):  # another answer continues the last turn, which stays open
+            prompt = asking
+        answer = answer or reply
+    if name == "text" and isinstance(record.get("label"), str):  # as in POPE
+        answer = answer or record.get("label")
+    if options:
         hint = as_text(record.get("hint"), "hint")
         listing = partial(choices.with_options, options=options, hint=hint, instruct=not is_template(given))
         prompt = rewrite_question(prompt, listing)
-    answer = _gold_answer(record, options)
-    return Asked(prompt, reply if answer is None else answer, is_own=name is not None)
+    return Asked(prompt, answer, is_own=name is not None)
 
 
 def is_template(prompt: Any) -> bool:
@@ -64,31 +80,36 @@ def fill_template(template: str, prompt: Prompt) -> Prompt:
     before, _, after = template.partition(SLOT)
 
     def fill(question: str) -> str:
-        return (
-            question
-            if question.startswith(before) and question.endswith(after)
-            else before + question + after
-        )
+        if question.startswith(before) and question.endswith(after):
+            return question
+        return before + question + after
 
     return rewrite_question(prompt, fill)
 
 
 def _question_field(record: Record, given: Prompt | None) -> str | None:
-    name = next((name for name in QUESTION if _is_filled(record, name)), None)
-    return None if name == "text" and not _text_is_question(record, given) else name
-
-
-def _is_filled(record: Record, name: str) -> bool:
-    """An empty "prompt" shows the photo alone, whereas an empty question is a lost one."""
-    return record.get(name) is not None if name == "prompt" else not is_blank(record.get(name))
+    for name in QUESTION:
+        if not is_blank(record.get(name)) and (name != "text" or _text_is_question(record, given)):
+            return name
+    if record.get("prompt") is None:
+        return None
+    _refuse_unread_question(record)
+    return "prompt"  # an empty one shows the photo alone
 
 
 def _text_is_question(record: Record, given: Prompt | None) -> bool:
     """LLaVA's and POPE's files have their question as "text", and many others have a caption there."""
-    if "question_id" in record or "text" in record.columns.values() or is_template(given):
+    is_declared = "question_id" in record or "text" in record.columns.values() or is_template(given)
+    if is_declared or "answer" in record or str(record.get("label")).casefold() in ("yes", "no"):
         return True
-    has_answer = "answer" in record or str(record.get("label")).casefold() in ("yes", "no")
-    return given is None and (has_answer or "?" in str(record.get("text")))
+    has_mark = bool(_QUESTION_MARK.search(str(record.get("text"))))
+    if has_mark and given is not None:
+        key = record.spelling("text")
+        raise InputError(
+            f"A record's {key!r} could be its question or a caption. Write {SLOT} in the prompt to ask it, or "
+            f"give {way_out(key, METADATA)}."
+        )
+    return has_mark
 
 
 def _as_prompt(value: Any, name: str) -> Prompt:
@@ -109,8 +130,11 @@ def _refuse_unread_question(record: Record) -> None:
                 f"A record has no 'prompt' or 'question', but its {key!r} could be one. If it is, give "
                 f"{way_out(key, 'prompt')}. If not, give prompt= (--prompt) or {way_out(key, METADATA)}."
             )
+
+
+def _refuse_lost_question(record: Record) -> None:
     signs = [
-        repr(record.spelling(name)) for name in QUESTION if name in record and not _is_filled(record, name)
+        repr(record.spelling(name)) for name in QUESTION if name in record and is_blank(record.get(name))
     ]
     if "question_id" in record:
         signs.append(repr(record.spelling("question_id")))
@@ -128,8 +152,8 @@ def _could_be_question(key: object, value: Any) -> bool:
     words = words_of(key) or [""]
     if any(word.startswith("caption") for word in words):
         return False
-    is_named = _ASKING_NAME.fullmatch(words[-1])
-    return any(is_named or _SENTENCE.search(text) for text in _texts(value))
+    is_named = any(map(_ASKING_WORD.fullmatch, words)) and not _DESCRIBING_WORD.fullmatch(words[-1])
+    return any(is_named or _QUESTION_MARK.search(text) or _SENTENCE.search(text) for text in _texts(value))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -147,16 +171,16 @@ def _gold_answer(record: Record, options: choices.Options) -> str | list[str] | 
     if is_blank(answer):
         return _declared_answer(record, options)
     text = as_text(answer, record.spelling("answer"))
-    return choices.right_letter(record, answer, options) if options else text
+    return choices.right_letter(record, "answer", answer, options) if options else text
 
 
 def _declared_answer(record: Record, options: choices.Options) -> str | None:
     """From a field whose name says whether it is an option's index or its text."""
-    if options and (index := record.get("answer_index")) is not None:
-        return choices.letter_of_index(str(whole(index)).strip(), options, record.spelling("answer_index"))
-    is_wanted = options or "answer_text" in record.columns.values()
-    if is_wanted and (text := as_text(record.get("answer_text"), "answer_text")) is not None:
-        return choices.letter_of_text(text, options) or text
+    for name in ("answer_index", "answer_text"):
+        if options and not is_blank(record.get(name)):
+            return choices.right_letter(record, name, record.get(name), options)
+    if "answer_text" in record.columns.values():
+        return as_text(record.get("answer_text"), "answer_text")
     return None
 
 
@@ -174,7 +198,7 @@ def _spellings(record: Record, answers: list[Any], options: choices.Options) -> 
     key = record.spelling("answer")
     answers = [item.get("answer", item) if isinstance(item, Mapping) else item for item in answers]
     if options:
-        answers = [choices.right_letter(record, answer, options) for answer in answers]
+        answers = [choices.right_letter(record, "answer", answer, options) for answer in answers]
     if not all(isinstance(answer, str) for answer in answers):
         raise InputError(
             f"A record's {key!r} is one answer or a list of texts, but got {answers!r:.80}. Write numbers as "
