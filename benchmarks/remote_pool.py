@@ -16,40 +16,41 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.concepts import run
-from vlm_lens.concepts.search.budget import readings
+from vlm_lens.concepts.search.budget import BINS, POOL_SIZE
 from vlm_lens.concepts.search.local import LocalBackend
-from vlm_lens.concepts.search.remote import RemoteBackend
+from vlm_lens.concepts.search.on_server import detect
+from vlm_lens.concepts.search.on_server.reducers import Counts
+from vlm_lens.concepts.search.remote import search_pools
+from vlm_lens.concepts.settings import readings
 
 
-class FromStore(RemoteBackend):
-    search = "pool"
+class FromStore(LocalBackend):
+    @property
+    def pool(self):
+        return {"items": POOL_SIZE, "thresholds": BINS, "photos_for_spread": len(self.job.data.fit) // 2}
 
-    def transports(self, methods):
-        return {}
-
-    def layouts(self):
-        data, (fit, heldout) = self.job.data, LocalBackend(self.job).layouts()
-        photos = zip((*data.fit, *data.heldout), (*fit, *heldout), strict=True)
-        self.layout = {photo.fingerprint() + photo.id: layout for photo, layout in photos}
-        return fit, heldout
-
-    def fill(self, outcomes, transports):
+    def fill(self, outcomes):
+        fit = list(zip(self.job.data.fit, self.layouts[0], strict=True))
+        heldout = list(zip(self.job.data.heldout, self.layouts[1], strict=True))
         for arms in readings(outcomes.missing()):
-            group = self._group([arms], transports)
-            group.head, self.seen = self.model.head, {}
-            frozen = self._search_pools(group, len(self.job.data.fit) // 2)
-            self._count(group, [arms], frozen, outcomes)
+            group = self.group([arms])
+            group.head = self.model.head
+            self.seen = {}
+            frozen = search_pools(group, fit, self.pool["photos_for_spread"], self.run_pass)
+            counts = self.run_pass("held-out photos", Counts(group, frozen), heldout)
+            for arm in arms:
+                outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
 
-    def _pass(self, name, reducer, photos):
-        state, group, (reading,) = None, reducer.group, reducer.group.readings
-        for photo in photos:
-            layout = self._layout(photo)
+    def run_pass(self, name, reducer, photos):
+        state = None
+        (reading,) = reducer.group.readings
+        for photo, layout in photos:
             if photo.fingerprint() not in self.seen:  # log-probabilities are dear, and the same in each pass
                 x = self.job.store.read(photo.fingerprint(), [reading.site])[reading.site][layout["cells"]]
-                self.seen[photo.fingerprint()] = group.features(reading, x)
+                self.seen[photo.fingerprint()] = reducer.group.features(reading, x)
             reducer.each = partial(lambda pair, found: [pair], (reading, self.seen[photo.fingerprint()]))
             state = reducer.update(state, {}, SimpleNamespace(labels=layout))
-        return reducer.export(state) if hasattr(reducer, "export") else state
+        return reducer.export(state)
 
 
 def main(name, coco, store, sites, *transports):
@@ -57,7 +58,7 @@ def main(name, coco, store, sites, *transports):
     options = {"sites": sites.split(","), "transports": transports, "controls": "none", "progress": False}
     with tempfile.TemporaryDirectory() as out, torch.no_grad():
         exact = vl.dissect(model, data, Path(out) / "exact", store=store, **options)
-        run.make_backend = FromStore
+        run.LocalBackend = FromStore
         pool = vl.dissect(model, data, Path(out) / "pool", store=store, **options)
     both = pool.detectors.merge(exact.detectors, on=["concept", "site", "transport"], suffixes=("", "_exact"))
     both = both[(both["fit_photos"] >= 5) & (both["heldout_photos"] >= 5)]

@@ -1,37 +1,44 @@
 """`vl.dry_run`: jobs, bytes and server memory before anything is sent. Each function takes its twin's arguments.
 
-They need only the model's config and processor, and a few of the photos.
+They need only the model's config and processor, and a few of the photos. They neither read nor write `out`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.concepts import run as study
-from vlm_lens.concepts.causal.questions import causal_settings
 from vlm_lens.concepts.presets import Preset
 from vlm_lens.concepts.search.budget import Budget, causal_note, causal_stages
 from vlm_lens.concepts.search.remote import map_bytes, search_note
-from vlm_lens.concepts.settings import choose_sites, make_arms
+from vlm_lens.concepts.settings import make_arms
+from vlm_lens.concepts.study_plan import Source, plan_study
 from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.preflight import readable_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, as_samples
 from vlm_lens.engine.edit import as_edits
+from vlm_lens.engine.plan import Plan
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.lens import methods
-from vlm_lens.lens import remote as fitting
+from vlm_lens.lens.fit import choose_fit
 from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.on_server.jacobian import SAMPLED_PATCHES
 from vlm_lens.model.feeding import Options
+from vlm_lens.model.hook_calls import Hooks
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.probing import plan_probes
-from vlm_lens.remote import rehearsal, shipping
-from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, StageCost, readable
+from vlm_lens.model.remote_runner import RemoteRunner
+from vlm_lens.model.run_loop import RunLoop
+from vlm_lens.remote import shipping
+from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, StageCost, readable, rehearse, size_after
 from vlm_lens.remote.jobs import make_task
 from vlm_lens.remote.settings import Remote
+from vlm_lens.storage.files import PathLike
 
 __all__ = ["dissect", "fit_transport", "probe"]
 
@@ -52,39 +59,37 @@ def probe(
     skip_unreadable: bool = False,
     columns: Columns | None = None,
     image_folder: Folder | None = None,
+    fwd_hooks: Hooks = (),
+    out: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Estimate:
     """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
     remote = _remote(model)
-    samples, photos = _photos(model, data, prompt, limit, skip_unreadable, columns, image_folder)
-    options = Options(edits=[*model.edits, *as_edits(edits)], generate=generate)
-    plan = plan_probes(model, data, probes, options)[-1]
-    carried = len(shipping.compressed(make_task(model.runner.client, plan)))
-    each, notes = photos.a_job(remote, carried), []
-    try:
-        states, working = rehearsal.one_sample(model, plan, model.adapter.prepare(samples[0]).tokens)
-    except VLMLensError:
-        raise
-    except Exception as error:
-        raise InputError(f"A probe fails on noise, so its size can't be foreseen: {error!r}") from error
-    held = reply = 0
-    for name, groups in states.items():
-        reducer, state = plan.readers[name].reducer, groups[None]
-        size = rehearsal.size_after(reducer, state, each)
-        shrinks = each == photos.number and plan.readers[name].exports
-        held, reply = held + size, reply + (0 if shrinks else size)
-        if shrinks:
-            notes.append(
-                f"{name} is finished on the server, and its reply, at most {readable(size)}, isn't counted."
-            )
-    if groupby:
-        notes.append(f"Replies and memory are for one value of {groupby!r}.")
-    stage = photos.stage("Probes", remote, carried, reply, 2 * held + working)
-    return _estimate(remote, [stage], notes)
+    options = Options(
+        prompt=prompt,
+        edits=[*model.edits, *as_edits(edits)],
+        generate=generate,
+        batch_size=batch_size,
+        limit=limit,
+        early_stop=early_stop,
+        skip_unreadable=skip_unreadable,
+        columns=columns,
+        image_folder=image_folder,
+    )
+    samples, photos = _measure(model, data, options)
+    notes = [f"Replies and memory are for one value of {groupby!r}."] if groupby else []
+    stages = []
+    with model.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+        for plan in plan_probes(model, data, probes, options):
+            # With no batches nothing is sent, and the runner still refuses whatever it would.
+            model.runner.run(plan, [], RunLoop(model.runner, model.adapter, plan, options))
+            stages.append(_probe_cost(model, plan, samples[0], photos, notes))
+    return _estimate(remote, stages, notes)
 
 
 def fit_transport(
     model: HookedVLM,
-    photos: Any,
+    photos: Any = None,
     method: str | None = None,
     sites: Selector | None = None,
     *,
@@ -97,75 +102,138 @@ def fit_transport(
     skip_unreadable: bool = False,
     columns: Columns | None = None,
     image_folder: Folder | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    rank: int | None = None,
+    half: bool = False,
 ) -> Estimate:
     """For `vl.fit_transport`."""
     remote = _remote(model)
-    _, measured = _photos(model, photos, prompt, limit, skip_unreadable, columns, image_folder)
-    fit = _fitting(model, [method or methods.default_method(model)], sites, measured.number, sweeps)
-    return _estimate(remote, fitting.stages(fit, remote, measured), _gradient_notes(fit))
+    method, names = choose_fit(model, method, sites, out, rank, half)
+    if method == "identity":
+        return Estimate([])
+    options = Options(
+        prompt=prompt,
+        limit=limit,
+        skip_unreadable=skip_unreadable,
+        columns=columns,
+        image_folder=image_folder,
+    )
+    _, measured = _measure(model, [] if photos is None else photos, options)
+    fit = FitPlan(model, [method], names, _unread(measured), sweeps=sweeps)
+    return _estimate(remote, _fit_costs(fit, remote, measured), _gradient_notes(fit))
 
 
 def dissect(
     model: HookedVLM,
     data: LabelledData | Preset,
+    out: PathLike | None = None,
     *,
     sites: Selector | None = None,
-    transports: Any = None,
+    transports: Source | Iterable[Source] | Mapping[str, Source] | None = None,
     plain: bool = False,
     untiled: bool = True,
+    store: PathLike | None = None,
+    memory: int = 2**31,
+    batch_size: int = 1,
+    overwrite: bool = False,
+    progress: bool = True,
     skip_unreadable: bool = False,
     skip_copies: bool = False,
     causal: bool = False,
     **settings: Any,
 ) -> Estimate:
     """For `vl.dissect`. A preset in place of the data gives its numbers of photos, of the example photos' size."""
-    for name in ("out", "store", "memory", "batch_size", "overwrite", "progress"):  # which cost nothing there
-        settings.pop(name, None)
-    test, settings = causal_settings(causal, settings)
-    remote, chosen, adapter = (
-        _remote(model),
-        study.checked_settings(settings, plain, transports),
-        model.adapter,
+    remote = _remote(model)
+    plan = plan_study(
+        model,
+        sites=sites,
+        transports=transports,
+        plain=plain,
+        untiled=untiled,
+        causal=causal,
+        settings=settings,
     )
     if isinstance(data, Preset):
-        sizes, images = (
-            (data.fit_photos, data.heldout_photos, data.concepts),
-            [s.images for s in example_photos()],
-        )
+        fitting, heldout, concepts = data.fit_photos, data.heldout_photos, data.concepts
+        images = [sample.images for sample in example_photos()]
     else:
         if skip_unreadable or skip_copies:
             data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies)
-        sizes = (len(data.fit), len(data.heldout), len(data.concepts))
+        fitting, heldout, concepts = map(len, (data.fit, data.heldout, data.concepts))
         images = [photo.image() for photo in data.fit[:MEASURED]]
-    if not all(sizes):
+    if not (fitting and heldout and concepts):
         raise InputError("The study needs at least one fitting photo and one held-out photo.")
-    with model.adapter.processing({**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}):
-        photos = Photos.measure(model.adapter, [Sample(image, chosen.prompt) for image in images], sizes[0])
-    names = methods.patch_sites(model, choose_sites(model.sites, sites))
-    sources = study.transport_sources(model, names, transports, plain)
-    fit = _fitting(model, [s for s in sources.values() if isinstance(s, str)], names, sizes[0], chosen.sweeps)
-    where, maps, scorings = {}, {}, set()
-    for name, one in sources.items():
+    with model.adapter.processing(plan.view):
+        photos = Photos.measure(
+            model.adapter, [Sample(image, plan.settings.prompt) for image in images], fitting
+        )
+    wanted = [source for source in plan.sources.values() if isinstance(source, str)]
+    fit = FitPlan(model, wanted, plan.sites, _unread(photos), sweeps=plan.settings.sweeps)
+    where = {}
+    maps = {}
+    scorings = set()
+    for name, one in plan.sources.items():
         where[name] = fit.methods[one] if isinstance(one, str) else one.sites
         scorings.add(methods.scoring(one) if isinstance(one, str) else one.scoring)
         for site in where[name]:
-            maps[site, name] = (
-                fitting.map_bytes(fit, one, site) if isinstance(one, str) else map_bytes(one, site)
-            )
-    budget = Budget(model, remote, photos, *sizes[1:], maps, scorings != {"logits"})
-    arms = make_arms(names, where, chosen)
+            maps[site, name] = fit.map_bytes(one, site) if isinstance(one, str) else map_bytes(one, site)
+    budget = Budget(model, remote, photos, heldout, concepts, maps, log_probs=scorings != {"logits"})
+    arms = make_arms(plan.sites, where, plan.settings)
     exact = budget.is_exact(arms)
-    stages = [*fitting.stages(fit, remote, photos), *budget.stages(arms, exact)]
+    stages = [*_fit_costs(fit, remote, photos), *budget.stages(arms, exact)]
     about = (
-        f"{len(names)} sites, {sizes[2]} concepts, {sizes[0]:,} fitting and {sizes[1]:,} held-out photos of "
+        f"{len(plan.sites)} sites, {concepts} concepts, {fitting:,} fitting and {heldout:,} held-out photos of "
         f"{readable(photos.bytes_each)} each. The transports take {readable(sum(maps.values()))}."
     )
-    notes = [about, search_note("exact" if exact else "pool"), *_gradient_notes(fit)]
-    if test:
-        test = test.at(model, study.main_sites(model, names, sources))
-        stages += causal_stages(model, remote, test, photos, *sizes[1:])
-        notes.append(causal_note(test, *sizes[1:]))
+    notes = [about, search_note(exact), *_gradient_notes(fit)]
+    if plan.causal:
+        stages += causal_stages(model, remote, plan.causal, photos, heldout, concepts)
+        notes.append(causal_note(plan.causal, heldout, concepts))
     return _estimate(remote, stages, notes)
+
+
+def _probe_cost(model: HookedVLM, plan: Plan, sample: Sample, photos: Photos, notes: list[str]) -> StageCost:
+    assert isinstance(model.runner, RemoteRunner)
+    client = model.runner.client
+    carried = len(shipping.compressed(make_task(client, plan)))
+    each = photos.a_job(client.settings, carried)
+    if plan.follows_reply:  # an answer would take the reply's place
+        sample = replace(sample, answer=None)
+    try:
+        states, working = rehearse(model, plan, model.adapter.prepare(sample).tokens)
+    except VLMLensError:
+        raise
+    except Exception as error:
+        raise InputError(f"A probe fails on noise, so its size can't be foreseen: {error!r}") from error
+    held = 0
+    reply = 0
+    for name, groups in states.items():
+        size = size_after(plan.readers[name].reducer, groups[None], each)
+        held += size
+        if each == photos.number and plan.readers[name].exports:
+            notes.append(
+                f"{name} is finished on the server, and its reply, at most {readable(size)}, isn't counted."
+            )
+        else:
+            reply += size
+    return photos.stage("Probes", client.settings, carried, reply, 2 * held + working)
+
+
+def _fit_costs(fit: FitPlan, remote: Remote, photos: Photos) -> list[StageCost]:
+    d, found = fit.model.adapter.d_model, []
+    if sweeps := fit.jacobian():
+        widths = sum(fit.model.sites[site].width or 0 for site in sweeps.sites)
+        sampled = min(SAMPLED_PATCHES, photos.number * photos.cells)
+        state = 4 * sweeps.sweeps * d * widths + 4 * sampled * d * len(sweeps.sampled)
+        found.append(photos.stage("Gradients", remote, 0, 0, state + 24 * d * d, state // photos.number))
+    for part in (part for part in fit.split() if part.jobs):
+        carried = 4 * d * d * len(part.sources()) if sweeps else 0
+        sums = part.sums_bytes(part.sites)
+        maps = sum(part.map_bytes(method, site) for site, wanted in part.jobs.items() for method in wanted)
+        reply = maps if photos.a_job(remote, carried) == photos.number else sums  # one job solves them there
+        found.append(photos.stage("Transports", remote, carried, reply, 3 * sums))
+    return found
 
 
 def _remote(model: HookedVLM) -> Remote:
@@ -177,20 +245,14 @@ def _remote(model: HookedVLM) -> Remote:
     return model.remote
 
 
-def _photos(
-    model: HookedVLM,
-    data: Any,
-    prompt: Prompt | None,
-    limit: int | None,
-    skip_unreadable: bool,
-    columns: Columns | None,
-    image_folder: Folder | None,
-) -> tuple[list[Sample], Photos]:
-    if skip_unreadable:
-        readable_ones = readable_samples(data, prompt, limit, columns=columns, image_folder=image_folder)
-        samples, total = as_samples(readable_ones)
+def _measure(model: HookedVLM, data: Any, options: Options) -> tuple[list[Sample], Photos]:
+    """The first few samples, and the size of all."""
+    limit = options.limit
+    layout: dict[str, Any] = {"columns": options.columns, "image_folder": options.image_folder}
+    if options.skip_unreadable:
+        samples, total = as_samples(readable_samples(data, options.prompt, limit, **layout))
     else:
-        samples, total = as_samples(data, prompt, columns=columns, image_folder=image_folder)
+        samples, total = as_samples(data, options.prompt, **layout)
     if total is None and limit is None:
         raise InputError("An iterator's length isn't known. Give it as limit=.")
     number = min(size for size in (total, limit) if size is not None)
@@ -199,10 +261,9 @@ def _photos(
     return first, Photos.measure(model.adapter, first, number)
 
 
-def _fitting(
-    model: HookedVLM, wanted: list[str], sites: Selector | None, photos: int, sweeps: int
-) -> FitPlan:
-    return FitPlan(model, wanted, sites, {str(number): "" for number in range(photos)}, sweeps=sweeps)
+def _unread(photos: Photos) -> dict[str, str]:
+    """For a fit's plan, in place of their hashes: only their number changes the cost."""
+    return {str(number): "" for number in range(photos.number)}
 
 
 def _gradient_notes(fit: FitPlan) -> list[str]:

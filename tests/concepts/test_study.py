@@ -14,12 +14,13 @@ import vlm_lens as vl
 from vlm_lens.concepts.report.intervals import drawn_iou, interval, mean_interval, resample
 from vlm_lens.concepts.search.layout import around, make_layout, subdivide
 from vlm_lens.concepts.search.names import own_names
+from vlm_lens.concepts.search.on_server.detect import PENALTY
 from vlm_lens.concepts.search.on_server.features import random_head
 from vlm_lens.concepts.search.on_server.split import place
-from vlm_lens.concepts.search.on_server.supervised import PENALTY
-from vlm_lens.concepts.settings import Settings, default_sites
+from vlm_lens.concepts.settings import DEPTHS, Settings
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
+from vlm_lens.lens.methods import default_sites, sites_at
 from vlm_lens.lens.on_server.records import neighbours
 from vlm_lens.testing.coco import write_coco
 
@@ -275,7 +276,7 @@ def test_own_names_are_whole_as_they_are_said(gemma):
 def test_default_sites_of_smolvlms_depths():
     names = [f"vision_encoder.encoder_layers.{i}.hook_resid_post" for i in range(12)]
     names += ["vision_projector.hook_out", *(f"blocks.{i}.hook_visual" for i in range(30))]
-    assert [names.index(site) for site in default_sites(names)] == [3, 7, 11, 12, 16, 20, 28, 36, 40]
+    assert [names.index(site) for site in sites_at(names, DEPTHS)] == [3, 7, 11, 12, 16, 20, 28, 36, 40]
 
 
 @pytest.mark.parametrize("upsampled", [False, True])
@@ -313,7 +314,7 @@ def test_other_kinds_of_model_with_their_default_transports(tiny, data, tmp_path
         with pytest.raises(UnsupportedModelError, match="place"):
             vl.dissect(model, few, tmp_path, **QUICK)
         return
-    sites = default_sites(model.sites)
+    sites = default_sites(model, DEPTHS)
     assert {model.sites[site].part for site in sites} >= {"vision", "language"}
     study = vl.dissect(model, few, tmp_path, sites=[sites[0], sites[-1]], controls="none", **QUICK)
     expected = (

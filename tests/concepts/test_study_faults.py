@@ -11,7 +11,7 @@ from PIL import Image
 
 import vlm_lens as vl
 from vlm_lens.cli import main
-from vlm_lens.concepts import apply, views
+from vlm_lens.concepts import apply, store_key
 from vlm_lens.errors import InputError, OutOfMemoryError, PhotoError
 from vlm_lens.storage.atomic import DiskFullError
 
@@ -106,6 +106,6 @@ def test_patches_are_never_mapped_onto_a_full_disk(gemma, data, tmp_path, monkey
 
 
 def test_a_release_doesnt_orphan_stores(gemma, monkeypatch):
-    before = views.view_key(gemma, "a")
+    before = store_key.view_key(gemma, "a")
     monkeypatch.setattr(vl, "__version__", "9.9.9")
-    assert importlib.reload(views).view_key(gemma, "a") == before
+    assert importlib.reload(store_key).view_key(gemma, "a") == before

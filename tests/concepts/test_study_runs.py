@@ -14,9 +14,9 @@ from PIL import Image
 
 import vlm_lens as vl
 from vlm_lens.cli import main
-from vlm_lens.concepts import store
 from vlm_lens.concepts.search import recording
 from vlm_lens.errors import FileFormatError, InputError, SiteError, TransportError
+from vlm_lens.storage.checkpoints import Checkpoints
 from vlm_lens.testing.coco import write_coco
 
 pytestmark = pytest.mark.filterwarnings("ignore:With only", "ignore:No concept is in")
@@ -34,9 +34,10 @@ main(sys.argv[2:])
 KILLED = """
 import os, signal, sys
 from vlm_lens.cli import main
-from vlm_lens.concepts.search import recording
+from vlm_lens.storage.checkpoints import Checkpoints
 import vlm_lens.concepts.run, vlm_lens.model.loading
-recording.CHECKPOINT_SECONDS, sync = 0, os.fsync
+Checkpoints.is_due = True
+sync = os.fsync
 for where, left in (("photos", 5), ("gradients-", 2), ("sums-", 3), ("outcomes", 4)):
     if os.fork() == 0:
         def fsync(file):
@@ -82,8 +83,8 @@ def copy(root, plain, tmp_path):
 def passes(model, monkeypatch):
     """One entry for each sample that the model is given. A study refuses a torch hook that would count them."""
     seen = []
-    collate = model.collate
-    monkeypatch.setattr(model, "collate", lambda items: seen.extend(items) or collate(items))
+    collate = model.adapter.collate
+    monkeypatch.setattr(model.adapter, "collate", lambda items: seen.extend(items) or collate(items))
     return seen
 
 
@@ -192,10 +193,10 @@ def test_a_damaged_record_is_made_again(model, data, plain, copy, passes):
 
 
 def test_parts_never_count_a_photo_twice(tmp_path):
-    parts = store.Parts(tmp_path)
+    parts = Checkpoints(tmp_path)
     for photos in (["a", "b"], ["b", "c"], ["d"]):
-        parts.add(photos, {})
-    assert len(list(parts.states())) == 2 and len(parts.covered()) == 3
+        parts.save(photos[0], photos, {})
+    assert len(list(parts.parts())) == 2 and len(parts.covered()) == 3
 
 
 def test_another_runs_folder_is_refused_untouched(model, data, copy):

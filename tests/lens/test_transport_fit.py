@@ -6,8 +6,7 @@ import torch
 import vlm_lens as vl
 from vlm_lens.data.photos import pixel_hash
 from vlm_lens.errors import InputError, SiteError, TransportError
-from vlm_lens.lens import fit as fit_module
-from vlm_lens.lens import methods
+from vlm_lens.lens import fit_run, methods
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.on_server.jacobian import basis
 from vlm_lens.model.feeding import Options
@@ -145,7 +144,7 @@ def test_sweeps_share_their_passes_among_the_photos(gemma, photos):
 
 def test_every_photo_gets_a_pass(gemma):
     photos = {str(i): f"{i:03}" for i in range(2 * gemma.cfg.d_model + 1)}
-    sweeps = FitPlan(gemma, ["jacobian"], EARLY, photos, sweeps=1).jacobian()
+    sweeps = FitPlan(gemma, ["jacobian"], [EARLY], photos, sweeps=1).jacobian()
     assert sweeps.sweeps == 3
     assert all(sweeps.passes(slot) for slot in range(len(photos)))
 
@@ -255,14 +254,13 @@ def test_shards_stored_and_merged_equal_one_fit(tiny, samples, tmp_path):
     for number, shard in enumerate(shards):
         for _, record in shard["records"][None]:
             states[number] = sums.add(states[number], stored(record), model.head)
+    sums.head = model.head
     merged = fitting.transports(gradients, sums.export(sums.merge(*map(stored, states))))
     for method, transport in merged.items():
         whole = fit(model, samples, method, sites, batch_size=2)
         for site in sites:
             x = torch.randn(5, model.sites[site].width)
             close(transport[site](x), whole[site](x), 0.02 if method == "tuned" else 1e-3)
-    with pytest.raises(TransportError, match="1 records for 4"):
-        fitting.solve(gradients, [record for _, record in shards[1]["records"][None]])
 
 
 def test_each_photo_passes_once_and_a_second_pass_gives_the_same(gemma, photos, monkeypatch):
@@ -272,7 +270,7 @@ def test_each_photo_passes_once_and_a_second_pass_gives_the_same(gemma, photos, 
     ):
         once = fit(gemma, iter(photos), "blend", VISION)
         assert len(passes) == len(photos)
-        monkeypatch.setattr(fit_module, "RECORD_BYTES", 0)
+        monkeypatch.setattr(fit_run, "RECORD_BYTES", 0)
         twice = fit(gemma, photos[::-1], "blend", VISION)
     assert len(passes) == 3 * len(photos)
     close(twice[VISION](x), once[VISION](x))
@@ -283,16 +281,25 @@ def test_solving_ignores_autocast(gemma, photos):
     data = [vl.Sample(photo, id=str(i)) for i, photo in enumerate(photos)]
     reducers = {"records": fitting.records(), "jacobian": fitting.jacobian()}
     states = reduce(gemma, data, reducers, Options(progress=False)).states
-    arguments = states["jacobian"][None], [record for _, record in states["records"][None]]
-    x, plain = torch.randn(5, gemma.sites[VISION].width), fitting.solve(*arguments)
+    gradients = states["jacobian"][None]
+
+    def solve():
+        sums = fitting.sums(gradients)
+        state = None
+        for _, record in states["records"][None]:
+            state = sums.add(state, record, gemma.head)
+        return fitting.transports(gradients, sums.export(state))
+
+    x = torch.randn(5, gemma.sites[VISION].width)
+    plain = solve()
     with torch.autocast("cpu", torch.bfloat16):
-        moved = {method: transport[VISION](x) for method, transport in fitting.solve(*arguments).items()}
+        moved = {method: transport[VISION](x) for method, transport in solve().items()}
     for method, y in moved.items():
         close(y, plain[method][VISION](x), 1e-5)
 
 
 def test_forward_methods_take_no_gradients(gemma):
-    assert FitPlan(gemma, ["ridge", "blend_forward"], None, {"a": "0"}).jacobian() is None
+    assert FitPlan(gemma, ["ridge", "blend_forward"], [VISION, EARLY], {"a": "0"}).jacobian() is None
 
 
 def test_layer_wise_models_get_the_jacobian_and_identity(tiny, photos):

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from stored import make
 
 import vlm_lens as vl
-from vlm_lens.concepts import views
+from vlm_lens.concepts import store_key
 from vlm_lens.concepts.search.backend import Outcomes
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME
 from vlm_lens.errors import FileFormatError, LimitError
@@ -39,7 +39,7 @@ def expected(name):
 def later_release(tmp_path, monkeypatch):
     """A copy of the samples as the working folder, under other version numbers than those that made them."""
     monkeypatch.chdir(shutil.copytree(make.HERE, tmp_path / "stored"))
-    for module in (vl, views):
+    for module in (vl, store_key):
         monkeypatch.setattr(module, "__version__", "99.0", raising=False)
     for name in files.versions():
         monkeypatch.setitem(files.versions(), name, "99.0")

@@ -208,12 +208,12 @@ def transport(name):
 
 def study(name):
     """With its store, in which the sums that a finished fit removes are kept, as a kill would leave them."""
-    from vlm_lens.concepts.store import Parts
+    from vlm_lens.storage.checkpoints import Checkpoints
     from vlm_lens.concepts.study import Study
 
     model, made, save = load(), [], Study.save
     with (
-        mock.patch.object(Parts, "remove"),
+        mock.patch.object(Checkpoints, "remove"),
         mock.patch.object(Study, "save", lambda self, *a, **k: made.append(self) or save(self, *a, **k)),
     ):
         vl.dissect(model, labelled(), name, **STUDY)

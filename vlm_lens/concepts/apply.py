@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -23,15 +22,13 @@ from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample
 from vlm_lens.errors import InputError
+from vlm_lens.lens.transport import Transport
 from vlm_lens.model.feeding import Options
-from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.run import reduce
 from vlm_lens.viz.depth import detections_plot
 from vlm_lens.viz.style import Figure
-
-if TYPE_CHECKING:
-    from vlm_lens.concepts.study import Study
 
 
 @dataclass(repr=False, eq=False)
@@ -49,7 +46,7 @@ class Detections:
     def mask(self, concept: str) -> NDArray[np.bool_]:
         """The pixels where this concept's detector fires: [height, width]."""
         names = self.table["concept"].tolist()
-        fires = np.append((self.margins[:, names.index(_known(concept, names))] >= 0).numpy(), False)
+        fires = np.append((self.margins[:, names.index(known_concept(concept, names))] >= 0).numpy(), False)
         return fires[pixel_owners(self.boxes, self.photo.height, self.photo.width)]
 
     def plot(self, most: int = 8) -> Figure:
@@ -67,36 +64,25 @@ class Detections:
         return f"Detections({(self.table['fired'] > 0).sum()} of {len(self.table)} detectors fire)"
 
 
-def apply(
-    study: Study,
-    model: HookedVLM,
-    photo: Any,
-    concepts: str | Iterable[str] | None,
-    site: str | None,
-    name: str | None,
-    upsampled: bool,
+def apply_detectors(
+    model: HookedVLM, photo: Any, table: pd.DataFrame, transport: Transport, meta: dict[str, Any], factor: int
 ) -> Detections:
-    require_model(model)
-    name = study.meta["transports"][0] if name is None else name
-    transport, factor = study.transport(name), study.meta["upsample"] if upsampled else 1
-    transport.check(model, [] if site is None else [site])
-    _check_processor(model, study.meta["processor_kwargs"])
+    """`table` lists the detectors, `meta` is their study's, and `factor` is their upsampling."""
+    _check_processor(model, meta["processor_kwargs"])
     if hooked := list(model.list_hooks(dir="fwd")):
         warnings.warn(
             f"The hook at {hooked[0]} acts on this photo. The detectors were chosen without it.", stacklevel=3
         )
-    if upsampled and factor == 1:
-        raise InputError("This study has no upsampled detectors. Run it again with upsample=4, say.")
-    table = _detectors(study, concepts, site, name, factor)
-    photo, groups = load_photo(photo), table.groupby("site", sort=False).indices
+    photo = load_photo(photo)
+    groups = table.groupby("site", sort=False).indices
     tokens = {site: torch.tensor(table["token_id"].to_numpy()[rows]) for site, rows in groups.items()}
     reducer = ItemScores({site: transport[site] for site in tokens}, transport.scoring, tokens)
     with (
-        model.adapter.processing(study.meta["processor_kwargs"]),
+        model.adapter.processing(meta["processor_kwargs"]),
         out_of_memory("applying detectors", "Name one site, or load the model with dtype='bfloat16'."),
     ):
         run = reduce(
-            model, [Sample(photo)], {"scores": reducer}, Options(prompt=study.meta["prompt"], progress=False)
+            model, [Sample(photo)], {"scores": reducer}, Options(prompt=meta["prompt"], progress=False)
         )
     (record,) = run.states["scores"][None]
     scores = torch.empty(len(record["boxes"]), len(table), dtype=torch.float64)
@@ -121,35 +107,12 @@ def _check_processor(model: HookedVLM, settings: dict[str, Any]) -> None:
         )
 
 
-def _detectors(
-    study: Study, concepts: str | Iterable[str] | None, site: str | None, transport: str, upsample: int
-) -> pd.DataFrame:
-    if site is None:
-        table = study.best_sites[study.best_sites["upsample"] == upsample]
-    else:
-        table = study.upsampled if upsample > 1 else study.detectors
-        table = table[table["site"] == site]
-    table = table[(table["transport"] == transport) & (table["token_id"] >= 0)]
-    if concepts is not None:
-        typed = [concepts] if isinstance(concepts, str) else concepts
-        names = list(dict.fromkeys(_known(concept, study.meta["concepts"]) for concept in typed))
-        for concept in names:
-            if concept not in set(table["concept"]):
-                raise InputError(f"{concept!r} was in no fitting photo, so it has no detector. Fit on more.")
-        table = table.set_index("concept").loc[names].reset_index()
-    if table.empty:
-        raise InputError(
-            "There is no detector to apply. Name at least one concept that the fitting photos had."
-        )
-    return table[["concept", "site", "token_id", "token", "threshold", "heldout_iou"]].reset_index(drop=True)
-
-
 def _areas(boxes: Float[Tensor, "patch 4"], photo: Image.Image) -> Tensor:
     owners = torch.from_numpy(pixel_owners(boxes, photo.height, photo.width))
     return torch.bincount(owners.flatten(), minlength=len(boxes) + 1)[:-1]
 
 
-def _known(concept: str, names: list[str]) -> str:
+def known_concept(concept: str, names: list[str]) -> str:
     """The study's own spelling of a name that may be typed in another case."""
     typed = str(concept).strip().casefold()
     alike = [concept] if concept in names else [name for name in names if name.casefold() == typed]

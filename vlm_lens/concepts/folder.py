@@ -14,8 +14,13 @@ from vlm_lens.storage.atomic import settle, together
 from vlm_lens.storage.files import check_format, to_json, write_text
 from vlm_lens.storage.outputs import check_output, holds
 
-RUN, STUDY, PAGE, PLOT, TRANSPORTS = "run.json", "study.json", "index.html", "depth.png", "transports"
-CAUSAL_PLOT, CAUSAL_TABLES = "causal.png", ("causal", "causal_trials")
+RUN = "run.json"
+STUDY = "study.json"
+PAGE = "index.html"
+PLOT = "depth.png"
+TRANSPORTS = "transports"
+CAUSAL_PLOT = "causal.png"
+CAUSAL_TABLES = ("causal", "causal_trials")
 TABLES = (
     *("detectors", "upsampled", "controls", "summary", "best_sites", "overall", "comparisons"),
     *CAUSAL_TABLES,
@@ -107,7 +112,8 @@ def _read(out: Path) -> dict[str, Any] | None:
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
     for name in {**new, **old}:
-        was, now = old.get(name), new.get(name)
+        was = old.get(name)
+        now = new.get(name)
         if was == now:
             continue
         if name == "causal" and isinstance(was, dict):

@@ -2,52 +2,45 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts import folder
-from vlm_lens.concepts import store_key as earlier
-from vlm_lens.concepts.causal.questions import Causal, causal_settings, choose_questions
+from vlm_lens.concepts.causal.questions import Causal, choose_questions
 from vlm_lens.concepts.causal.trials import CausalTest
-from vlm_lens.concepts.report.assemble import make_study
+from vlm_lens.concepts.report.assemble import make_study, view_note
 from vlm_lens.concepts.report.tables import Scores
-from vlm_lens.concepts.search.backend import Backend, Job, Outcomes
+from vlm_lens.concepts.search.backend import Job, Outcomes
 from vlm_lens.concepts.search.local import LocalBackend
+from vlm_lens.concepts.search.on_server.detect import PENALTY
 from vlm_lens.concepts.search.on_server.split import Layout
-from vlm_lens.concepts.search.on_server.supervised import PENALTY
+from vlm_lens.concepts.search.remote import RemoteBackend
 from vlm_lens.concepts.settings import (
-    DEFAULT_TRANSPORTS,
     FORWARD_TRANSPORTS,
     OWN_NAME,
-    PLAIN_TRANSPORTS,
     Arm,
-    Settings,
-    choose_sites,
-    make_arms,
 )
-from vlm_lens.concepts.store import digest, map_hash
+from vlm_lens.concepts.store import map_hash
+from vlm_lens.concepts.store_key import choose_store, released_view_key, view_key
 from vlm_lens.concepts.study import Study, load_study
-from vlm_lens.concepts.views import view_key, view_note
+from vlm_lens.concepts.study_plan import Source, plan_study
 from vlm_lens.data.labelled import LabelledData
-from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
-from vlm_lens.lens.methods import METHODS, applies, obstacle, patch_sites
-from vlm_lens.lens.transport import Transport, load_transport
-from vlm_lens.model.additions import attached_code
-from vlm_lens.model.feeding import Options
-from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.errors import InputError
+from vlm_lens.lens.methods import applies
+from vlm_lens.lens.transport import Transport
+from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import summarise
 from vlm_lens.model.memory import out_of_memory
-from vlm_lens.model.run import check_options
 from vlm_lens.model.state import unchanged
 from vlm_lens.storage.files import PathLike, versions
+from vlm_lens.storage.fingerprints import digest
 from vlm_lens.storage.processes import Processes
 
-Source = str | os.PathLike[str] | Transport
 LOWER = "Lower memory or batch_size, or load the model with dtype='bfloat16'. Finished work is kept."
 
 
@@ -101,43 +94,42 @@ def dissect(
     causal_draws      random controls for each edit (1)
     causal_question   with "{concept}" in it; causal_answer is the model's word for yes ("Yes")
     """
-    require_model(model)
-    test, settings = causal_settings(causal, settings)
-    chosen = checked_settings(settings, plain, transports)
+    plan_with = partial(
+        plan_study, model, sites=sites, plain=plain, untiled=untiled, causal=causal, settings=settings
+    )
+    plan = plan_with(transports=transports)
     if not isinstance(data, LabelledData):
         raise InputError(
             f"Expected labelled data, such as vl.data.coco_panoptic(DIR), not {type(data).__name__}."
         )
     if batch_size < 1 or memory < 1:
         raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
-    out, adapter = Path(out).expanduser(), model.adapter
-    _check_model(model)
-    names = patch_sites(model, choose_sites(model.sites, sites))
     # Asking a server for this also tells its dtype, which is part of what the store is keyed by.
-    if model.remote and not model.runner.has_gradients and transports is None and not plain:
+    if not model.runner.has_gradients and transports is None and not plain:
         warnings.warn(
             "This server's sandbox has no gradients, so no transport uses a Jacobian.", stacklevel=2
         )
-        transports = [
-            method for method in FORWARD_TRANSPORTS if any(applies(model, method, s) for s in names)
-        ]
-    sources = transport_sources(model, names, transports, plain)
-    test = test and test.at(model, main_sites(model, names, sources))
-    data = _checked(data, sources, skip_unreadable, skip_copies)
-    view = {**(adapter.untiled if untiled else {}), **adapter.processor_kwargs}
-    with unchanged(), model.adapter.processing(view), out_of_memory("running the study", LOWER):
-        root = out / "store" if store is None else Path(store).expanduser()
-        kept = earlier.choose_store(root, model, data, chosen.prompt)
-        job = Job(model, data, names, chosen, kept, Processes(), memory, batch_size, progress)
-        return _run(job, sources, test, out, overwrite)
-
-
-def make_backend(job: Job, sources: Mapping[str, str | Transport]) -> Backend:
-    if job.model.remote is None:
-        return LocalBackend(job)
-    from vlm_lens.concepts.search.remote import RemoteBackend
-
-    return RemoteBackend(job, sources)
+        forward = [m for m in FORWARD_TRANSPORTS if any(applies(model, m, site) for site in plan.sites)]
+        plan = plan_with(transports=forward)
+    processes = Processes()
+    if model.remote and processes.count > 1:
+        raise InputError("A remote study's work is on the server. Start it as one process.")
+    data = _checked(data, plan.sources, skip_unreadable, skip_copies)
+    out = Path(out).expanduser()
+    root = out / "store" if store is None else Path(store).expanduser()
+    with unchanged(), model.adapter.processing(plan.view), out_of_memory("running the study", LOWER):
+        job = Job(
+            model=model,
+            data=data,
+            sites=plan.sites,
+            settings=plan.settings,
+            store=choose_store(root, model, data, plan.settings.prompt),
+            processes=processes,
+            memory=memory,
+            batch_size=batch_size,
+            progress=progress,
+        )
+        return _run(job, plan.sources, plan.causal, out, overwrite)
 
 
 def _run(
@@ -146,7 +138,7 @@ def _run(
     if not causal and not overwrite:  # repeating a study's first command keeps a test that was added since
         causal = folder.causal_of(out)
     run = _describe(job, sources) | ({"causal": asdict(causal)} if causal else {})
-    if view := earlier.view_key(job.model, job.settings.prompt) if folder.is_begun(out) else None:
+    if view := released_view_key(job.model, job.settings.prompt) if folder.is_begun(out) else None:
         overwrite = overwrite or folder.is_owned(
             out, run | _hashes(view)
         )  # this very call, before an upgrade
@@ -156,18 +148,13 @@ def _run(
         folder.begin(out, run)
     job.say(f"{job.data}\n{view_note(job.model)}" + (f"\nResuming the run in {out}." if resumed else ""))
 
-    backend = make_backend(job, sources)
-    fitted = backend.transports([source for source in sources.values() if isinstance(source, str)])
-    transports = {
-        name: fitted[source] if isinstance(source, str) else source for name, source in sources.items()
-    }
-    with job.stage("Labels"):
-        fit, heldout = backend.layouts()
-    arms = make_arms(job.sites, {name: one.sites for name, one in transports.items()}, job.settings)
-    pool = getattr(backend, "pool", None)  # its sizes, on which a pool search's outcomes depend
-    outcomes = Outcomes(job.store, _keys(job, arms, transports, digest(pool) if pool else backend.search))
+    backend = (RemoteBackend if job.model.remote else LocalBackend)(job, sources)
+    transports = backend.transports
+    fit, heldout = backend.layouts
+    pool = backend.pool
+    outcomes = Outcomes(job.store, _keys(job, backend.arms, transports, digest(pool) if pool else "exact"))
     with job.stage("Search"):
-        backend.fill(outcomes, transports)
+        backend.fill(outcomes)
     test = _causal_test(job, causal, transports, fit, heldout, outcomes) if causal else None
     with job.stage("Report"):
         if job.processes.is_main:
@@ -176,7 +163,7 @@ def _run(
                 "run": run,
                 "model": summarise(job.model.hf_model, job.model.adapter),
                 "transferred": _transferred(transports),
-                "search": backend.search,
+                "search": "pool" if pool else "exact",
                 "pool": pool,
                 "versions": versions(),
             }
@@ -205,77 +192,6 @@ def _causal_test(
         test = CausalTest(job, causal, transports[main], questions)
         test.measure()
     return test
-
-
-def main_sites(model: HookedVLM, sites: list[str], sources: Mapping[str, str | Transport]) -> list[str]:
-    main = next(iter(sources.values()))
-    return [site for site in sites if (applies(model, main, site) if isinstance(main, str) else site in main)]
-
-
-def checked_settings(settings: dict[str, Any], plain: bool, transports: Any) -> Settings:
-    known = [field.name for field in fields(Settings)]
-    if unknown := settings.keys() - known:
-        raise InputError(f"dissect has no setting {min(unknown)!r}. It has {', '.join(known)}.")
-    chosen = Settings(**settings)
-    if plain and (transports is not None or chosen.upsample > 1):
-        raise InputError(
-            "The plain protocol has its own transports and no upsampling. Drop those, or `plain`."
-        )
-    return chosen
-
-
-def transport_sources(
-    model: HookedVLM, sites: list[str], given: Any, plain: bool
-) -> dict[str, str | Transport]:
-    """By name, each method to fit or transport to use."""
-    if given is None:
-        methods = PLAIN_TRANSPORTS if plain else DEFAULT_TRANSPORTS
-        return {method: method for method in methods if any(applies(model, method, site) for site in sites)}
-    if isinstance(given, Mapping):
-        pairs = list(given.items())
-    else:
-        listed = [given] if isinstance(given, str | os.PathLike | Transport) else list(given)
-        pairs = [(one.method if isinstance(one, Transport) else Path(one).stem, one) for one in listed]
-    names = [str(name).lower() for name, _ in pairs]
-    if not names or len(set(names)) < len(names):
-        raise InputError("Give one or more transports, each with its own name, as {name: transport} does.")
-    for name, _ in pairs:
-        if not isinstance(name, str) or not name.strip(". ") or set(name) & set('/\\:*?"<>|\0'):
-            raise InputError(f"The transport's name {name!r} can't be a file's. Choose a plainer one.")
-    return {name: _source(model, sites, source) for name, source in pairs}
-
-
-def _source(model: HookedVLM, sites: list[str], source: Source) -> str | Transport:
-    if isinstance(source, str) and source in METHODS:
-        if not any(applies(model, source, site) for site in sites):
-            raise TransportError(obstacle(model, source, sites[0]))
-        return source
-    if not isinstance(source, Transport):
-        if not Path(source).expanduser().exists():
-            raise TransportError(f"{source} is neither a transport file nor a method ({', '.join(METHODS)}).")
-        source = load_transport(source)
-    shared = [site for site in sites if site in source]
-    source.check(model, shared or sites)  # with no site in common, this names those that it has
-    return source.select(shared)
-
-
-def _check_model(model: HookedVLM) -> None:
-    if hooked := list(model.list_hooks()):
-        raise InputError(
-            f"The model has a hook at {hooked[0]}. A study keeps activations for later runs, which couldn't tell "
-            "hooked ones from clean ones. Call model.reset_hooks(), or leave the `with model.hooks` block."
-        )
-    if attached := attached_code(model.hf_model):
-        raise InputError(
-            f"The model has {attached[0]}. A study keeps activations for later runs, which couldn't tell what that "
-            "code did. Remove it, or make its change in the weights or in a module of your own."
-        )
-    check_options(model, Options())  # refuses an open `with model.edited(...)`, which a sweep would obey
-    if "visual" in model.adapter.placeless:
-        raise UnsupportedModelError(
-            "This model's visual tokens have no place in the photo, so they can't be scored against masks. "
-            "Study a model whose tokens lie on a grid."
-        )
 
 
 def _checked(

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from vlm_lens.adapters.sites import Selector, Sites
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
-from vlm_lens.errors import InputError, SiteError
+from vlm_lens.errors import InputError
+from vlm_lens.lens.methods import Depths
 
 # Shares of each stack's depth. The language model's lean early, where the source found its peak.
-VISION_DEPTHS = (1 / 3, 2 / 3, 1)
-LANGUAGE_DEPTHS = (2 / 15, 4 / 15, 8 / 15, 12 / 15, 14 / 15)
+DEPTHS = Depths((1 / 3, 2 / 3, 1), (2 / 15, 4 / 15, 8 / 15, 12 / 15, 14 / 15), from_input=True)
 # The first that applies to a model is the study's main transport.
 PLAIN_TRANSPORTS = ("jacobian", "ridge", "identity")
 DEFAULT_TRANSPORTS = ("blend", *PLAIN_TRANSPORTS)
 FORWARD_TRANSPORTS = ("blend_forward", "ridge", "identity")  # the default where there are no gradients
 BAR = 0.04  # the held-out IoU at which a detector counts
 
-NO_CONTROL, OWN_NAME, SHUFFLED, RANDOM = "none", "own name", "shuffled", "random vocabulary"
-SUPERVISED, EVERYWHERE = "supervised", "everywhere"
+NO_CONTROL = "none"
+OWN_NAME = "own name"
+SHUFFLED = "shuffled"
+RANDOM = "random vocabulary"
+SUPERVISED = "supervised"
+EVERYWHERE = "everywhere"
 
 
 @dataclass(frozen=True)
@@ -69,22 +72,9 @@ def make_arms(sites: Sequence[str], transports: Mapping[str, Sequence[str]], set
     return [arm._replace(upsample=factor) for arm in arms for factor in sorted({1, settings.upsample})]
 
 
-def choose_sites(sites: Sites, selector: Selector | None) -> list[str]:
-    """In forward order."""
-    chosen = sites.select(default_sites(sites) if selector is None else selector)
-    for site in chosen:
-        if site.is_pattern or site.heads:
-            raise SiteError(f"{site.name} has an axis of heads. The study needs one vector for each patch.")
-    return [site.name for site in chosen]
-
-
-def default_sites(sites: Sites) -> list[str]:
-    def spread(prefix: str, suffix: str, depths: Sequence[float]) -> list[str]:
-        stack = [name for name in sites if name.startswith(prefix) and name.endswith(suffix)]
-        return [stack[max(round(depth * len(stack)) - 1, 0)] for depth in depths] if stack else []
-
-    return [
-        *spread("vision_encoder.", ".hook_resid_post", VISION_DEPTHS),
-        *spread("vision_projector.hook_out", "", (1,)),
-        *spread("blocks.", ".hook_visual", LANGUAGE_DEPTHS),
-    ]
+def readings(arms: Iterable[Arm]) -> list[list[Arm]]:
+    """The arms, in groups that read the same features."""
+    found: dict[tuple[str, str, bool], list[Arm]] = {}
+    for arm in arms:
+        found.setdefault((arm.site, arm.transport, arm.control == RANDOM), []).append(arm)
+    return list(found.values())

@@ -8,7 +8,6 @@ outcomes/HASH.safetensors   one arm's detectors and held-out counts; or the caus
 from __future__ import annotations
 
 import hashlib
-import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -22,13 +21,10 @@ from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport
 from vlm_lens.storage.atomic import full_disk
 from vlm_lens.storage.files import NewerFormatError, open_tensors, read_tensors, unless_damaged, write_tensors
+from vlm_lens.storage.fingerprints import digest
 
 FORMAT = 1
 Tensors = dict[str, Tensor]
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]
 
 
 def map_hash(transport: Transport, site: str) -> str:
@@ -85,37 +81,6 @@ class Store:
                 f"The study needs about {size / 1e9:.3g} GB more under {self.folder.parent}, and "
                 f"{free / 1e9:.3g} GB are free. Put the store on another disk, or use fewer photos or sites."
             )
-
-
-class Parts:
-    """A mergeable state as files that each cover some photos, so that any process can add one at any time."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def add(self, photos: list[str], state: Tensors) -> None:
-        """Replaces any part that starts with the same photo, so a growing state takes one file."""
-        write_tensors(self.folder / f"{digest(photos[0])}.safetensors", "part", FORMAT, state, photos)
-
-    def covered(self) -> set[str]:
-        return {photo for _, photos in self._files() for photo in photos}
-
-    def states(self) -> Iterator[Tensors]:
-        return (read_tensors(path, "part", FORMAT)[0] for path, _ in self._files())
-
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-    def _files(self) -> Iterator[tuple[Path, list[str]]]:
-        """Passes over damaged files, and any that repeats a photo, as two runs at once could leave."""
-        seen: set[str] = set()
-        for path in sorted(self.folder.glob("[!.]*.safetensors")):
-            photos: list[str] = []
-            with unless_damaged(), open_tensors(path, "part", FORMAT) as (_, header):
-                photos = header
-            if photos and seen.isdisjoint(photos):
-                seen.update(photos)
-                yield path, photos
 
 
 @contextmanager

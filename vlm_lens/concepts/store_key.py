@@ -1,5 +1,6 @@
-"""Stores that release 0.1.0 wrote. Their key only sampled the weights, and saw neither adapters nor hooks.
+"""Which store holds a model's activations.
 
+The key of release 0.1.0 only sampled the weights, and saw neither adapters nor hooks.
 Such a store is used only if the key matches and the model gives one stored photo's activations again. It then
 belongs to that model's present key, and every other model computes its own.
 """
@@ -13,18 +14,19 @@ from typing import Any
 
 from torch import Tensor
 
-from vlm_lens.concepts import views
 from vlm_lens.concepts.store import Store
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.samples import Prompt, Sample
 from vlm_lens.lens.on_server.records import Records
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.identity import summarise
 from vlm_lens.model.placement import parts_of, quantised
 from vlm_lens.model.run import reduce
 from vlm_lens.model.state import config_settings
 from vlm_lens.storage.files import write_text
 
+ACTIVATIONS = "0.1.0"  # the last release that changed what is stored; raising it orphans every store
 OWNER = "owner.txt"
 SAMPLED_VALUES = 8192
 TOLERANCE = 1e-4  # of a site's norm: float32 on another machine, and nothing coarser
@@ -32,8 +34,8 @@ TOLERANCE = 1e-4  # of a site's norm: float32 on another machine, and nothing co
 
 def choose_store(root: Path, model: HookedVLM, data: LabelledData, prompt: Prompt) -> Store:
     """The model's store under `root`, which may be an earlier one."""
-    store = Store(root, views.view_key(model, prompt))
-    if store.folder.exists() or not root.exists() or not (view := view_key(model, prompt)):
+    store = Store(root, view_key(model, prompt))
+    if store.folder.exists() or not root.exists() or not (view := released_view_key(model, prompt)):
         return store
     earlier = Store(root, view)
     owner = earlier.folder / OWNER
@@ -42,7 +44,20 @@ def choose_store(root: Path, model: HookedVLM, data: LabelledData, prompt: Promp
     return earlier if owner.exists() and owner.read_bytes() == store.folder.name.encode() else store
 
 
-def view_key(model: HookedVLM, prompt: Prompt) -> dict[str, Any] | None:
+def view_key(model: HookedVLM, prompt: Prompt) -> dict[str, Any]:
+    """All that a photo's activations depend on. A copy of the weights under another name is the same model."""
+    adapter = model.adapter
+    built_with = json.loads(model.processor.image_processor.to_json_string())
+    return {
+        "model": summarise(model.hf_model, adapter)["hash"],
+        "dtype": str(model.hf_model.dtype).removeprefix("torch."),
+        "prompt": prompt,
+        "processor": [built_with | adapter.processor_kwargs, adapter.chat_template, adapter.template_kwargs],
+        "release": ACTIVATIONS,
+    }
+
+
+def released_view_key(model: HookedVLM, prompt: Prompt) -> dict[str, Any] | None:
     """The key that the release gave this model. None if the model has what that key couldn't see."""
     if hasattr(model.hf_model, "peft_config") or model.adapter.template_kwargs:
         return None

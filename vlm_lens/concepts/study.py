@@ -6,7 +6,7 @@ import html
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -14,22 +14,21 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.concepts import folder
+from vlm_lens.concepts.apply import Detections, apply_detectors, known_concept
 from vlm_lens.concepts.report.intervals import mean_interval
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.storage.files import PathLike, atomic, read_json, to_json, write_csv, write_text
 from vlm_lens.storage.outputs import holds
 from vlm_lens.viz.depth import causal_plot, depth_plot, series_name
 from vlm_lens.viz.explorer import explorer
 from vlm_lens.viz.style import Figure, short_names
 
-if TYPE_CHECKING:
-    from vlm_lens.concepts.apply import Detections
-    from vlm_lens.model.hooked_vlm import HookedVLM
-
-KIND, FORMAT = "study", 1
+KIND = "study"
+FORMAT = 1
 TABLES = ("detectors", "controls", "summary", "best_sites", "overall", "comparisons")
 
 
@@ -54,13 +53,19 @@ class Study:
         gallery: dict[str, Any],
         transports: Mapping[str, Transport | Path],
     ) -> None:
-        self.meta, self._tables, self._draws, self._gallery = meta, tables, draws, gallery
+        self.meta = meta
+        self._tables = tables
+        self._draws = draws
+        self._gallery = gallery
         self._transports = dict(transports)
         every = tables["detectors"]
         self.detectors = every[every["upsample"] == 1].drop(columns="upsample").reset_index(drop=True)
         self.upsampled = every[every["upsample"] > 1].reset_index(drop=True)
-        self.controls, self.summary, self.overall = tables["controls"], tables["summary"], tables["overall"]
-        self.best_sites, self.comparisons = tables["best_sites"], tables["comparisons"]
+        self.controls = tables["controls"]
+        self.summary = tables["summary"]
+        self.overall = tables["overall"]
+        self.best_sites = tables["best_sites"]
+        self.comparisons = tables["comparisons"]
         self.causal, self.causal_trials = (tables.get(name, pd.DataFrame()) for name in folder.CAUSAL_TABLES)
 
     def to_pandas(self) -> pd.DataFrame:
@@ -84,7 +89,8 @@ class Study:
         if name not in self._transports:
             raise InputError(f"The study has no transport {name!r}. It has {', '.join(self._transports)}.")
         if isinstance(found := self._transports[name], Path):
-            path, found = found, load_transport(found)
+            path = found
+            found = load_transport(found)
             if {site: map_hash(found, site) for site in found.sites} != self.meta["maps"][name]:
                 raise FileFormatError(f"{path} isn't the transport of this study. Run the study again.")
             self._transports[name] = found
@@ -104,9 +110,41 @@ class Study:
 
         By default every concept that has a detector, under the main transport, at its best fitting site.
         """
-        from vlm_lens.concepts.apply import apply
+        require_model(model)
+        name = self.meta["transports"][0] if transport is None else transport
+        chosen = self.transport(name)
+        chosen.check(model, [] if site is None else [site])
+        factor = self.meta["upsample"] if upsampled else 1
+        if upsampled and factor == 1:
+            raise InputError("This study has no upsampled detectors. Run it again with upsample=4, say.")
+        table = self._select(concepts, site, name, factor)
+        return apply_detectors(model, photo, table, chosen, self.meta, factor)
 
-        return apply(self, model, photo, concepts, site, transport, upsampled)
+    def _select(
+        self, concepts: str | Iterable[str] | None, site: str | None, transport: str, upsample: int
+    ) -> pd.DataFrame:
+        if site is None:
+            table = self.best_sites[self.best_sites["upsample"] == upsample]
+        else:
+            table = self.upsampled if upsample > 1 else self.detectors
+            table = table[table["site"] == site]
+        table = table[(table["transport"] == transport) & (table["token_id"] >= 0)]
+        if concepts is not None:
+            typed = [concepts] if isinstance(concepts, str) else concepts
+            names = list(dict.fromkeys(known_concept(concept, self.meta["concepts"]) for concept in typed))
+            for concept in names:
+                if concept not in set(table["concept"]):
+                    raise InputError(
+                        f"{concept!r} was in no fitting photo, so it has no detector. Fit on more."
+                    )
+            table = table.set_index("concept").loc[names].reset_index()
+        if table.empty:
+            raise InputError(
+                "There is no detector to apply. Name at least one concept that the fitting photos had."
+            )
+        return table[["concept", "site", "token_id", "token", "threshold", "heldout_iou"]].reset_index(
+            drop=True
+        )
 
     def plot(self) -> Figure:
         """Mean held-out IoU against depth, with controls and intervals."""
@@ -124,7 +162,8 @@ class Study:
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """To a folder that `vl.load_study` reads: tables, explorer and transports, without the activations."""
-        out, run = Path(path).expanduser(), self.meta["run"]
+        out = Path(path).expanduser()
+        run = self.meta["run"]
         for name in self._transports:
             self.transport(name)  # before their files can be cleared
         folder.check(out, run, overwrite)
@@ -156,7 +195,8 @@ class Study:
         return f'<div><iframe style="{style}" sandbox="allow-scripts" srcdoc="{page}"></iframe></div>'
 
     def __repr__(self) -> str:
-        meta, summary = self.meta, self.summary[self.summary["control"] != OWN_NAME]
+        meta = self.meta
+        summary = self.summary[self.summary["control"] != OWN_NAME]
         names = dict(zip(meta["sites"], short_names(meta["sites"]), strict=True))
         means: dict[str, dict[str, float]] = {}
         ranked = sorted(
@@ -201,7 +241,8 @@ def load_study(path: PathLike) -> Study:
         raise FileFormatError(f"There is no finished study in {out}. {hint}")
     document = read_json(file, KIND, FORMAT)
     try:
-        meta, draws = document["meta"], [_decoded(row) for row in document["draws"]]
+        meta = document["meta"]
+        draws = [_decoded(row) for row in document["draws"]]
         tables = {
             name: pd.DataFrame({c: _decoded(values) for c, values in document["tables"][name].items()})
             for name in (*TABLES, *(folder.CAUSAL_TABLES if "causal" in meta else ()))

@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.data.photos import pixel_hash
 from vlm_lens.data.photos.copies import signature
+from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.preflight import checked_samples
-from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, sample_name
-from vlm_lens.errors import InputError, PhotoError, TransportError
+from vlm_lens.data.samples import DEFAULT_PROMPT, Columns, Folder, Prompt, Sample, sample_name
+from vlm_lens.data.video import Video
+from vlm_lens.errors import InputError, PhotoError, TransportError, caller_level
 from vlm_lens.lens import methods
 from vlm_lens.lens.fit_plan import FitPlan
-from vlm_lens.lens.transport import Transport
+from vlm_lens.lens.fit_run import FitRun
+from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.parts import OWN_PROMPTS
-from vlm_lens.model.run import reduce
+from vlm_lens.model.run import run_key
+from vlm_lens.model.state import unchanged
+from vlm_lens.storage.checkpoints import Checkpoints
+from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.outputs import Output, claim
+from vlm_lens.storage.processes import Processes
 
-RECORD_BYTES = 2**31  # of activations held from the gradients' pass, to spare the model a second one
 LESS_MEMORY = (
     "Lower batch_size, fit fewer sites at a time (Transport.join puts them together), load the model with "
     "untiled=True, or use a method that needs no gradients: 'blend_forward' or 'ridge'."
@@ -53,6 +60,10 @@ def fit_transport(
     skip_unreadable: bool = False,
     columns: Columns | None = None,
     image_folder: Folder | None = None,
+    out: PathLike | None = None,
+    overwrite: bool = False,
+    rank: int | None = None,
+    half: bool = False,
 ) -> Transport:
     """Fit one affine map for each site, from a patch's activation to the last block's output. It uses no labels.
 
@@ -71,23 +82,21 @@ def fit_transport(
         skip_unreadable: Leave out photos that can't be read, and list them in `meta["skipped"]`.
         columns: The role of each field of a question file or table, as for `model.probe`.
         image_folder: Where the photos that a question file names are.
+        out: A file to save the transport in. The same call then resumes a fit that was stopped, or returns the
+            finished one, and the processes of `accelerate launch` share the photos.
+        overwrite: Whether to replace what another call left at `out`.
+        rank: With `out`, store each map at this rank, as `Transport.save` does.
+        half: With `out`, store the matrices in float16 if that can hold them.
 
     Returns:
         The maps, with a record of the model, the settings and the photos.
 
     Raises:
         TransportError: If the method can't be fitted at these sites, or on this model.
-        InputError: If there are no photos, or a sample has none or can't be read.
+        InputError: If there are no photos, a sample has none or can't be read, or `out` is another call's.
     """
     require_model(model)
-    method = methods.default_method(model) if method is None else method
-    if method == "tuned" and getattr(model, "remote", None) is not None:
-        raise TransportError(
-            "'tuned' trains through the model's head, so it needs the weights here. Use 'ridge'."
-        )
-    for site in methods.patch_sites(model, sites) if sites is not None else ():
-        if reason := methods.obstacle(model, method, site):
-            raise TransportError(reason)
+    method, names = choose_fit(model, method, sites, out, rank, half)
     samples = []
     if method != "identity":
         given, _ = checked_samples(
@@ -102,49 +111,81 @@ def fit_transport(
         samples = _named(given)
     shown, skipped = _read(model, samples, skip_unreadable)
     samples = [sample for sample in samples if sample.id in shown]
-    hashes = {name: one.hashes for name, one in shown.items()}
-    signatures = [text for one in shown.values() for text in one.signatures]
-    fit = FitPlan(model, [method], sites, hashes, _prompt(samples), seed, sweeps, signatures)
-    run = _fit_here if getattr(model, "remote", None) is None else _fit_remotely
-    transport = run(fit, samples, Options(batch_size=batch_size, progress=progress))[method]
-    if skip_unreadable:
-        transport.meta["skipped"] = skipped
-    return transport
+    plan = FitPlan(
+        model,
+        [method],
+        names,
+        {name: one.hashes for name, one in shown.items()},
+        prompt=_prompt(samples),
+        seed=seed,
+        sweeps=sweeps,
+        signatures=[text for one in shown.values() for text in one.signatures],
+    )
+    options = Options(batch_size=batch_size, progress=progress)
+
+    def fit(folder: Path | None) -> Transport:
+        transport = FitRun(plan, lambda: samples, options, folder).transports()[method]
+        if skip_unreadable:
+            transport.meta["skipped"] = skipped
+        return transport
+
+    # All the photos share out the gradients' passes, so with one changed it is another fit.
+    call = [plan.methods, plan.settings, plan.photos, [sample.prompt for sample in samples], rank, half]
+    if out is None:
+        with unchanged(), _kept_passes(model, call) as folder:
+            return fit(folder)
+    with unchanged(), claim(out, run_key(model, call, options), overwrite=overwrite) as output:
+        if not output.finished:
+            _publish(fit(output.work), output, rank, half)
+    return load_transport(out)
 
 
-def _fit_here(fit: FitPlan, samples: list[Sample], options: Options) -> dict[str, Transport]:
-    def run(label: str, **reducers: Any) -> dict[str, Any]:
-        states = reduce(fit.model, samples, reducers, replace(options, label=label)).states
-        return {name: groups[None] for name, groups in states.items()}
+def choose_fit(
+    model: HookedVLM,
+    method: str | None,
+    sites: Selector | None,
+    out: PathLike | None,
+    rank: int | None,
+    half: bool,
+) -> tuple[str, list[str]]:
+    """The method and sites of a call to `fit_transport`. It refuses what can't work, before any photo is read."""
+    if out is None and (rank is not None or half):
+        raise InputError(
+            "rank and half say how the file is stored. Give out= too, or pass them to transport.save."
+        )
+    if rank is not None and rank < 1:
+        raise InputError(f"rank must be at least 1, not {rank}.")
+    method = methods.default_method(model) if method is None else method
+    if sites is None:
+        return method, methods.where(model, method, methods.patch_sites(model, methods.default_sites(model)))
+    names = methods.patch_sites(model, sites)
+    for site in names:  # one that was named is never left out
+        methods.where(model, method, [site])
+    return method, names
 
-    gradients = None
-    if jacobian := fit.jacobian():
-        keep = fit.regresses and _record_bytes(fit, samples) <= RECORD_BYTES
-        states = run("Taking gradients", jacobian=jacobian, **({"records": fit.records()} if keep else {}))
-        gradients = states["jacobian"]
-        if keep:
-            return fit.solve(gradients, (record for _, record in states["records"]))
-    sums = fit.sums(gradients)
-    solved = sums.export(run("Fitting", sums=sums)["sums"]) if sums else None
-    return fit.transports(gradients, solved)
+
+@contextmanager
+def _kept_passes(model: HookedVLM, call: Any) -> Iterator[Path | None]:
+    """A folder in which a remote fit keeps its finished passes until it ends, or None for a local one."""
+    if (root := model.runner.checkpoints) is None:
+        yield None
+        return
+    folder = root / run_key(model, call, Options())
+    yield folder
+    Processes().wait()
+    Checkpoints(folder).remove()
 
 
-def _fit_remotely(fit: FitPlan, samples: list[Sample], options: Options) -> dict[str, Transport]:
-    from vlm_lens.lens import remote
-
-    def run(label: str, reducer: Any) -> Any:
-        done = reduce(fit.model, samples, {label: reducer}, replace(options, label=label), export=True)
-        return done.states[label][None]
-
-    remote.require_gradients(fit)
-    found: dict[str, Transport] = {}
-    with nullcontext():
-        gradients = run("Taking gradients", sweeps) if (sweeps := fit.jacobian()) else None
-        for part in remote.split(fit, fit.model.remote):
-            solved = run("Fitting", sums) if (sums := part.sums(gradients)) else None
-            for method, transport in part.transports(gradients, solved).items():
-                found[method] = found[method].join(transport) if method in found else transport
-    return found
+def _publish(transport: Transport, output: Output, rank: int | None, half: bool) -> None:
+    if Processes().is_main:
+        try:
+            transport.save(output.path, rank, half, overwrite=True)
+        except TransportError:  # the fit is too dear to lose
+            warnings.warn(
+                "Float16 can't hold these maps, so they are stored in float32.", stacklevel=caller_level()
+            )
+            transport.save(output.path, rank, overwrite=True)
+    Processes().wait()
 
 
 def _named(given: Iterable[Sample]) -> list[Sample]:
@@ -171,7 +212,7 @@ def _read(
     skipped = {}
     for sample in samples:
         try:
-            shown[str(sample.id)] = _shown(model, sample)
+            shown[str(sample.id)] = _decode(model, sample)
         except PhotoError as error:
             if not skip_unreadable:
                 raise
@@ -182,28 +223,24 @@ def _read(
         warnings.warn(
             f"Skipped {len(skipped)} of {len(samples)} sample(s) whose photos can't be read, such as "
             f"{next(iter(skipped))}. The transport's meta['skipped'] lists them.",
-            stacklevel=4,
+            stacklevel=caller_level(),
         )
     return shown, skipped
 
 
-def _shown(model: HookedVLM, sample: Sample) -> Shown:
-    item = model.adapter.prepare(sample)  # which also refuses a bad sample before the long part
-    if not item.photos:
+def _decode(model: HookedVLM, sample: Sample) -> Shown:
+    """The pixels that the processor will get. Reading them all first means that a damaged one costs no work."""
+    _, sources = model.adapter.write(sample)
+    if not sources:
         raise InputError(f"{sample.id} has no photo, so a transport can't be fitted on it. Leave it out.")
-    photos = [frame for clip in item.videos for frame in clip.frames] or item.photos
+    photos = []
+    for source in sources:
+        photos += source.read().frames if isinstance(source, Video) else [load_photo(source)]
     return Shown(list(map(pixel_hash, photos)), list(map(signature, photos)))
 
 
-def _prompt(samples: list[Sample]) -> Prompt | None:
+def _prompt(samples: list[Sample]) -> Prompt:
     prompts = [sample.prompt for sample in samples]
     if all(isinstance(prompt, str) and prompt == prompts[0] for prompt in prompts):
-        return prompts[0] if prompts else None
+        return cast(str, prompts[0]) if prompts else DEFAULT_PROMPT
     return OWN_PROMPTS
-
-
-def _record_bytes(fit: FitPlan, samples: list[Sample]) -> int:
-    """Judged from the first sample."""
-    cells = len(fit.model.adapter.prepare(samples[0]).tokens.patches["visual"])
-    width = sum(fit.model.sites[site].width or 0 for site in fit.stored_sites) + fit.model.adapter.d_model
-    return 4 * cells * width * len(samples)

@@ -1,4 +1,4 @@
-"""Plans the fit of several methods at once, in two stages whose states can be stored, sharded and merged.
+"""What a fit of several methods reads and solves. It runs nothing: `FitRun` carries it out, and a dry run prices it.
 
 1. `jacobian()` takes the gradients. `records()` can ride on the same forward pass.
 2. `sums(...)` regresses each site on its targets, from those records or from a pass of its own.
@@ -6,21 +6,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
 from vlm_lens.errors import InputError, TransportError
-from vlm_lens.lens import methods as recipes
+from vlm_lens.lens import methods
 from vlm_lens.lens.on_server.affine import PARTS, Affine
 from vlm_lens.lens.on_server.jacobian import Sweeps
-from vlm_lens.lens.on_server.records import Record, Records
+from vlm_lens.lens.on_server.records import Records
 from vlm_lens.lens.on_server.sums import Sums
 from vlm_lens.lens.transport import Transport, describe
-from vlm_lens.model.placement import require_gradients
+from vlm_lens.remote.estimate import in_groups
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM
@@ -28,45 +29,61 @@ if TYPE_CHECKING:
 State = dict[str, Tensor]
 
 
+@dataclass
 class FitPlan:
-    """`photos` gives the pixel hash, or hashes, of every fitting sample by its id, in a shard too.
+    """Each of the `wanted` methods is fitted at those of the sites where it applies.
 
-    Each method is fitted at those of `sites` where it applies. The photos' `signatures` are stored with the
-    transports, so that a study knows copies of them.
+    Attributes:
+        photos: The pixel hash, or hashes, of every fitting sample by its id.
+        signatures: The photos' thumbnails, which transports keep so that a study knows copies of them.
     """
 
-    def __init__(
-        self,
-        model: HookedVLM,
-        methods: Iterable[str],
-        sites: Selector | None,
-        photos: Mapping[str, str | list[str]],
-        prompt: Prompt | None = None,
-        seed: int = 0,
-        sweeps: int = 2,
-        signatures: Iterable[str] = (),
-    ) -> None:
-        if sweeps < 1:
-            raise InputError(f"sweeps must be at least 1, not {sweeps}.")
-        self.model, self.seed, self.prompt = model, seed, DEFAULT_PROMPT if prompt is None else prompt
-        self.photos = {
-            name: [hashes] if isinstance(hashes, str) else hashes for name, hashes in photos.items()
-        }
-        self.signatures = sorted(set(signatures) - {""})
-        self.sweeps = max(sweeps, -(-len(photos) // model.adapter.d_model))  # a pass for every photo
-        self.sites = recipes.patch_sites(model, recipes.default_sites(model) if sites is None else sites)
-        self.methods = {m: [site for site in self.sites if recipes.applies(model, m, site)] for m in methods}
-        for method, where in self.methods.items():
-            if not where:
-                raise TransportError(recipes.obstacle(model, method, self.sites[0]))
-        if "tuned" in self.methods:  # it trains through the head, outside any forward pass
-            require_gradients(model.hf_model)
+    model: HookedVLM
+    wanted: Sequence[str]
+    sites: list[str]
+    photos: Mapping[str, str | list[str]]
+    _: KW_ONLY
+    prompt: Prompt = DEFAULT_PROMPT
+    seed: int = 0
+    sweeps: int = 2
+    signatures: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        model = self.model
+        if self.sweeps < 1:
+            raise InputError(f"sweeps must be at least 1, not {self.sweeps}.")
+        self.sweeps = max(
+            self.sweeps, -(-len(self.photos) // model.adapter.d_model)
+        )  # a pass for every photo
+        self.hashes = {name: [one] if isinstance(one, str) else one for name, one in self.photos.items()}
+        self.methods = {method: methods.where(model, method, self.sites) for method in self.wanted}
         self.settings = {method: self._settings(method) for method in self.methods}
-        self.jobs = {
-            site: wanted
-            for site in self.sites
-            if (wanted := [m for m in self.methods if self._regressed(m, site)])
-        }
+        regressed = {site: [m for m in self.methods if self._regressed(m, site)] for site in self.sites}
+        self.jobs = {site: wanted for site, wanted in regressed.items() if wanted}
+
+    def split(self, memory: float = math.inf) -> list[FitPlan]:
+        """Plans of fewer sites, whose sums fit `memory` and a server's limits. Each takes this one's gradients."""
+        if remote := self.model.remote:
+            memory = min(remote.job_bytes, remote.server_bytes // 3)  # solving holds about two more copies
+        sites = [site for site in self.sites if any(site in where for where in self.methods.values())]
+        parts = []
+        for group in in_groups(sites, lambda group: self.sums_bytes(group) <= memory):
+            wanted = [method for method, where in self.methods.items() if set(where) & set(group)]
+            parts.append(replace(self, wanted=wanted, sites=group))
+        return parts
+
+    def sums_bytes(self, sites: Iterable[str]) -> int:
+        """In float64, each site's products with itself and with each target."""
+        size = 0
+        for site in self.jobs.keys() & sites:
+            width = self.model.sites[site].width or 0
+            targets = {term for m in self.jobs[site] for term in self.settings[m].get("terms", [m])}
+            size += 8 * width * (width + len(targets) * self.model.adapter.d_model)
+        return size
+
+    def map_bytes(self, method: str, site: str) -> int:
+        width = self.model.sites[site].width or 0
+        return 4 * width * self.model.adapter.d_model if site in self.fitted(method) else 0
 
     # Stage 1
 
@@ -80,12 +97,13 @@ class FitPlan:
 
     def jacobian(self) -> Sweeps | None:
         """The reducer that takes gradients, if any method needs them."""
-        model, sources = self.model, self.sources()
+        model = self.model
+        sources = self.sources()
         sites = [self._differentiated(site) for site in self.fitted("jacobian")] + sources
         if not sites:
             return None
         # By content, so that the photos' order and names change nothing.
-        order = sorted(self.photos, key=lambda name: (self.photos[name], name))
+        order = sorted(self.photos, key=lambda name: (self.hashes[name], name))
         slots = {name: slot for slot, name in enumerate(order)}
         marker = getattr(model.adapter.config, "image_token_id", None)
         sites = list(dict.fromkeys(sites))
@@ -93,45 +111,29 @@ class FitPlan:
 
     # Stage 2
 
-    @property
-    def regresses(self) -> bool:
-        return bool(self.jobs)
-
-    def sums(self, gradients: State | None = None) -> Sums | None:
+    def sums(self, gradients: State) -> Sums | None:
         """The reducer that regresses, if any method needs it. `gradients` is the whole state of `jacobian()`."""
         if not self.jobs:
             return None
         jacobians = {}
         if self.sources() and (sweeps := self.jacobian()):
-            jacobians = sweeps.standardised(gradients or {})
+            jacobians = sweeps.standardised(gradients)
         records = self._records([*self.jobs, *self._target_sites()])
         return Sums(records, self.jobs, self._roles(), jacobians, self.settings)
 
-    def transports(self, gradients: State | None, solved: State | None) -> dict[str, Transport]:
+    def transports(self, gradients: State, solved: State) -> dict[str, Transport]:
         """By method. `solved` is what `sums(...).export` gave."""
         sweeps = self.jacobian() if self.fitted("jacobian") else None
-        jacobians = sweeps.solve(gradients or {}) if sweeps else {}
-        hashes = sorted({digest for digests in self.photos.values() for digest in digests})
+        jacobians = sweeps.solve(gradients) if sweeps else {}
+        hashes = sorted({one for hashes in self.hashes.values() for one in hashes})
         transports = {}
         for method, sites in self.methods.items():
-            maps = {site: self._map(method, site, jacobians, solved or {}) for site in sites}
+            maps = {site: self._map(method, site, jacobians, solved) for site in sites}
             seen = [] if method == "identity" else hashes
             meta = describe(self.model, self.settings[method], self.prompt, seen)
-            meta["signatures"] = self.signatures if seen else []
-            transports[method] = Transport(maps, method, recipes.scoring(method), meta)
+            meta["signatures"] = sorted(set(self.signatures) - {""}) if seen else []
+            transports[method] = Transport(maps, method, methods.scoring(method), meta)
         return transports
-
-    def solve(self, gradients: State | None, records: Iterable[Record]) -> dict[str, Transport]:
-        """Stage 2 from the stored records of all the fitting photos."""
-        if (sums := self.sums(gradients)) is None:
-            return self.transports(gradients, None)
-        state: State = {}
-        count, head = 0, self.model.head
-        for record in records:
-            state, count = sums.add(state, record, head), count + 1
-        if count != len(self.photos) or not count:
-            raise TransportError(f"There are {count} records for {len(self.photos)} fitting photos.")
-        return self.transports(gradients, sums.export(state))
 
     # What each method needs
 
@@ -148,38 +150,38 @@ class FitPlan:
         return fitted.then(jacobians[self._differentiated(site)]) if method == "jacobian" else fitted
 
     def _settings(self, method: str) -> dict[str, Any]:
-        settings = dict(recipes.SETTINGS[method])
+        settings = dict(methods.SETTINGS[method])
         terms = settings.get("terms", {})
         if method == "jacobian":
-            settings["anchor"] = recipes.anchor(self.model)
+            settings["anchor"] = methods.anchor(self.model)
         if "jacobian" in terms:
-            settings["jacobian_sites"] = recipes.sources(self.model)
+            settings["jacobian_sites"] = methods.sources(self.model)
         if "values" in terms:
-            settings["value_sites"] = [value for value, _, _ in recipes.value_paths(self.model)]
+            settings["value_sites"] = [value for value, _, _ in methods.value_paths(self.model)]
         if "jacobian" in (method, *terms):
             settings.update(sweeps=self.sweeps, seed=self.seed)
         return {**settings, "seed": self.seed} if method == "tuned" else settings
 
     def fitted(self, method: str) -> list[str]:
         sites = self.methods.get(method, []) if method != "identity" else []
-        return [site for site in sites if not recipes.is_last(self.model, site)]
+        return [site for site in sites if not methods.is_last(self.model, site)]
 
     def _regressed(self, method: str, site: str) -> bool:
-        return site in self.fitted(method) and (method != "jacobian" or recipes.is_composed(self.model, site))
+        return site in self.fitted(method) and (method != "jacobian" or methods.is_composed(self.model, site))
 
     def _differentiated(self, site: str) -> str:
-        return recipes.anchor(self.model) if recipes.is_composed(self.model, site) else site
+        return methods.anchor(self.model) if methods.is_composed(self.model, site) else site
 
     def _needs(self) -> set[str]:
         """The methods that regress, and their terms."""
-        methods = {method for wanted in self.jobs.values() for method in wanted}
-        return methods | {f"smooth.{term}" for m in methods for term in self.settings[m].get("terms", ())}
+        used = {method for wanted in self.jobs.values() for method in wanted}
+        return used | {f"smooth.{term}" for m in used for term in self.settings[m].get("terms", ())}
 
     def sources(self) -> list[str]:
-        return recipes.sources(self.model) if "smooth.jacobian" in self._needs() else []
+        return methods.sources(self.model) if "smooth.jacobian" in self._needs() else []
 
     def _roles(self) -> dict[str, str]:
-        roles = {"anchor": recipes.anchor(self.model)} if "jacobian" in self._needs() else {}
+        roles = {"anchor": methods.anchor(self.model)} if "jacobian" in self._needs() else {}
         return (
             {**roles, "final": self.model.adapter.final_site.name} if self._needs() - {"jacobian"} else roles
         )
@@ -188,5 +190,5 @@ class FitPlan:
         return [*self._roles().values(), *self.sources()]
 
     def _records(self, sites: list[str]) -> Records:
-        values = recipes.value_paths(self.model) if "smooth.values" in self._needs() else []
+        values = methods.value_paths(self.model) if "smooth.values" in self._needs() else []
         return Records(dict.fromkeys(sites), values)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import fnmatch
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import SiteError, TransportError
 from vlm_lens.lens.on_server.records import ValuePath
+from vlm_lens.model.placement import require_gradients
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM
@@ -27,7 +30,17 @@ METHODS = tuple(SETTINGS)
 ANCHOR_DEPTH = 0.24
 SOURCE_DEPTHS = [0.24 + 0.48 * i / 7 for i in range(8)]
 VALUES_FROM = 0.4
-DEFAULT_DEPTHS = {"vision": (0.64, 1.0), "language": (0.1, 0.24, 0.52, 0.8, 1.0)}
+
+
+class Depths(NamedTuple):
+    """Where default sites lie. With `from_input`, 0 is a stack's input and not its first block's output."""
+
+    vision: Sequence[float]
+    language: Sequence[float]
+    from_input: bool = False
+
+
+DEFAULT_DEPTHS = Depths(vision=(0.64, 1.0), language=(0.1, 0.24, 0.52, 0.8, 1.0))
 
 
 def require_known(method: str) -> None:
@@ -47,10 +60,28 @@ def applies(model: HookedVLM, method: str, site: str) -> bool:
     return obstacle(model, method, site) is None
 
 
+def where(model: HookedVLM, method: str, sites: list[str]) -> list[str]:
+    """Those of the sites at which the method can be fitted. Whatever fits or plans a fit asks this first.
+
+    Raises:
+        TransportError: There are none, or this model can't be fitted so.
+    """
+    if method == "tuned":  # it trains through the head, outside any forward pass
+        if model.remote:
+            raise TransportError(
+                "'tuned' trains through the model's head, so it needs the weights here. Use 'ridge'."
+            )
+        require_gradients(model.hf_model)
+    if not (found := [site for site in sites if applies(model, method, site)]):
+        raise TransportError(obstacle(model, method, sites[0]))
+    return found
+
+
 def obstacle(model: HookedVLM, method: str, site: str) -> str | None:
     """Why this method has no transport for this site, if it hasn't."""
     require_known(method)
-    width, d_model = model.sites[site].width, model.adapter.d_model
+    width = model.sites[site].width
+    d_model = model.adapter.d_model
     if method == "identity" and width != d_model:
         return (
             f"{site} is {width} wide and the language model {d_model}, so 'identity' can't read it. "
@@ -78,20 +109,25 @@ def patch_sites(model: HookedVLM, selector: Any) -> list[str]:
     return [site.name for site in sites]
 
 
-def default_sites(model: HookedVLM) -> list[str]:
+def default_sites(model: HookedVLM, depths: Depths = DEFAULT_DEPTHS) -> list[str]:
     """A few, from the vision tower to the last language block."""
-    vision = [
-        name for name in model.sites if name.startswith("vision_encoder.") and name.endswith("resid_post")
+    return [name for name in sites_at(model.sites, depths) if _has_cells(model, model.sites[name])]
+
+
+def sites_at(names: Collection[str], depths: Depths) -> list[str]:
+    vision = fnmatch.filter(names, "vision_encoder.*.hook_resid_post")
+    language = fnmatch.filter(names, "blocks.*.hook_visual")
+    return [
+        *_at(vision, depths.vision, depths.from_input),
+        *fnmatch.filter(names, "vision_projector.hook_out"),
+        *_at(language, depths.language, depths.from_input),
     ]
-    projector = [name for name in model.sites if name == "vision_projector.hook_out"]
-    language = _at(_visual(model), DEFAULT_DEPTHS["language"])
-    names = [*_at(vision, DEFAULT_DEPTHS["vision"]), *projector, *language]
-    return [name for name in names if _has_cells(model, model.sites[name])]
 
 
 def is_last(model: HookedVLM, name: str) -> bool:
     """Whether the site is the last block's output, which needs no transport."""
-    site, final = model.sites[name], model.adapter.final_site
+    site = model.sites[name]
+    final = model.adapter.final_site
     return (site.module, site.side, site.since) == (final.module, final.side, None)
 
 
@@ -128,17 +164,14 @@ def _norm_after(attention: Site, update: Site) -> list[str]:
     return [] if update.since or update.module.startswith(attention.module) else [update.module]
 
 
-def _visual(model: HookedVLM) -> list[str]:
-    return [site.name for site in model.sites.select("blocks.*.hook_visual")]
-
-
 def _reaching_text(model: HookedVLM) -> list[str]:
     """As many as there are visual sites, so that depths keep their meaning, but never the last output."""
-    names = _visual(model)
+    names = fnmatch.filter(model.sites, "blocks.*.hook_visual")
     if not is_last(model, names[-1]):
         return names
     return [*names[:-1], names[-2] if len(names) > 1 else "vision_projector.hook_out"]
 
 
-def _at(names: list[str], depths: Any) -> list[str]:
-    return list(dict.fromkeys(names[round(depth * (len(names) - 1))] for depth in depths)) if names else []
+def _at(names: list[str], depths: Sequence[float], from_input: bool = False) -> list[str]:
+    places = [*names[:1], *names] if from_input else names  # the first block stands in for the input
+    return list(dict.fromkeys(places[round(depth * (len(places) - 1))] for depth in depths if places))

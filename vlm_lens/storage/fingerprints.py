@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import site
 import sys
 import sysconfig
@@ -35,6 +36,11 @@ def fingerprint(value: Any, known: Iterable[Any] = ()) -> str:
     Installed code counts by its name alone. So do the objects in `known`, which the caller accounts for otherwise.
     """
     return _Hasher(known).of(value)[:20]
+
+
+def digest(*parts: Any) -> str:
+    """A hash of JSON values. Stored studies' files are named by it, so unlike `fingerprint` it may never change."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=repr).encode()).hexdigest()[:20]
 
 
 class _Hasher:

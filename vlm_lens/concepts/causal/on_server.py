@@ -14,7 +14,8 @@ class AblatePatches:
     """`labels[name]` numbers the visual tokens that become `mean`. A sample without it is left alone."""
 
     def __init__(self, name: str, mean: Float[Tensor, " d"]) -> None:
-        self.name, self.mean = name, mean
+        self.name = name
+        self.mean = mean
 
     def __call__(self, x: Float[Tensor, "token d"], ctx: Context) -> Float[Tensor, "token d"]:
         if self.name not in ctx.labels:
@@ -27,7 +28,9 @@ class RemoveDirection:
     """`labels[name]` is the unit direction. With a seed, tokens move as far along a random one."""
 
     def __init__(self, name: str, centre: Tensor, seed: int | None) -> None:
-        self.name, self.centre, self.seed = name, centre, seed
+        self.name = name
+        self.centre = centre
+        self.seed = seed
 
     def __call__(self, x: Float[Tensor, "token d"], ctx: Context) -> Float[Tensor, "token d"]:
         if self.name not in ctx.labels:

@@ -14,15 +14,19 @@ from torch import Tensor
 from vlm_lens.adapters.sites import listed
 from vlm_lens.concepts.search.names import spoken
 from vlm_lens.concepts.search.on_server.split import Layout
-from vlm_lens.concepts.store import Tensors, digest
+from vlm_lens.concepts.store import Tensors
 from vlm_lens.data.labelled import LabelledData, LabelledPhoto
 from vlm_lens.errors import InputError, SiteError
+from vlm_lens.storage.fingerprints import digest
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM
 
-PATCHES, DIRECTION = "patches", "direction"
-TESTED, SILENT, CROWDED = "tested", "silent", "crowded"
+PATCHES = "patches"
+DIRECTION = "direction"
+TESTED = "tested"
+SILENT = "silent"
+CROWDED = "crowded"
 MEAN_PHOTOS = 32  # fitting photos whose mean token replaces ablated ones
 REMOTE_QUESTIONS = 256  # in one sweep, which the runner cuts into jobs and resumes by itself
 
@@ -116,7 +120,8 @@ def choose_questions(
     only the first is asked, so that intervals count it once.
     """
     fires = {site: list(_fires(outcome, heldout)) for site, outcome in outcomes.items()}
-    left, questions = dict.fromkeys(concepts, photos), []
+    left = dict.fromkeys(concepts, photos)
+    questions = []
     asked = set()
     for number in seeded_order(data.heldout, seed):
         if (fingerprint := data.heldout[number].fingerprint()) in asked:
@@ -141,7 +146,8 @@ def seeded_order(photos: Sequence[LabelledPhoto], seed: int) -> list[int]:
 
 def _fires(outcome: Tensors, heldout: list[Layout]) -> Iterator[Tensor]:
     """For each photo, [concept in it, cell]: the very patches that were scored."""
-    bits, start = torch.from_numpy(np.unpackbits(outcome["fires"].numpy())).bool(), 0
+    bits = torch.from_numpy(np.unpackbits(outcome["fires"].numpy())).bool()
+    start = 0
     for layout in heldout:
         shape = (len(layout["present"]), len(layout["cells"]))
         yield bits[start : (start := start + shape[0] * shape[1])].view(shape)

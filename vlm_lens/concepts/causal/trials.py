@@ -25,13 +25,14 @@ from vlm_lens.concepts.causal.questions import (
     seeded_order,
 )
 from vlm_lens.concepts.search.backend import Job
-from vlm_lens.concepts.store import Tensors, digest, map_hash
+from vlm_lens.concepts.store import Tensors, map_hash
 from vlm_lens.data.samples import Sample
 from vlm_lens.edits.directions import pulled_back, unit, word_readers
 from vlm_lens.edits.making import made
 from vlm_lens.edits.recording import record
 from vlm_lens.engine.edit import Edit
 from vlm_lens.lens.transport import Transport
+from vlm_lens.storage.fingerprints import digest
 
 
 class Variant(NamedTuple):
@@ -48,8 +49,13 @@ class Variant(NamedTuple):
 
 class CausalTest:
     def __init__(self, job: Job, causal: Causal, transport: Transport, questions: list[Question]) -> None:
-        self.job, self.causal, self.transport, self.questions = job, causal, transport, questions
-        self.model, self.store, self.seed = job.model, job.store, job.settings.seed
+        self.job = job
+        self.causal = causal
+        self.transport = transport
+        self.questions = questions
+        self.model = job.model
+        self.store = job.store
+        self.seed = job.settings.seed
         self.others = [job.data.fit[at] for at in seeded_order(job.data.fit, self.seed)[:MEAN_PHOTOS]]
         self.source = digest([photo.fingerprint() for photo in self.others])
         self.maps = {site: map_hash(transport, site) for site in causal.sites}
@@ -73,7 +79,8 @@ class CausalTest:
         return pd.DataFrame(row for question in self.questions for row in self._trials(question))
 
     def _trials(self, question: Question) -> Iterator[dict[str, Any]]:
-        held, draws = self._held(question), range(1 + self.causal.draws)
+        held = self._held(question)
+        draws = range(1 + self.causal.draws)
         found = {one: held[self._key(question, one)].tolist() for one in self._variants(question)}
         for site, detector in question.detectors.items():
             for edit, status in ((PATCHES, detector.status), (DIRECTION, TESTED)):
@@ -119,7 +126,8 @@ class CausalTest:
             else self._directions[one.site][question.detectors[one.site].token]
             for one in variants
         }
-        prompt, name = self.causal.asking(question.concept), f"{question.photo.id} ({question.concept})"
+        prompt = self.causal.asking(question.concept)
+        name = f"{question.photo.id} ({question.concept})"
         return Sample(question.photo.image(), prompt, self.causal.answer, id=name, labels=labels)
 
     def _patches(self, question: Question, variant: Variant) -> Tensor:

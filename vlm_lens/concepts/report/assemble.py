@@ -20,8 +20,8 @@ from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import BAR, NO_CONTROL
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.concepts.study import Study
-from vlm_lens.concepts.views import view_note
 from vlm_lens.lens.words import token_text
+from vlm_lens.model.hooked_vlm import HookedVLM
 
 if TYPE_CHECKING:
     from vlm_lens.lens.transport import Transport
@@ -79,7 +79,8 @@ def make_study(
 
 
 def _add_causal(job: Job, test: CausalTest, tables: dict[str, pd.DataFrame], meta: dict[str, Any]) -> None:
-    trials, main = test.trials(), meta["transports"][0]
+    trials = test.trials()
+    main = meta["transports"][0]
     tables["detectors"] = effects.with_columns(tables["detectors"], trials, main, job.settings)
     tables["causal"] = effects.by_site(trials, test.causal.sites, main, job.settings)
     tables["causal_trials"] = trials
@@ -132,3 +133,10 @@ def _warnings(job: Job, scores: Scores, transports: Mapping[str, Transport]) -> 
                 "recompressed copies of them couldn't be looked for."
             )
     return warnings
+
+
+def view_note(model: HookedVLM) -> str:
+    adapter = model.adapter
+    if adapter.untiled and all(adapter.processor_kwargs.get(k) == v for k, v in adapter.untiled.items()):
+        return "Each photo is shown as one untiled view."
+    return "Each photo is shown as the model's processor cuts it, in tiles if it makes them."

@@ -30,7 +30,9 @@ class Gallery:
     def __init__(
         self, photos: Sequence[LabelledPhoto], layouts: list[Layout], labelled: Float[Tensor, "photo concept"]
     ) -> None:
-        self.photos, self.layouts, self.labelled = photos, layouts, labelled.numpy()
+        self.photos = photos
+        self.layouts = layouts
+        self.labelled = labelled.numpy()
         self.examples: list[list[list[Any]]] = []
         self._used: dict[int, int] = {}
         self._patches = np.array([len(layout["cells"]) for layout in layouts])
@@ -39,7 +41,8 @@ class Gallery:
 
     def add(self, outcome: Tensors, upsample: int) -> None:
         """One arm's detectors, in the order of the concepts."""
-        both, fires = outcome["intersection"].numpy(), np.unpackbits(outcome["fires"].numpy())
+        both = outcome["intersection"].numpy()
+        fires = np.unpackbits(outcome["fires"].numpy())
         union = outcome["fired"].numpy() + self.labelled - both
         for concept, pixels in enumerate(self.labelled.T):
             photos = np.flatnonzero((pixels > 0) & np.isfinite(both[:, concept]))
@@ -64,14 +67,18 @@ class Gallery:
             sizes = [len(one["picture"]) + len(one["mask"]) for one in (self._photo(i, side) for i in trial)]
             if sum(sizes) * len(used) <= BUDGET * len(sizes):
                 break
-        photos, boxes = [self._photo(index, side) for index in used], dict[str, int]()
+        photos = [self._photo(index, side) for index in used]
+        boxes = dict[str, int]()
         for photo in photos:  # most models cut every photo alike
             photo["boxes"] = boxes.setdefault(photo["boxes"], len(boxes))
         return {"examples": self.examples, "photos": photos, "boxes": list(boxes)}
 
     def _photo(self, index: int, side: int) -> dict[str, Any]:
-        photo, layout, file = self.photos[index], self.layouts[index], io.BytesIO()
-        picture, present = photo.image(), layout["present"].numpy()
+        photo = self.photos[index]
+        layout = self.layouts[index]
+        file = io.BytesIO()
+        picture = photo.image()
+        present = layout["present"].numpy()
         corners = layout["boxes"].numpy() / np.tile(picture.size, 2)
         picture.thumbnail((side, side))
         picture.info.clear()  # a colour profile can outweigh the picture

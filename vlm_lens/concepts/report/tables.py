@@ -30,8 +30,10 @@ from vlm_lens.concepts.store import Tensors
 from vlm_lens.lens.words import Spelling
 from vlm_lens.stats.search_counts import count_scores
 
-ONE_SITE, LANGUAGE_SITE = "one site", "one language site"
-EACH_SITE, OPTIMISTIC = "each concept's site", "held-out best (optimistic)"
+ONE_SITE = "one site"
+LANGUAGE_SITE = "one language site"
+EACH_SITE = "each concept's site"
+OPTIMISTIC = "held-out best (optimistic)"
 Words = Callable[[list[int]], list[str]]
 
 
@@ -47,8 +49,11 @@ class Scores:
         words: Words,
         heldout_hashes: Sequence[str] = (),
     ) -> None:
-        self.concepts, self.words, count = list(concepts), words, len(concepts)
-        fitting, self.labelled = labelled_pixels(fit, count), labelled_pixels(heldout, count)
+        self.concepts = list(concepts)
+        self.words = words
+        count = len(concepts)
+        fitting = labelled_pixels(fit, count)
+        self.labelled = labelled_pixels(heldout, count)
         self.photos = {"fit_photos": (fitting > 0).sum(0), "heldout_photos": (self.labelled > 0).sum(0)}
         self.weights = resample_copies(heldout_hashes or range(len(heldout)), settings.draws, settings.seed)
         self.rows: dict[Arm, pd.DataFrame] = {}
@@ -67,8 +72,10 @@ class Scores:
         counts = {name: outcome[name].double() for name in ("intersection", "fired")} | {
             "labelled": self.labelled
         }
-        self.iou[arm], self.fit[arm] = drawn_iou(self.weights, **counts), outcome["fit_iou"][:, 0]
-        (iou, low, high), scores = interval(self.iou[arm]), count_scores(counts)
+        self.iou[arm] = drawn_iou(self.weights, **counts)
+        self.fit[arm] = outcome["fit_iou"][:, 0]
+        (iou, low, high) = interval(self.iou[arm])
+        scores = count_scores(counts)
         ranked = [self._spelled(arm, items, names) for items in outcome["token"].tolist()]
         best = [found[0] if found else Spelling((), "") for found in ranked]
         others = [[spelling.text for spelling in found[1:]] for found in ranked]
@@ -198,10 +205,8 @@ class Scores:
             if among:
                 best = max(among, key=lambda arm: float(mean_over(self.fit[arm], self.common)))
                 choices[choice] = (best.site, self.iou[best])
-        iou, each = (
-            torch.stack([self.iou[arm] for arm in arms]),
-            _best(torch.stack([self.fit[a] for a in arms])),
-        )
+        iou = torch.stack([self.iou[arm] for arm in arms])
+        each = _best(torch.stack([self.fit[a] for a in arms]))
         chosen = iou[each, :, torch.arange(len(each))].T
         return choices | {EACH_SITE: ("", chosen), OPTIMISTIC: ("", iou.amax(0))}
 

@@ -12,23 +12,31 @@ An item is a token's id, or for the own-name control a place in `names.OwnNames.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from time import perf_counter, process_time
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from vlm_lens.concepts.search.layout import make_layout
+from vlm_lens.concepts.search.names import own_names
+from vlm_lens.concepts.search.on_server.reducers import Group, Key, Reading
 from vlm_lens.concepts.search.on_server.split import Layout
-from vlm_lens.concepts.settings import Arm, Settings
+from vlm_lens.concepts.settings import Arm, Settings, make_arms
 from vlm_lens.concepts.store import Store, Tensors
-from vlm_lens.data.labelled import LabelledData
+from vlm_lens.data.labelled import LabelledData, LabelledPhoto
+from vlm_lens.data.samples import Sample
+from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.fit_run import FitRun
+from vlm_lens.lens.transport import Transport
+from vlm_lens.model.feeding import Options
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.storage.fingerprints import digest
 from vlm_lens.storage.processes import Processes
-
-if TYPE_CHECKING:
-    from vlm_lens.lens.transport import Transport
-    from vlm_lens.model.hooked_vlm import HookedVLM
 
 
 @dataclass
@@ -50,6 +58,9 @@ class Job:
     def talks(self) -> bool:
         return self.progress and self.processes.is_main
 
+    def sample(self, photo: LabelledPhoto, layout: Layout | None = None) -> Sample:
+        return Sample(photo.image(), self.settings.prompt, id=photo.id, labels=layout)
+
     def say(self, text: str) -> None:
         if self.talks:
             print(text, flush=True)
@@ -60,7 +71,8 @@ class Job:
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Times a stage, and ends it when every process has."""
-        wall, cpu = perf_counter(), process_time()
+        wall = perf_counter()
+        cpu = process_time()
         yield
         cpu = self.processes.total(process_time() - cpu)
         wall = perf_counter() - wall
@@ -72,7 +84,8 @@ class Outcomes:
     """The outcomes of a study's arms, each kept in the store under its key as soon as it is known."""
 
     def __init__(self, store: Store, keys: Mapping[Arm, str]) -> None:
-        self.store, self.keys = store, keys
+        self.store = store
+        self.keys = keys
 
     def missing(self) -> list[Arm]:
         return [arm for arm, key in self.keys.items() if not self.store.outcome_path(key).exists()]
@@ -84,18 +97,83 @@ class Outcomes:
         self.store.write_outcome(self.keys[arm], outcome)
 
 
-class Backend(Protocol):
-    """Its methods are called once each, in this order."""
+class Backend:
+    """Each member works out what it needs when it is first used, so they may be used in any order.
 
-    def transports(self, methods: Sequence[str]) -> dict[str, Transport]:
-        """These methods, fitted on the fitting photos at the sites where they apply."""
+    Args:
+        sources: By name, each method to fit or transport to use.
+    """
 
+    def __init__(self, job: Job, sources: Mapping[str, str | Transport]) -> None:
+        self.job = job
+        self.model = job.model
+        self.sources = sources
+
+    @cached_property
+    def transports(self) -> dict[str, Transport]:
+        """By name. Methods are fitted on the fitting photos, at the sites where they apply."""
+        fit = self.fit_run()
+        with self.job.stage("Transports"):
+            fitted = fit.transports()
+        return {name: fitted[one] if isinstance(one, str) else one for name, one in self.sources.items()}
+
+    @cached_property
+    def arms(self) -> list[Arm]:
+        sites = {name: transport.sites for name, transport in self.transports.items()}
+        return make_arms(self.job.sites, sites, self.job.settings)
+
+    @cached_property
     def layouts(self) -> tuple[list[Layout], list[Layout]]:
         """Of the fitting photos, then of the held-out ones."""
+        job = self.job
+        photos = [*job.data.fit, *job.data.heldout]
+        layouts = []
+        with job.stage("Labels"), job.bar("Reading labels", len(photos), "photo") as bar:
+            for photo in photos:
+                layouts.append(make_layout(photo, *self.places(photo), len(job.data.concepts), job.settings))
+                bar.update()
+        return layouts[: len(job.data.fit)], layouts[len(job.data.fit) :]
 
     @property
-    def search(self) -> str:
-        """'exact' or 'pool'."""
+    def pool(self) -> dict[str, int] | None:
+        """The sizes on which a pool search's outcomes depend, or None for the exact search."""
+        return None
 
-    def fill(self, outcomes: Outcomes, transports: Mapping[str, Transport]) -> None:
+    def fill(self, outcomes: Outcomes) -> None:
         """Finds and sets every missing outcome."""
+        raise NotImplementedError
+
+    def places(self, photo: LabelledPhoto) -> tuple[Tensor, Tensor]:
+        """The `boxes` and `neighbours` of the photo's record."""
+        raise NotImplementedError
+
+    def fit_run(self) -> FitRun:
+        """The fit of the sources that are methods."""
+        job = self.job
+        settings = job.settings
+        plan = FitPlan(
+            self.model,
+            [source for source in self.sources.values() if isinstance(source, str)],
+            job.sites,
+            {photo.id: photo.fingerprint() for photo in job.data.fit},
+            prompt=settings.prompt,
+            seed=settings.seed,
+            sweeps=settings.sweeps,
+            signatures=[photo.signature() for photo in job.data.fit],
+        )
+        options = Options(batch_size=job.batch_size, progress=job.talks)
+        folder = job.store.folder / "fits" / digest(plan.photos)
+        return FitRun(plan, lambda: map(job.sample, job.data.fit), options, folder, job.memory)
+
+    def group(self, arms: list[list[Arm]]) -> Group:
+        """From lists of arms that read the same features."""
+        readings = []
+        for same in arms:
+            keys: list[Key] = [(arm.site, arm.transport, arm.control, arm.upsample) for arm in same]
+            if transport := self.transports.get(same[0].transport):
+                readings.append(Reading(keys, transport[same[0].site], transport.scoring))
+            else:
+                readings.append(Reading(keys, None, ""))
+        names = own_names(self.model, self.job.data.concepts)
+        settings = self.job.settings
+        return Group(readings, names.candidates, names.ids, 1 + settings.runners_up, settings.seed)

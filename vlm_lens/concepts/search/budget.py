@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from vlm_lens.concepts.causal.questions import MEAN_PHOTOS, REMOTE_QUESTIONS, Causal
-from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm
+from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm, readings
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.remote.estimate import CODE_BYTES, Photos, StageCost, in_groups
 from vlm_lens.remote.settings import Remote
 
-POOL_SIZE, BINS = 32, 128
+POOL_SIZE = 32
+BINS = 128
 SEARCH_BYTES = 2**29  # the exact search's working memory, at most
 Arms = list[Arm]  # that read the same features
 
@@ -45,14 +46,18 @@ class Budget:
         return min(self.fit.number, max(1, int(0.3 * self.remote.job_bytes) // self.fit.bytes_each))
 
     def stages(self, arms: Iterable[Arm], exact: bool) -> list[StageCost]:
-        stages, remote = [], self.remote
+        stages = []
+        remote = self.remote
         present = min(self.concepts // 2, 12)  # concepts in a photo, each with a flag for every patch
         for group in self.groups(arms, exact):
-            maps, vectors, memory = self._maps(group), self._vectors(group), self._memory(group, exact)
+            maps = self._maps(group)
+            vectors = self._vectors(group)
+            memory = self._memory(group, exact)
             if exact:
                 stages.append(self.fit.stage("Exact search", remote, maps, vectors // 2, memory))
             else:
-                edges, some = self._pool_cells(group) * 8, self.fit._replace(number=self.sampled)
+                edges = self._pool_cells(group) * 8
+                some = self.fit._replace(number=self.sampled)
                 grams = sum(8 * self._width(one) ** 2 for one in group if one[0].control == SUPERVISED)
                 stages.append(self.fit.stage("Pool: means", remote, maps, vectors + grams, memory))
                 stages.append(some.stage("Pool: choice", remote, maps + vectors, edges, memory))
@@ -62,12 +67,14 @@ class Budget:
                 for one in group
                 for arm in one
             )
-            heldout, rows = self.fit._replace(number=self.heldout), vectors // 2 if exact else 0
+            heldout = self.fit._replace(number=self.heldout)
+            rows = vectors // 2 if exact else 0
             stages.append(heldout.stage("Held-out counts", remote, maps + rows, 0, self._heads(group), each))
         return stages
 
     def _fits(self, group: list[Arms], exact: bool) -> bool:
-        maps, limit = self._maps(group), self.remote.job_bytes
+        maps = self._maps(group)
+        limit = self.remote.job_bytes
         if exact:
             sent = maps + CODE_BYTES + self.fit.number * self.fit.bytes_each <= limit
         else:  # the smaller the share for photos, the more often the maps are sent
@@ -90,10 +97,8 @@ class Budget:
 
     def _heads(self, group: list[Arms]) -> int:
         """The unembedding, which a sandbox must recover, and its copies."""
-        adapter, copies = (
-            self.model.adapter,
-            1 + self.log_probs + any(one[0].control == RANDOM for one in group),
-        )
+        adapter = self.model.adapter
+        copies = 1 + self.log_probs + any(one[0].control == RANDOM for one in group)
         return int(
             copies * adapter.text_config.vocab_size * adapter.d_model * self.model.hf_model.dtype.itemsize
         )
@@ -109,19 +114,13 @@ class Budget:
         )
 
 
-def readings(arms: Iterable[Arm]) -> list[Arms]:
-    found: dict[tuple[str, str, bool], Arms] = {}
-    for arm in arms:
-        found.setdefault((arm.site, arm.transport, arm.control == RANDOM), []).append(arm)
-    return list(found.values())
-
-
 def causal_stages(
     model: HookedVLM, remote: Remote, causal: Causal, fit: Photos, heldout: int, concepts: int
 ) -> list[StageCost]:
     """At most: as if every concept counted, and were in enough photos. Each question uploads its photo."""
     vectors = sum(4 * (model.sites[site].width or 0) for site in causal.sites)
-    variants, questions = 1 + causal.draws, concepts * min(causal.photos, heldout)
+    variants = 1 + causal.draws
+    questions = concepts * min(causal.photos, heldout)
     asked = fit._replace(bytes_each=fit.bytes_each + vectors)
     words = 4 * concepts * len(causal.sites) * model.adapter.d_model
     stages = [

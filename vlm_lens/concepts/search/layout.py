@@ -62,7 +62,8 @@ def subdivide(boxes: Float[Tensor, "patch 4"], factor: int) -> Float[Tensor, "pa
     if factor == 1:
         return boxes
     corner = torch.cartesian_prod(torch.arange(factor), torch.arange(factor)).flip(1)
-    start, size = boxes[:, None, :2].double(), (boxes[:, None, 2:] - boxes[:, None, :2]).double() / factor
+    start = boxes[:, None, :2].double()
+    size = (boxes[:, None, 2:] - boxes[:, None, :2]).double() / factor
     return torch.cat([start + corner * size, start + (corner + 1) * size], -1).flatten(0, 1).float()
 
 

@@ -4,158 +4,121 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import IO, TYPE_CHECKING
+from itertools import chain
+from typing import IO
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.concepts.search.backend import Job, Outcomes
-from vlm_lens.concepts.search.layout import make_layout
-from vlm_lens.concepts.search.names import OwnNames, own_names
+from vlm_lens.concepts.search.backend import Backend, Outcomes
 from vlm_lens.concepts.search.on_server import detect
-from vlm_lens.concepts.search.on_server.features import Readout, random_head
+from vlm_lens.concepts.search.on_server.reducers import Group, Key, Reading
 from vlm_lens.concepts.search.on_server.split import Layout, Split
-from vlm_lens.concepts.search.on_server.supervised import probe_rows, probe_sums
-from vlm_lens.concepts.search.recording import Recording
-from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED, Arm
+from vlm_lens.concepts.search.recording import record_photos
+from vlm_lens.concepts.settings import RANDOM, SHUFFLED, readings
+from vlm_lens.concepts.store import Store, Tensors
 from vlm_lens.data.labelled import LabelledPhoto
-from vlm_lens.engine.head import Head
 from vlm_lens.errors import NonFiniteError
-from vlm_lens.lens.on_server.vocabulary import mean_rows
+from vlm_lens.lens.fit_run import FitRun
 from vlm_lens.stats.search import best_detectors
 from vlm_lens.storage.atomic import full_disk
-
-if TYPE_CHECKING:
-    from vlm_lens.lens.transport import Transport
 
 BLOCK = 2048  # patches that are mapped at once
 
 
-class LocalBackend:
-    search = "exact"
+class LocalBackend(Backend):
+    def fit_run(self) -> FitRun:
+        return self._recorded
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.head = job, job.model.head
-        self.concepts, self.top = len(job.data.concepts), 1 + job.settings.runners_up
+    def places(self, photo: LabelledPhoto) -> tuple[Tensor, Tensor]:
+        record = self._store.read(photo.fingerprint(), ("boxes", "neighbours"))
+        return record["boxes"], record["neighbours"]
 
-    def transports(self, methods: Sequence[str]) -> dict[str, Transport]:
-        recording = Recording(self.job, methods)
-        with self.job.stage("Photos"):
-            recording.record()
-        with self.job.stage("Transports"):
-            return recording.transports()
-
-    def layouts(self) -> tuple[list[Layout], list[Layout]]:
-        def layout(photo: LabelledPhoto) -> Layout:
-            places = self.job.store.read(photo.fingerprint(), ("boxes", "neighbours"))
-            return make_layout(photo, places["boxes"], places["neighbours"], self.concepts, self.job.settings)
-
-        data = self.job.data
-        self.fit, self.heldout = list(map(layout, data.fit)), list(map(layout, data.heldout))
-        self.splits = {up: Split(self.fit, self.concepts, up) for up in {1, self.job.settings.upsample}}
-        return self.fit, self.heldout
-
-    def fill(self, outcomes: Outcomes, transports: Mapping[str, Transport]) -> None:
-        groups: dict[tuple[str, str, bool], list[Arm]] = {}  # arms that read the same features
-        for arm in outcomes.missing():
-            groups.setdefault((arm.site, arm.transport, arm.control == RANDOM), []).append(arm)
-        # Groups of one kind cost alike, so dealing them out in this order balances the processes.
-        order = [*transports, ""]
-        ranked = sorted(groups.items(), key=lambda group: (group[0][2], order.index(group[0][1])))
-        mine = self.job.processes.share(ranked)
-        with self.job.bar("Searching", sum(len(arms) for _, arms in mine), "search") as bar:
-            for (site, name, random), arms in mine:
-                readout = None
-                if name:
-                    head = self._random_head if random else self.head
-                    readout = Readout(transports[name][site], transports[name].scoring, head)
+    def fill(self, outcomes: Outcomes) -> None:
+        # Readings of one kind cost alike, so dealing them out in this order balances the processes.
+        order = [*self.transports, ""]
+        ranked = readings(outcomes.missing())
+        ranked.sort(key=lambda arms: (arms[0].control == RANDOM, order.index(arms[0].transport)))
+        concepts = len(self.job.data.concepts)
+        splits = {up: Split(self.layouts[0], concepts, up) for up in {1, self.job.settings.upsample}}
+        mine = list(self.job.processes.share(ranked))
+        group = self.group(mine)
+        group.head = self.model.head
+        search = partial(best_detectors, device=group.head.device)
+        with self.job.bar("Searching", sum(map(len, mine)), "search") as bar:
+            for arms, reading in zip(mine, group.readings, strict=True):
+                refined = {arm._replace(upsample=1) for arm in arms}.difference(arms)
+                known = {arm: outcomes[arm] for arm in refined}
                 try:
-                    self._fill(arms, readout, outcomes)
+                    features = self._fitting_features(group, reading)
+                    frozen = group.choose(reading, features, splits, search, self.job.memory // 2, known)
+                    del features
+                    counts = self._count(group, reading, frozen)
                 except FloatingPointError as error:
-                    raise NonFiniteError(f"At {site}: {error}") from None
+                    raise NonFiniteError(f"At {reading.site}: {error}") from None
+                for arm in arms:
+                    outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
                 bar.update(len(arms))
 
-    def _fill(self, arms: list[Arm], readout: Readout | None, outcomes: Outcomes) -> None:
-        site, split = arms[0].site, self.splits[1]
-        features = self._fitting_features(site, readout)
-        if readout is None:
-            rows = probe_rows(probe_sums(features, split.labelled, split.area, self.head.device))
-        else:
-            rows = readout.rows()
-        frozen: dict[Arm, detect.Frozen] = {}
-        for arm in arms:
-            coarse = arm._replace(upsample=1)
-            found = None if arm == coarse else frozen.get(coarse) or outcomes[coarse]
-            frozen[arm] = self._choose(arm, features, rows, found)
-        del features
-        counts: dict[Arm, list[dict[str, Tensor]]] = {arm: [] for arm in arms}
-        photos = self._features(site, readout, self.job.data.heldout, self.heldout)
-        for x, layout in zip(photos, self.heldout, strict=True):
-            for arm in arms:
-                counts[arm].append(
-                    detect.count(frozen[arm], x, layout, arm.control == SHUFFLED, arm.upsample)
-                )
-        for arm in arms:
-            outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
+    @cached_property
+    def _recorded(self) -> FitRun:
+        """The fit, once the store has all that it and the search will read."""
+        fit = super().fit_run()
+        fit.read_record = lambda photo, names: self.job.store.read(fit.plan.hashes[photo][0], names)
+        with self.job.stage("Photos"):
+            record_photos(self.job, fit)
+        return fit
 
-    def _choose(
-        self, arm: Arm, features: Tensor, rows: Tensor, coarse: detect.Frozen | None
-    ) -> detect.Frozen:
-        split, shuffled, memory = self.splits[arm.upsample], arm.control == SHUFFLED, self.job.memory // 2
-        if arm.control == SUPERVISED:
-            candidates = torch.arange(self.concepts)[:, None]
-        elif arm.control == OWN_NAME:
-            candidates = self._names.candidates
-            rows = mean_rows(rows, self._names.ids)
-        elif coarse is not None:
-            candidates = coarse["token"]
-        else:
-            search = partial(best_detectors, top=self.top, memory=memory, device=self.head.device)
-            return detect.search_all(features, rows, split, shuffled, search)
-        return detect.search_among(features, rows, candidates, split, shuffled, self.top, memory)
+    @property
+    def _store(self) -> Store:
+        """With every photo in it."""
+        self.fit_run()
+        return self.job.store
 
-    def _fitting_features(self, site: str, readout: Readout | None) -> Float[Tensor, "patch d"]:
-        features, start = None, 0
-        for x in self._features(site, readout, self.job.data.fit, self.fit):
-            if features is None:
-                features = self._room(len(self.splits[1].area), x.shape[1])
-            features[start : start + len(x)] = x
-            start += len(x)
-        assert features is not None
+    def _count(
+        self, group: Group, reading: Reading, frozen: dict[Key, detect.Frozen]
+    ) -> dict[Key, list[Tensors]]:
+        heldout = self.layouts[1]
+        counts: dict[Key, list[Tensors]] = {arm: [] for arm in reading.arms}
+        for x, layout in zip(
+            self._features(group, reading, self.job.data.heldout, heldout), heldout, strict=True
+        ):
+            for arm, found in counts.items():
+                found.append(detect.count(frozen[arm], x, layout, arm[2] == SHUFFLED, arm[3]))
+        return counts
+
+    def _fitting_features(self, group: Group, reading: Reading) -> Float[Tensor, "patch d"]:
+        sizes = [len(layout["cells"]) for layout in self.layouts[0]]
+        photos = self._features(group, reading, self.job.data.fit, self.layouts[0])
+        first = next(photos)
+        features = self._room(sum(sizes), first.shape[1])
+        for part, x in zip(features.split(sizes), chain([first], photos), strict=True):
+            part.copy_(x)
         return features
 
     def _room(self, patches: int, width: int) -> Float[Tensor, "patch d"]:
         """In half of the memory budget, or else in a file that has no name, so that a kill leaves nothing."""
         if 4 * patches * width <= self.job.memory // 2:
-            return torch.empty(patches, width, dtype=torch.float32, device=self.head.device)
+            return torch.empty(patches, width, dtype=torch.float32, device=self.model.head.device)
         with full_disk(self.job.store.folder), tempfile.TemporaryFile(dir=self.job.store.folder) as file:
             _reserve(file, 4 * patches * width)
             return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=(patches, width)))
 
     def _features(
-        self, site: str, readout: Readout | None, photos: Sequence[LabelledPhoto], layouts: list[Layout]
+        self, group: Group, reading: Reading, photos: Sequence[LabelledPhoto], layouts: list[Layout]
     ) -> Iterator[Float[Tensor, "patch d"]]:
         """One photo's at a time."""
+        site = reading.site
         step = max(1, BLOCK // max(len(layout["cells"]) for layout in layouts))
         for start in range(0, len(photos), step):
             pairs = zip(photos[start : start + step], layouts[start : start + step], strict=True)
-            parts = [
-                self.job.store.read(p.fingerprint(), [site])[site][layout["cells"]] for p, layout in pairs
-            ]
-            x = torch.cat(parts).to(self.head.device)
-            yield from (x if readout is None else readout.features(x)).split([len(part) for part in parts])
-
-    @cached_property
-    def _random_head(self) -> Head:
-        return random_head(self.head, self.job.settings.seed)
-
-    @cached_property
-    def _names(self) -> OwnNames:
-        return own_names(self.job.model, self.job.data.concepts)
+            parts = [self._store.read(p.fingerprint(), [site])[site][layout["cells"]] for p, layout in pairs]
+            features = group.features(reading, torch.cat(parts).to(group.head.device))
+            yield from features.split([len(part) for part in parts])
 
 
 def _reserve(file: IO[bytes], size: int) -> None:

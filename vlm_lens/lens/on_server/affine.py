@@ -1,4 +1,4 @@
-"""One site's transport, as plain tensors."""
+"""One site's map, and the two ways to find one: least squares, and training on the KL divergence."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.engine.head import Head
+
 PARTS = ("centre", "spread", "down", "weight", "bias")
+TUNING_BATCH = 128
+TUNING_RATE = 0.3  # over the input's width, since a step of Adam moves every weight at once
 
 
 class Affine:
@@ -49,3 +53,51 @@ class Affine:
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={list(part.shape)}" for name, part in self.parts.items())
         return f"Affine({shapes or 'identity'})"
+
+
+def ridge(
+    count: Float[Tensor, ""],
+    mean: Float[Tensor, " d_in"],
+    gram: Float[Tensor, "d_in d_in"],
+    cross: Float[Tensor, "d_in d_out"],
+    bias: Float[Tensor, " d_out"],
+    penalty: float,
+    per_feature: bool = False,
+) -> Affine:
+    """`gram` and `cross` are centred sums. The penalty is a share of gram's diagonal, or of its mean."""
+    diagonal = gram.diagonal().clamp(min=1e-10 * float(gram.diagonal().mean()))  # for constant features
+    weights = diagonal if per_feature else diagonal.mean().expand_as(diagonal)
+    solution = torch.linalg.solve(gram + penalty * torch.diag(weights), cross)
+    spread = (diagonal / count).sqrt()
+    parts = {"centre": mean, "spread": spread, "weight": solution.T * spread, "bias": bias}
+    return Affine(**{name: part.float() for name, part in parts.items()})
+
+
+def tune(
+    start: Affine,
+    x: Float[Tensor, "patch d_in"],
+    final: Float[Tensor, "patch d"],
+    head: Head,
+    steps: int,
+    seed: int,
+) -> Affine:
+    """Trains a correction to `start` on KL(the patch's final distribution, the lens's), with Adam."""
+    parts = {name: part.to(x.device) for name, part in start.parts.items()}
+    standard = (x - parts["centre"]) / parts["spread"]
+    begun = start(x)
+    scale = final.square().mean(-1).sqrt().median()
+    weight, bias = (torch.zeros_like(parts[name], requires_grad=True) for name in ("weight", "bias"))
+    optimiser = torch.optim.Adam([weight, bias])
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    for step in range(steps):
+        rows = torch.randperm(len(x), generator=generator)[:TUNING_BATCH].to(x.device)
+        with torch.no_grad():
+            target = head.unembed(final[rows]).softmax(-1)
+        with torch.enable_grad():
+            moved = begun[rows] + scale * (standard[rows] @ weight.T + bias)
+            loss = torch.nn.functional.cross_entropy(head.unembed(moved), target)
+            weight.grad, bias.grad = torch.autograd.grad(loss, [weight, bias])
+        optimiser.param_groups[0]["lr"] = TUNING_RATE / x.shape[1] * (1 - step / steps)
+        optimiser.step()
+    trained = {"weight": weight, "bias": bias}
+    return Affine(**{**parts, **{name: parts[name] + scale * new.detach() for name, new in trained.items()}})

@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.errors import TransportError
 from vlm_lens.lens.on_server.records import text_start
 
@@ -22,13 +23,14 @@ SAMPLED_PATCHES = 1024  # over all photos, for the size of what each Jacobian gi
 State = dict[str, Tensor]
 
 
-class Sweeps:
+class Sweeps(Reducer):
     """The state holds "SLOT/SITE": the mean gradient of each of a photo's passes, and "SLOT/SITE/patches".
 
     `slots` numbers all the fitting photos by sample id. At the `sampled` sites a few patches are kept.
     """
 
-    needs_grad = each_step = True
+    needs_grad = True
+    each_step = True
     tokens = "image"
 
     def __init__(
@@ -41,8 +43,13 @@ class Sweeps:
         sampled: list[str],
         marker: int | None,
     ) -> None:
-        self.sites, self.slots, self.d_model, self.sweeps = sites, slots, d_model, sweeps
-        self.seed, self.sampled, self.marker = seed, sampled, marker
+        self.sites = sites
+        self.slots = slots
+        self.d_model = d_model
+        self.sweeps = sweeps
+        self.seed = seed
+        self.sampled = sampled
+        self.marker = marker
         self._bases: dict[int, Tensor] = {}
 
     def passes(self, slot: int) -> range:
@@ -98,7 +105,8 @@ class Sweeps:
 
     def standardised(self, state: State) -> dict[str, Tensor]:
         """The sampled sites' Jacobians, each scaled to move centred patches to a root mean square of 1."""
-        scaled, jacobians = {}, self.solve(state, self.sampled)
+        scaled = {}
+        jacobians = self.solve(state, self.sampled)
         for site in self.sampled:
             patches = self._gather(state, f"{site}/patches").double()
             moved = (patches - patches.mean(0)) @ jacobians[site].double().T

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from vlm_lens.adapters.tokens import IMAGE, Patches
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.errors import TransportError
 
 Record = dict[str, Tensor]
@@ -27,14 +28,20 @@ Record = dict[str, Tensor]
 ValuePath = tuple[str, str, list[str]]
 
 
-class Records:
+class Records(Reducer):
     """Keeps each sample's record: the state is a list of (sample id, record), on the CPU."""
 
     def __init__(self, sites: Iterable[str], values: Iterable[ValuePath] = ()) -> None:
-        self.pooled, self.values = list(sites), list(values)
+        self.pooled = list(sites)
+        self.values = list(values)
         self.sites: dict[str, Any] = dict.fromkeys(self.pooled, "image")
         for value, pattern, _ in self.values:
             self.sites.update({value: "image", pattern: ("template", "prompt", "answer")})
+
+    @property
+    def names(self) -> set[str]:
+        """Those that a record has."""
+        return {*self.pooled, "boxes", "neighbours", "lots", *(["values"] if self.values else [])}
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> Tensor:
         if x.ndim == 2:

@@ -19,10 +19,11 @@ from torch import Tensor
 
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.head import Head
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.errors import TransportError
-from vlm_lens.lens.on_server import solve
-from vlm_lens.lens.on_server.affine import Affine
+from vlm_lens.lens.on_server.affine import Affine, ridge, tune
 from vlm_lens.lens.on_server.records import Record, Records, smooth
+from vlm_lens.lens.on_server.vocabulary import vocabulary_covariance, whitening
 from vlm_lens.stats.search.labels import float64_device
 
 State = dict[str, Tensor]
@@ -30,7 +31,7 @@ KEPT = "kept/"  # the sample of patches that `tuned` trains on
 VOCABULARY = "vocabulary"
 
 
-class Sums:
+class Sums(Reducer):
     """A reducer, and by `add` a consumer of stored records. `export` gives {"METHOD/SITE/PART": tensor}.
 
     jobs       the methods to solve at each site; "jacobian" here is the ridge onto the anchor
@@ -47,9 +48,13 @@ class Sums:
         jacobians: dict[str, Tensor],
         settings: dict[str, dict[str, Any]],
     ) -> None:
-        self.records, self.jobs, self.roles, self.jacobians = records, jobs, roles, jacobians
-        self.settings, self.sites = settings, records.sites
-        self.head: Head | None = None  # the last one seen, for `tuned` to train through
+        self.records = records
+        self.jobs = jobs
+        self.roles = roles
+        self.jacobians = jacobians
+        self.settings = settings
+        self.sites = records.sites
+        self.head: Head | None = None  # given by whoever solves, for `tuned` to train through
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> Tensor:
         return self.records.read(x, ctx)
@@ -70,9 +75,8 @@ class Sums:
                 names = {name for method in wanted for name in self._targets(method)}
                 _add_products(state, site, record[site].double(), {name: targets[name] for name in names})
             if VOCABULARY not in state and any("whitening" in self.settings[name] for name in methods):
-                state[VOCABULARY] = solve.vocabulary_covariance(head).to(device)
+                state[VOCABULARY] = vocabulary_covariance(head).to(device)
         if "tuned" in methods:
-            self.head = head
             tuned = [site for site, wanted in self.jobs.items() if "tuned" in wanted]
             kept = {KEPT + name: record[name] for name in ("lots", self.roles["final"], *tuned)}
             state.update(self._draw(state, kept))
@@ -89,7 +93,7 @@ class Sums:
             strengths = {
                 settings["whitening"] for settings in self.settings.values() if "whitening" in settings
             }
-            whiten = {s: solve.whitening(state[VOCABULARY], s) for s in strengths if VOCABULARY in state}
+            whiten = {s: whitening(state[VOCABULARY], s) for s in strengths if VOCABULARY in state}
             for site, methods in self.jobs.items():
                 for method in methods:
                     for name, part in self._solve(state, site, method, whiten).parts.items():
@@ -114,7 +118,8 @@ class Sums:
         return smooth(y, record["neighbours"].long())
 
     def _solve(self, state: State, site: str, method: str, whiten: dict[float, Tensor]) -> Affine:
-        count, settings = state[f"{site}/count"], self.settings[method]
+        count = state[f"{site}/count"]
+        settings = self.settings[method]
         mean = state[f"{site}/x"] / count
         gram = state[f"{site}/xx"] - count * torch.outer(mean, mean)
         if not gram.trace() > 1e-12 * state[f"{site}/xx"].trace():
@@ -132,18 +137,19 @@ class Sums:
             )
             blend = blend @ whiten[settings["whitening"]].to(blend)
             bias = blend.new_zeros(blend.shape[1])  # the target's mean would give every patch the same words
-            return solve.ridge(count, mean, gram, blend, bias, settings["penalty"], per_feature=True)
+            return ridge(count, mean, gram, blend, bias, settings["penalty"], per_feature=True)
         (target,) = self._targets(method)
         bias = state[f"{site}/y/{target}"] / count
-        fitted = solve.ridge(count, mean, gram, cross(target), bias, settings["penalty"])
+        fitted = ridge(count, mean, gram, cross(target), bias, settings["penalty"])
         return self._tune(fitted, state, site) if method == "tuned" else fitted
 
     def _tune(self, start: Affine, state: State, site: str) -> Affine:
         if self.head is None:
             raise TransportError("'tuned' trains through the model's head, so it must be solved beside it.")
         x, final = (state[KEPT + name].float() for name in (site, self.roles["final"]))
-        rows, settings = x.isfinite().all(-1), self.settings["tuned"]
-        return solve.tune(start, x[rows], final[rows], self.head, settings["steps"], settings["seed"])
+        rows = x.isfinite().all(-1)
+        settings = self.settings["tuned"]
+        return tune(start, x[rows], final[rows], self.head, settings["steps"], settings["seed"])
 
     def _draw(self, a: State, b: State) -> State:
         """The patches of both with the lowest lots."""

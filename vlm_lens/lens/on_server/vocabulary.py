@@ -1,7 +1,4 @@
-"""A transported patch's scores as one matrix product, which is what the detector search takes.
-
-`search_features(...) @ search_rows(...).T` is the logits before any soft cap, or their log-softmax.
-"""
+"""The unembedding's rows: those of whole words, and their covariance."""
 
 from __future__ import annotations
 
@@ -14,25 +11,37 @@ from torch import Tensor
 from vlm_lens.engine.head import Head
 
 
-def search_features(
-    head: Head, mapped: Float[Tensor, "patch d"], scoring: str
-) -> Float[Tensor, "patch feature"]:
-    with torch.no_grad(), torch.autocast(head.device.type, enabled=False):
-        normed = head.normalise(mapped)
-        if scoring == "logits":
-            return normed
-        chunks = normed.to(head.device, head.dtype).split(256)
-        totals = torch.cat([head.project(chunk).float().logsumexp(-1) for chunk in chunks])
-    return torch.cat([normed, -totals.to(normed.device)[:, None]], dim=1)
-
-
-def search_rows(head: Head, scoring: str) -> Float[Tensor, "vocab feature"]:
-    rows = head.rows()
-    return rows if scoring == "logits" else torch.cat([rows, rows.new_ones(len(rows), 1)], dim=1)
-
-
 def mean_rows(
     rows: Float[Tensor, "vocab d"], spellings: Sequence[Sequence[int]]
 ) -> Float[Tensor, "spelling d"]:
     """A row for each list of token ids, whose score is the mean of those tokens' scores."""
     return torch.stack([rows[list(ids)].float().mean(0) for ids in spellings])
+
+
+def row_moments(
+    rows: Float[Tensor, "vocab d"], scales: Float[Tensor, " d"]
+) -> tuple[Float[Tensor, " d"], Float[Tensor, "d d"]]:
+    """The rows' mean, and their covariance with each feature scaled, in the dtype and on the device of `scales`."""
+    chunks = rows.split(2**15 // scales.element_size())
+    mean = torch.stack([chunk.to(scales).sum(0) for chunk in chunks]).sum(0) / len(rows)
+    scatter = scales.new_zeros(len(scales), len(scales))
+    for chunk in chunks:
+        centred = (chunk.to(scales) - mean) * scales
+        scatter += centred.T @ centred
+    return mean, scatter / len(rows)
+
+
+def vocabulary_covariance(head: Head) -> Float[Tensor, "d d"]:
+    """With the final norm's gain folded in, up to a factor."""
+    eye = torch.eye(head.d_model, device=head.device)
+    gain = (head.normalise(eye) - head.normalise(-eye)).diagonal()
+    rows = head.rows()
+    return row_moments(rows, (gain / gain.abs().mean()).to(rows.device, torch.float32))[1]
+
+
+def whitening(covariance: Float[Tensor, "d d"], strength: float) -> Float[Tensor, "d d"]:
+    """A strength of 1 evens out the directions of `covariance`, and 0 leaves them."""
+    values, vectors = torch.linalg.eigh(covariance.double())
+    scales = (values / values.mean()).clamp(min=1e-4) ** (-strength / 2)
+    matrix: Tensor = (vectors * scales) @ vectors.T
+    return matrix

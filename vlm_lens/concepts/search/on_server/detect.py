@@ -1,5 +1,7 @@
 """Choosing detectors on the fitting patches, and counting their pixels on other photos.
 
+The supervised probe, a ceiling that sees the labels, makes its own items by ridge regression from mergeable sums.
+
 Frozen detectors are a dict of tensors: `token` and `fit_iou` [concept, top], the best first; `threshold`
 [concept]; and `rows` [concept, d], the best items' vectors. Token -1 and NaN mean no detector.
 """
@@ -7,35 +9,25 @@ Frozen detectors are a dict of tensors: `token` and `fit_iou` [concept, top], th
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from torch import Tensor
 
 from vlm_lens.concepts.search.on_server.split import Layout, Split, place
 from vlm_lens.stats.search.exact import Detectors, Leaders, Ranking, tie_margin
-from vlm_lens.stats.search.labels import Labels, float64_device
+from vlm_lens.stats.search.labels import Labels, float64_device, nonzero_entries
 
 BLOCK = 2048
 Frozen = dict[str, Tensor]
+# Times each feature's own variance, so that a few huge channels don't set the penalty of all.
+PENALTY = 0.1
 
 
 def freeze(found: Detectors, rows: Float[Tensor, "item d"]) -> Frozen:
     best = rows[found.token.clamp(min=0).to(rows.device)]
     frozen = {"token": found.top_token, "fit_iou": found.top_iou, "threshold": found.threshold, "rows": best}
     return {name: value.cpu() for name, value in frozen.items()}
-
-
-def search_all(
-    features: Float[Tensor, "patch d"],
-    rows: Float[Tensor, "item d"],
-    split: Split,
-    shuffled: bool,
-    search: Callable[..., Detectors],
-) -> Frozen:
-    """The best of all items. `search` is the exact search, with its settings bound."""
-    return freeze(search(features, rows, *split.labels(shuffled), missed=split.missed), rows)
 
 
 def search_among(
@@ -71,9 +63,11 @@ def count(
     `fires` is where the detectors of the concepts in the photo fire: [k, row], flattened.
     """
     scores = _scores(features, frozen["rows"].to(float64_device(features.device))).cpu()
-    order, fine = layout["order"] if shuffled else None, "fine_" if upsample > 1 else ""
+    order = layout["order"] if shuffled else None
+    fine = "fine_" if upsample > 1 else ""
     fires = place(scores, order, layout["around"], upsample) >= frozen["threshold"]
-    area, present = layout[fine + "area"].double(), layout["present"]
+    area = layout[fine + "area"].double()
+    present = layout["present"]
     fired = area @ fires.double()
     both = torch.zeros_like(fired)
     both[present] = (layout[fine + "labelled"].double() * fires[:, present]).sum(0)
@@ -109,3 +103,36 @@ def _scores(
     if not bool(scores.isfinite().all()):
         raise FloatingPointError("A patch's score is NaN or infinite. Run the model in bfloat16 or float32.")
     return scores.T
+
+
+def probe_sums(
+    x: Float[Tensor, "patch d"],
+    labelled: Real[Tensor, "patch concept"],
+    area: Real[Tensor, " patch"],
+    device: torch.device,
+) -> dict[str, Tensor]:
+    """Pixel-weighted sums of [x, 1] against itself and the labels. `add_counts` merges two sets."""
+    device = float64_device(device)
+    width = x.shape[1] + 1
+    patch, concept, pixels = nonzero_entries(labelled, device)
+    gram = pixels.new_zeros(width, width)
+    cross = pixels.new_zeros(labelled.shape[1], width)
+    for start in range(0, len(x), BLOCK):
+        block = torch.nn.functional.pad(x[start : start + BLOCK].to(device).double(), (0, 1), value=1)
+        gram += block.T @ (block * area[start : start + BLOCK, None].to(block))
+        here = (patch >= start) & (patch < start + BLOCK)
+        cross.index_add_(0, concept[here], block[patch[here] - start] * pixels[here, None])
+    return {"gram": gram, "cross": cross}
+
+
+def probe_rows(sums: dict[str, Tensor]) -> Float[Tensor, "concept d"]:
+    """Each concept's weights. The intercept is left to the threshold."""
+    gram = sums["gram"]
+    cross = sums["cross"]
+    mean = gram[-1, :-1] / gram[-1, -1]
+    scatter = gram[:-1, :-1] - torch.outer(gram[-1, :-1], mean)
+    spread = scatter.diagonal().clamp(min=1e-12 * float(gram.diagonal().max()))  # constant features
+    rows: Tensor = torch.linalg.solve(
+        scatter + PENALTY * spread.diag(), (cross[:, :-1] - cross[:, -1:] * mean).T
+    )
+    return rows.T

@@ -10,34 +10,46 @@ from torch import Tensor
 
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.head import Head
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.lens.on_server.records import Records
-from vlm_lens.lens.on_server.vocabulary import search_features, search_rows
+from vlm_lens.lens.on_server.vocabulary import row_moments
 from vlm_lens.stats.search.labels import float64_device
 
 BLOCK = 4096
 
 
 class Readout:
-    """An item's score is `features(x) @ rows()[item]`. `affine` is one site of a transport."""
+    """An item's score is `features(x) @ rows()[item]`: its logit before any soft cap, or its log-probability."""
 
     def __init__(self, affine: Any, scoring: str, head: Head) -> None:
-        self.affine, self.scoring, self.head = affine, scoring, head
+        self.affine = affine
+        self.scoring = scoring
+        self.head = head
 
     def features(self, x: Float[Tensor, "patch width"]) -> Float[Tensor, "patch d"]:
         with torch.no_grad(), torch.autocast(self.head.device.type, enabled=False):
-            return search_features(self.head, self.affine(x.to(self.head.device).float()), self.scoring)
+            normed = self.head.normalise(self.affine(x.to(self.head.device).float()))
+            if self.scoring == "logits":
+                return normed
+            chunks = normed.to(self.head.device, self.head.dtype).split(256)
+            totals = torch.cat([self.head.project(chunk).float().logsumexp(-1) for chunk in chunks])
+        return torch.cat([normed, -totals.to(normed.device)[:, None]], dim=1)
 
     def rows(self) -> Float[Tensor, "vocab d"]:
-        return search_rows(self.head, self.scoring)
+        rows = self.head.rows()
+        return rows if self.scoring == "logits" else torch.cat([rows, rows.new_ones(len(rows), 1)], dim=1)
 
 
-class ItemScores:
+class ItemScores(Reducer):
     """A reducer for a few items' scores. The state has, for each sample, {site: [cell, item]} and its places."""
 
     tokens = "image"
 
     def __init__(self, maps: dict[str, Any], scoring: str, items: dict[str, Tensor]) -> None:
-        self.sites, self.maps, self.scoring, self.items = list(maps), maps, scoring, items
+        self.sites = list(maps)
+        self.maps = maps
+        self.scoring = scoring
+        self.items = items
 
     def read(self, x: Float[Tensor, "token width"], ctx: Context) -> Float[Tensor, "cell item"]:
         site = str(ctx.site)
@@ -66,15 +78,12 @@ def random_head(head: Head, seed: int) -> Head:
     real = head.rows()
     device = float64_device(real.device)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        mean = torch.stack([part.to(device).double().sum(0) for part in real.split(BLOCK)]).sum(0) / len(real)
-        scatter = mean.new_zeros(len(mean), len(mean))
-        for part in real.split(BLOCK):
-            centred = part.to(device).double() - mean
-            scatter += centred.T @ centred
-        values, vectors = torch.linalg.eigh(scatter / len(real))
+        mean, covariance = row_moments(real, torch.ones(real.shape[1], dtype=torch.float64, device=device))
+        values, vectors = torch.linalg.eigh(covariance)
         # The symmetric root doesn't depend on the signs of the eigenvectors, which differ between devices.
         root = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
-        rows, generator = torch.empty_like(real), torch.Generator().manual_seed(seed)
+        rows = torch.empty_like(real)
+        generator = torch.Generator().manual_seed(seed)
         for part in rows.split(BLOCK):
             part.copy_(torch.randn(part.shape, generator=generator).to(root) @ root + mean)
     return Head(head.norm, _Unembedding(rows), head.softcap, head.d_model, head.dtype, head.device, rows)

@@ -5,7 +5,7 @@ Each sample's `labels` is its layout. States are keyed by arm, as (site, transpo
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.concepts.search.on_server import detect
+from vlm_lens.concepts.search.on_server.detect import probe_rows, probe_sums
 from vlm_lens.concepts.search.on_server.features import Readout, random_head
 from vlm_lens.concepts.search.on_server.split import Split
-from vlm_lens.concepts.search.on_server.supervised import probe_rows, probe_sums
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SHUFFLED, SUPERVISED
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.reducers import Reducer
 from vlm_lens.lens.on_server.vocabulary import mean_rows
 from vlm_lens.stats.search import search
 from vlm_lens.stats.search.exact import Detectors
@@ -33,8 +34,11 @@ class Reading:
     """The arms that read the same features. The supervised probe has no `affine`, and reads the site as it is."""
 
     def __init__(self, arms: list[Key], affine: Any, scoring: str) -> None:
-        self.arms, self.affine, self.scoring = arms, affine, scoring
-        self.site, self.random = arms[0][0], arms[0][2] == RANDOM
+        self.arms = arms
+        self.affine = affine
+        self.scoring = scoring
+        self.site = arms[0][0]
+        self.random = arms[0][2] == RANDOM
 
 
 class Group:
@@ -54,7 +58,7 @@ class Group:
         self.concepts = len(names)
         self.top = top
         self.seed = seed
-        self.head: Any = None  # known once a sample has been seen
+        self.head: Any = None  # on a server, known once a sample has been seen
         self._random: Any = None
 
     def features(self, reading: Reading, x: Float[Tensor, "patch width"]) -> Float[Tensor, "patch d"]:
@@ -71,17 +75,51 @@ class Group:
         """Each concept's own items, where the arm doesn't search the vocabulary."""
         return {SUPERVISED: torch.arange(self.concepts)[:, None], OWN_NAME: self.names}.get(arm[2])
 
+    def choose(
+        self,
+        reading: Reading,
+        features: Float[Tensor, "patch d"],
+        splits: Mapping[int, Split],
+        search: Callable[..., Detectors],
+        memory: int,
+        known: Mapping[Any, detect.Frozen],
+    ) -> dict[Key, detect.Frozen]:
+        """The detectors of the reading's arms, exactly, from all the fitting patches.
+
+        `splits` are by upsampling. An upsampled arm refines one of the reading's own, or one that is `known`.
+        """
+        if reading.affine is None:
+            rows = probe_rows(probe_sums(features, splits[1].labelled, splits[1].area, self.head.device))
+        else:
+            rows = self.rows(reading)
+        frozen: dict[Key, detect.Frozen] = {}
+        for arm in reading.arms:
+            split = splits[arm[3]]
+            shuffled = arm[2] == SHUFFLED
+            among = self.candidates(arm)
+            if among is None and arm[3] == 1:
+                labels = split.labels(shuffled)
+                found = search(features, rows, *labels, missed=split.missed, top=self.top, memory=memory)
+                frozen[arm] = detect.freeze(found, rows)
+                continue
+            if among is None:
+                among = {**known, **frozen}[*arm[:3], 1]["token"]
+            items = self.items(arm, rows)
+            frozen[arm] = detect.search_among(features, items, among, split, shuffled, self.top, memory)
+        return frozen
+
     def _readout(self, reading: Reading) -> Readout:
         if reading.random and self._random is None:
             self._random = random_head(self.head, self.seed)
         return Readout(reading.affine, reading.scoring, self._random if reading.random else self.head)
 
 
-class Reducer:
+class GroupReducer(Reducer):
     tokens = "image"
 
     def __init__(self, group: Group) -> None:
-        self.group, self.sites = group, list(dict.fromkeys(reading.site for reading in group.readings))
+        self.group = group
+        self.sites = list(dict.fromkeys(reading.site for reading in group.readings))
 
     def read(self, x: Float[Tensor, "token width"], ctx: Context) -> Float[Tensor, "patch width"]:
         self.group.head = ctx.head
@@ -92,63 +130,50 @@ class Reducer:
             yield reading, self.group.features(reading, found[reading.site])
 
 
-class Exact(Reducer):
+class Exact(GroupReducer):
     """Holds every fitting patch, and searches them as the local study does. Exports frozen detectors."""
 
     one_job = True
 
     def __init__(self, group: Group, memory: int) -> None:
-        Reducer.__init__(self, group)
+        GroupReducer.__init__(self, group)
         self.memory = memory
 
-    def update(self, state: Any, found: Tensors, ctx: Context) -> list[tuple[Tensors, Tensors]]:
-        return [*(state or []), (ctx.labels, found)]
+    def update(self, state: Any, readings: Tensors, ctx: Context) -> list[tuple[Tensors, Tensors]]:
+        return [*(state or []), (ctx.labels, readings)]
 
     def merge(self, a: list[Any], b: list[Any]) -> list[Any]:
         return a + b
 
     def export(self, state: list[tuple[Tensors, Tensors]]) -> dict[Key, detect.Frozen]:
-        group, frozen = self.group, dict[Key, detect.Frozen]()
+        group = self.group
+        frozen = dict[Key, detect.Frozen]()
         factors = {1} | {arm[3] for reading in group.readings for arm in reading.arms}
         splits = {up: Split([layout for layout, _ in state], group.concepts, up) for up in factors}
         for reading in group.readings:
             features = self._features(reading, [found[reading.site] for _, found in state])
-            if reading.affine is None:
-                rows = probe_rows(probe_sums(features, splits[1].labelled, splits[1].area, features.device))
-            else:
-                rows = group.rows(reading)
-            for arm in reading.arms:
-                given, split, shuffled = group.candidates(arm), splits[arm[3]], arm[2] == SHUFFLED
-                if given is None and arm[3] == 1:
-                    frozen[arm] = detect.search_all(features, rows, split, shuffled, self._search)
-                else:
-                    given = frozen[*arm[:3], 1]["token"] if given is None else given
-                    frozen[arm] = detect.search_among(
-                        features, group.items(arm, rows), given, split, shuffled, group.top, self.memory
-                    )
-            del features, rows
+            frozen.update(group.choose(reading, features, splits, search, self.memory, {}))
+            del features
         return frozen
 
-    def _search(self, *arguments: Any, missed: Tensor) -> Detectors:
-        return search(*arguments, missed=missed, top=self.group.top, memory=self.memory)
-
     def _features(self, reading: Reading, photos: list[Tensor]) -> Float[Tensor, "patch d"]:
-        sizes, first = [len(x) for x in photos], self.group.features(reading, photos[0])
+        sizes = [len(x) for x in photos]
+        first = self.group.features(reading, photos[0])
         features = first.new_empty(sum(sizes), first.shape[1])
         for part, x in zip(features.split(sizes), photos, strict=True):
             part.copy_(self.group.features(reading, x))
         return features
 
 
-class Adding(Reducer):
+class Adding(GroupReducer):
     """A state of sums by arm. Subclasses write `sums`."""
 
     def sums(self, reading: Reading, features: Tensor, layout: Tensors) -> dict[Key, Tensors]:
         raise NotImplementedError
 
-    def update(self, state: Any, found: Tensors, ctx: Context) -> dict[Key, Tensors]:
+    def update(self, state: Any, readings: Tensors, ctx: Context) -> dict[Key, Tensors]:
         state = {} if state is None else state
-        for reading, features in self.each(found):
+        for reading, features in self.each(readings):
             new = self.sums(reading, features, ctx.labels)
             state.update({arm: add_counts(state[arm], x) if arm in state else x for arm, x in new.items()})
         return state  # type: ignore[no-any-return]
@@ -161,7 +186,8 @@ class Means(Adding):
     """The pool's first pass: sums over all pixels and over each concept's, or the supervised probe's own."""
 
     def sums(self, reading: Reading, features: Tensor, layout: Tensors) -> dict[Key, Tensors]:
-        split, sums = Split([layout], self.group.concepts), {}
+        split = Split([layout], self.group.concepts)
+        sums = {}
         for arm in (arm for arm in reading.arms if arm[3] == 1):
             x = split.placed(features, arm[2] == SHUFFLED).to(float64_device(features.device)).double()
             pixels = torch.cat([split.labelled.to_dense(), split.area[:, None]], 1).to(x)
@@ -171,7 +197,7 @@ class Means(Adding):
         return sums
 
 
-class Pools(Reducer):
+class Pools(GroupReducer):
     """Chooses the pools. Only the spread of each item's scores comes from this job's photos, since a covariance
     is too large to pass between jobs. `given` has the supervised probe's rows.
     """
@@ -181,13 +207,16 @@ class Pools(Reducer):
     def __init__(
         self, group: Group, means: dict[Key, Tensors], given: dict[Key, Tensor], size: int, bins: int
     ) -> None:
-        Reducer.__init__(self, group)
-        self.means, self.given, self.size, self.bins = means, given, size, bins
+        GroupReducer.__init__(self, group)
+        self.means = means
+        self.given = given
+        self.size = size
+        self.bins = bins
 
-    def update(self, state: Any, found: Tensors, ctx: Context) -> list[Tensors]:
+    def update(self, state: Any, readings: Tensors, ctx: Context) -> list[Tensors]:
         split = Split([ctx.labels], self.group.concepts)
         state = [None] * len(self.group.readings) if state is None else state
-        for number, (_, features) in enumerate(self.each(found)):
+        for number, (_, features) in enumerate(self.each(readings)):
             new = pool_moments(features, split.labelled, split.area)
             state[number] = new if state[number] is None else merge_moments(state[number], new)
         return state  # type: ignore[no-any-return]
@@ -222,13 +251,14 @@ class Histograms(Adding):
     """The pool's second pass. An upsampled arm counts the pool of the arm that it refines."""
 
     def __init__(self, group: Group, pools: dict[Key, Tensors]) -> None:
-        Reducer.__init__(self, group)
+        GroupReducer.__init__(self, group)
         self.pools = pools
 
     def sums(self, reading: Reading, features: Tensor, layout: Tensors) -> dict[Key, Tensors]:
         sums = {}
         for arm in reading.arms:
-            pool, split = self.pools[*arm[:3], 1], Split([layout], self.group.concepts, arm[3])
+            pool = self.pools[*arm[:3], 1]
+            split = Split([layout], self.group.concepts, arm[3])
             if "rows" not in pool:
                 rows = self.group.items(arm, self.group.rows(reading))
                 pool["rows"] = rows[pool["items"].to(rows.device)]
@@ -238,16 +268,16 @@ class Histograms(Adding):
         return sums
 
 
-class Counts(Reducer):
+class Counts(GroupReducer):
     """Frozen detectors' pixel counts: for each arm, a list over the held-out photos."""
 
     def __init__(self, group: Group, frozen: dict[Key, detect.Frozen]) -> None:
-        Reducer.__init__(self, group)
+        GroupReducer.__init__(self, group)
         self.frozen = frozen
 
-    def update(self, state: Any, found: Tensors, ctx: Context) -> dict[Key, list[Tensors]]:
+    def update(self, state: Any, readings: Tensors, ctx: Context) -> dict[Key, list[Tensors]]:
         state = {} if state is None else state
-        for reading, features in self.each(found):
+        for reading, features in self.each(readings):
             for arm in reading.arms:
                 frozen = self.frozen[arm]
                 if "rows" not in frozen:

@@ -26,9 +26,14 @@ class Split:
 
     def __init__(self, layouts: list[Layout], concepts: int, upsample: int = 1) -> None:
         fine = "fine_" if upsample > 1 else ""
-        self.upsample, self.area = upsample, torch.cat([layout[fine + "area"] for layout in layouts])
+        self.upsample = upsample
+        self.area = torch.cat([layout[fine + "area"] for layout in layouts])
         self.missed = torch.zeros(concepts, dtype=torch.long)
-        where, pixels, order, around, first = [], [], [], [], 0
+        where = []
+        pixels = []
+        order = []
+        around = []
+        first = 0
         for layout in layouts:
             row, column = layout[fine + "labelled"].nonzero(as_tuple=True)
             where.append(torch.stack([row + first * upsample**2, layout["present"][column]]))
@@ -37,7 +42,8 @@ class Split:
             around.append(layout["around"].long() + first)
             self.missed[layout["present"]] += layout[fine + "missed"]
             first += len(layout["cells"])
-        self.order, self.around = torch.cat(order), torch.cat(around)
+        self.order = torch.cat(order)
+        self.around = torch.cat(around)
         self.labelled = _sparse(torch.cat(where, 1), torch.cat(pixels), (len(self.area), concepts))
 
     def placed(self, scores: Float[Tensor, "patch k"], shuffled: bool) -> Float[Tensor, "row k"]:
