@@ -1,11 +1,20 @@
 """The concept study and transport fitting through nnsight, against their local twins."""
 
+import inspect
+
 import pytest
 import torch
 from remote_cases import assert_same_detectors, every_row
 
 import vlm_lens as vl
+from vlm_lens.concepts.search.backend import Job
 from vlm_lens.concepts.search.budget import Budget
+from vlm_lens.concepts.search.local import LocalBackend
+from vlm_lens.concepts.search.remote import RemoteBackend
+from vlm_lens.concepts.settings import Settings
+from vlm_lens.concepts.store import Store
+from vlm_lens.errors import InputError, RemoteError, TransportError
+from vlm_lens.storage.processes import Processes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SITES = ["vision_encoder.encoder_layers.1.hook_resid_post", "blocks.1.hook_visual"]
@@ -69,3 +78,69 @@ def test_sites_are_fitted_in_groups_that_join_to_the_whole(gemma, photos):
     assert model.runner.client.jobs == 2 and actual.sites == SITES
     for site in SITES:
         torch.testing.assert_close(actual[site].parts, expected[site].parts, rtol=1e-4, atol=1e-4)
+
+
+def test_tuned_is_refused_alike_by_all_that_fit_or_plan(gemma, data, photos, tmp_path):
+    model = through_nnsight(gemma)
+    for twins in (vl, vl.dry_run):
+        with pytest.raises(TransportError, match="needs the weights here"):
+            twins.fit_transport(model, photos, "tuned", SITES)
+        with pytest.raises(TransportError, match="needs the weights here"):
+            twins.dissect(model, data, tmp_path, transports="tuned", sites=SITES)
+    assert not model.runner.client.jobs
+
+
+@pytest.mark.parametrize("twin", [vl.HookedVLM.probe, vl.fit_transport, vl.dissect], ids=lambda f: f.__name__)
+def test_a_dry_run_takes_its_twins_arguments(twin):
+    real, dry = (
+        [*inspect.signature(f).parameters.values()][1:] for f in (twin, getattr(vl.dry_run, twin.__name__))
+    )
+    assert [(one.name, one.kind) for one in dry] == [(one.name, one.kind) for one in real]
+    # A dry run may do without an output.
+    assert [one.name for one, other in zip(real, dry, strict=True) if one.default != other.default] in (
+        [],
+        ["out"],
+    )
+
+
+def test_a_dry_run_refuses_hooks_as_the_run_does(gemma, photos):
+    model = through_nnsight(gemma)
+    for call in (vl.HookedVLM.probe, vl.dry_run.probe):
+        with pytest.raises(InputError, match="hooks don't go with probes"):
+            call(model, photos, vl.probes.CKA(), fwd_hooks=[(SITES[1], lambda x, hook: x)])
+
+
+def test_finished_passes_outlast_a_later_ones_failure(gemma, data, photos, tmp_path, monkeypatch):
+    model = through_nnsight(gemma)
+    model.runner.checkpoints = tmp_path / "kept"
+    client = model.runner.client
+    assert model.runner.has_gradients
+    send = client.call
+    options = {**OPTIONS, "sites": SITES[1], "transports": "identity", "controls": "none", "upsample": 1}
+    for run in (
+        lambda: vl.fit_transport(model, photos[:2], "blend", SITES, sweeps=1, progress=False),
+        lambda: vl.dissect(model, data, tmp_path / "study", **options),
+    ):
+        before = client.jobs
+
+        def only_one(*arguments, before=before):
+            if client.jobs > before:
+                raise RemoteError("The server has gone.")
+            return send(*arguments)
+
+        with monkeypatch.context() as patch, pytest.raises(RemoteError, match="has gone"):
+            patch.setattr(client, "call", only_one)
+            run()
+        run()
+        assert client.jobs == before + 2
+    assert not [*tmp_path.glob("kept/*"), *tmp_path.glob("study/store/*/searches/*")]
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_backends_members_work_in_any_order(gemma, data, tmp_path, remote):
+    model = through_nnsight(gemma) if remote else gemma
+    job = Job(model, data, SITES[1:], Settings(), Store(tmp_path, {}), Processes(), 2**30, 3, False)
+    backend = (RemoteBackend if remote else LocalBackend)(job, {"plain": "identity"})
+    assert backend.pool is None
+    assert list(map(len, backend.layouts)) == [6, 3]
+    assert backend.transports["plain"].sites == SITES[1:]

@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import vlm_lens as vl
-from vlm_lens.concepts.causal import effects
-from vlm_lens.concepts.causal import trials as causal
+from vlm_lens.concepts.causal import effects, trials
 from vlm_lens.concepts.causal.questions import Detector
 from vlm_lens.concepts.search import local
 from vlm_lens.concepts.search.names import spoken
@@ -47,7 +46,7 @@ def root(tiny, data, tmp_path_factory):
     vl.dissect(tiny("gemma3"), data, root / "plain", **STUDY)
     shutil.copytree(root / "plain", root / "causal")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(local.LocalBackend, "_fill", lambda *_: pytest.fail("searched again"))
+        patch.setattr(local.LocalBackend, "_fitting_features", lambda *_: pytest.fail("searched again"))
         vl.dissect(tiny("gemma3"), data, root / "causal", **STUDY, **CAUSAL)
     return root
 
@@ -202,7 +201,7 @@ def test_intervals_are_paired_and_resample_photos():
 
 def test_it_resumes_and_grows_and_the_tower_runs_once_a_photo(gemma, data, root, sweeps, tmp_path):
     out, options = shutil.copytree(root / "plain", tmp_path / "s"), {**STUDY, **CAUSAL, "causal_sites": None}
-    sweep = causal.CausalTest._sweep
+    sweep = trials.CausalTest._sweep
 
     def interrupted(test, questions):
         if len(sweeps) == 3:
@@ -210,7 +209,7 @@ def test_it_resumes_and_grows_and_the_tower_runs_once_a_photo(gemma, data, root,
         sweep(test, questions)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(causal.CausalTest, "_sweep", interrupted)
+        patch.setattr(trials.CausalTest, "_sweep", interrupted)
         vl.dissect(gemma, data, out, **options)
     assert vl.load_study(out).causal.empty  # and still whole
     gemma.forget()

@@ -7,10 +7,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 import vlm_lens as vl
+from vlm_lens.concepts.search.on_server.features import Readout
 from vlm_lens.data.photos import pixel_hash
 from vlm_lens.errors import FileFormatError, TransportError
 from vlm_lens.lens.on_server.affine import Affine
-from vlm_lens.lens.on_server.vocabulary import search_features, search_rows
 
 VISION = "vision_encoder.encoder_layers.1.hook_resid_post"
 EARLY = "blocks.0.hook_visual"
@@ -139,5 +139,6 @@ def test_search_scores_are_logits_or_log_probabilities(gemma):
     head, mapped = gemma.head, torch.randn(300, gemma.cfg.d_model)
     logits = head.unembed(mapped)
     for scoring, expected in (("logits", logits), ("log_probs", logits.log_softmax(-1))):
-        scores = search_features(head, mapped, scoring) @ search_rows(head, scoring).T
+        readout = Readout(Affine(), scoring, head)
+        scores = readout.features(mapped) @ readout.rows().T
         torch.testing.assert_close(scores, expected, atol=1e-4, rtol=1e-4)

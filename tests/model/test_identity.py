@@ -11,7 +11,7 @@ from stored import make
 from torch.nn.utils import prune
 
 import vlm_lens as vl
-from vlm_lens.concepts import store_key as earlier
+from vlm_lens.concepts import store_key
 from vlm_lens.errors import InputError, TransportError
 from vlm_lens.model import state
 from vlm_lens.model.identity import difference
@@ -312,7 +312,7 @@ def test_an_earlier_store_is_left_alone_by_a_model_that_doesnt_reproduce_it(stor
     renormed.hf_model.model.language_model.norm.variance_epsilon = 1.0  # nor does any stored activation
 
     def uses_it(model):
-        return earlier.choose_store(stored, model, make.labelled(), make.PROMPT).folder == old
+        return store_key.choose_store(stored, model, make.labelled(), make.PROMPT).folder == old
 
     assert [uses_it(model) for model in (rescaled, plain, renormed, plain)] == [False, True, False, True]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.data.photos.copies import signature
 from vlm_lens.data.photos import load_photo, pixel_hash
+from vlm_lens.data.photos.copies import signature
 from vlm_lens.data.preflight import checked_samples
 from vlm_lens.data.samples import DEFAULT_PROMPT, Columns, Folder, Prompt, Sample, sample_name
 from vlm_lens.data.video import Video

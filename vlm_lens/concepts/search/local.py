@@ -19,7 +19,7 @@ from vlm_lens.concepts.search.on_server import detect
 from vlm_lens.concepts.search.on_server.reducers import Group, Key, Reading
 from vlm_lens.concepts.search.on_server.split import Layout, Split
 from vlm_lens.concepts.search.recording import record_photos
-from vlm_lens.concepts.settings import RANDOM, SHUFFLED, readings
+from vlm_lens.concepts.settings import SHUFFLED, readings
 from vlm_lens.concepts.store import Store, Tensors
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.errors import NonFiniteError
@@ -39,13 +39,9 @@ class LocalBackend(Backend):
         return record["boxes"], record["neighbours"]
 
     def fill(self, outcomes: Outcomes) -> None:
-        # Readings of one kind cost alike, so dealing them out in this order balances the processes.
-        order = [*self.transports, ""]
-        ranked = readings(outcomes.missing())
-        ranked.sort(key=lambda arms: (arms[0].control == RANDOM, order.index(arms[0].transport)))
         concepts = len(self.job.data.concepts)
         splits = {up: Split(self.layouts[0], concepts, up) for up in {1, self.job.settings.upsample}}
-        mine = list(self.job.processes.share(ranked))
+        mine = list(self.job.processes.share(readings(outcomes.missing())))
         group = self.group(mine)
         group.head = self.model.head
         search = partial(best_detectors, device=group.head.device)
