@@ -36,29 +36,32 @@ def demo(
     from vlm_lens.probes.lens import Lens
     from vlm_lens.probes.standard import standard_probes
     from vlm_lens.storage.files import write_text
-    from vlm_lens.storage.outputs import PAGE, check_output
+    from vlm_lens.storage.outputs import PAGE, Earlier, claim
     from vlm_lens.viz.html import report
 
-    page = out / PAGE
-    check_output(page, overwrite=overwrite or _is_demo_of(page, model))
-    where, chosen = options.remote_settings(remote, remote_set), options.site_list(sites)
-    hooked = options.load_model(model, dtype, device, untiled=True, remote=where)
-    samples = [replace(sample, prompt=PROMPT) for sample in example_photos()]
-    options.print_first_sample(hooked, samples)
-    results = hooked.probe(
-        samples,
-        {"lens": Lens(sites=chosen), **standard_probes(hooked, chosen)},
-        generate={"max_new_tokens": 40, "min_new_tokens": 2},
-        limit=limit,
-        batch_size=batch_size,
-    )
-    write_text(page, report(results, TITLE, [REMARKS, CREDIT]))
-    print(f"Open {page.resolve()}")
+    def inspect(page: Path) -> Earlier:
+        return Earlier(is_same=_is_demo_of(page, model))
+
+    where = options.remote_settings(remote, remote_set)
+    chosen = options.site_list(sites)
+    with claim(out, None, overwrite=overwrite, main=PAGE, inspect=inspect) as output:
+        hooked = options.load_model(model, dtype, device, untiled=True, remote=where)
+        samples = [replace(sample, prompt=PROMPT) for sample in example_photos()]
+        options.print_first_sample(hooked, samples)
+        results = hooked.probe(
+            samples,
+            {"lens": Lens(sites=chosen), **standard_probes(hooked, chosen)},
+            generate={"max_new_tokens": 40, "min_new_tokens": 2},
+            limit=limit,
+            batch_size=batch_size,
+        )
+        write_text(output.file, report(results, TITLE, [REMARKS, CREDIT]))
+    print(f"Open {output.file.resolve()}")
 
 
 def _is_demo_of(page: Path, model: str) -> bool:
     """Such a page may be made again."""
     from markupsafe import escape
 
-    text = page.read_text(encoding="utf-8", errors="replace") if page.is_file() else ""
+    text = page.read_text(encoding="utf-8", errors="replace")
     return TITLE in text and f">{escape(model)} in " in text

@@ -44,7 +44,7 @@ def fit(
     from vlm_lens.errors import TransportError
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
-    from vlm_lens.storage.outputs import check_output
+    from vlm_lens.storage.outputs import reserve
 
     # Mistakes shouldn't wait for the model, let alone for the fit.
     columns = options.column_names(column)
@@ -55,33 +55,33 @@ def fit(
     if method is not None:
         require_known(method)
     out = out.expanduser()
-    check_output(out, overwrite=overwrite)
     where = options.remote_settings(remote or dry_run, remote_set)
-    if not dry_run:
-        out.parent.mkdir(parents=True, exist_ok=True)
-    hooked = options.load_model(model, dtype, device, untiled, remote=where)
-    chosen = options.site_list(sites)
-    options.print_first_sample(hooked, samples)
-    if dry_run:
-        from vlm_lens.dry_run import fit_transport as estimate
+    with reserve(out, overwrite=overwrite) as output:
+        hooked = options.load_model(model, dtype, device, untiled, remote=where)
+        chosen = options.site_list(sites)
+        if output.processes.is_main:
+            options.print_first_sample(hooked, samples)
+        if dry_run:
+            from vlm_lens.dry_run import fit_transport as estimate
 
-        print(estimate(hooked, samples, method, chosen, sweeps=sweeps, skip_unreadable=skip_unreadable))
-        return
-    transport = fit_transport(
-        hooked,
-        samples,
-        method,
-        chosen,
-        prompt=prompt,
-        sweeps=sweeps,
-        seed=seed,
-        batch_size=batch_size,
-        skip_unreadable=skip_unreadable,
-    )
-    try:
-        transport.save(out, rank, half, overwrite=overwrite)
-    except TransportError:  # the fit is too dear to lose
-        print("Float16 can't hold these maps, so they are stored in float32.")
-        transport.save(out, rank, overwrite=overwrite)
-    options.print_skipped(transport.meta)
-    print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB): {transport}")
+            print(estimate(hooked, samples, method, chosen, sweeps=sweeps, skip_unreadable=skip_unreadable))
+            return
+        transport = fit_transport(
+            hooked,
+            samples,
+            method,
+            chosen,
+            prompt=prompt,
+            sweeps=sweeps,
+            seed=seed,
+            batch_size=batch_size,
+            skip_unreadable=skip_unreadable,
+        )
+        try:
+            transport.save(out, rank, half, overwrite=overwrite)
+        except TransportError:  # the fit is too dear to lose
+            print("Float16 can't hold these maps, so they are stored in float32.")
+            transport.save(out, rank, overwrite=overwrite)
+        if output.processes.is_main:
+            options.print_skipped(transport.meta)
+            print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB): {transport}")

@@ -39,10 +39,12 @@ def probe(
     from vlm_lens.data.samples import sample_name
     from vlm_lens.probes.standard import standard_probes
     from vlm_lens.results.store import FILE
-    from vlm_lens.storage.atomic import together
-    from vlm_lens.storage.outputs import check_output
+    from vlm_lens.storage.files import MARKS, holds
+    from vlm_lens.storage.outputs import PAGE, reserve
 
     out = out.expanduser()
+    if out.suffix == ".safetensors":
+        raise InputError(f"--out names a folder, and {out} is a file's name.")
     # A wrong path or a damaged photo shouldn't wait for the model.
     columns = options.column_names(column)
     given, _ = checked_samples(
@@ -55,25 +57,29 @@ def probe(
             raise InputError(
                 f"{name} has no {groupby!r} to group by. Its metadata has {list(sample.metadata)}."
             )
-    check_output(out / FILE, out / "index.html", overwrite=overwrite)
     where = options.remote_settings(remote or dry_run, remote_set)
-    hooked = options.load_model(model, dtype, device, untiled, remote=where)
-    probes = standard_probes(hooked, options.site_list(sites))
-    settings: dict[str, Any] = {
-        "groupby": groupby,
-        "batch_size": batch_size,
-        "skip_unreadable": skip_unreadable,
-    }
-    settings["generate"] = {"max_new_tokens": max_new_tokens, "min_new_tokens": 2}
-    options.print_first_sample(hooked, samples)
-    if dry_run:
-        from vlm_lens.dry_run import probe as estimate
+    with reserve(out, overwrite=overwrite, main=FILE) as output:
+        page = out / PAGE
+        if not output.file.exists() or holds(out) != MARKS[FILE]:
+            output.require_free(page)
+        hooked = options.load_model(model, dtype, device, untiled, remote=where)
+        probes = standard_probes(hooked, options.site_list(sites))
+        settings: dict[str, Any] = {
+            "groupby": groupby,
+            "batch_size": batch_size,
+            "skip_unreadable": skip_unreadable,
+            "generate": {"max_new_tokens": max_new_tokens, "min_new_tokens": 2},
+        }
+        if output.processes.is_main:
+            options.print_first_sample(hooked, samples)
+        if dry_run:
+            from vlm_lens.dry_run import probe as estimate
 
-        print(estimate(hooked, samples, probes, **settings))
-        return
-    results = hooked.probe(samples, probes, **settings)
-    with together(out):
-        results.save(out, overwrite=overwrite)
-        results.write_html(out / "index.html", overwrite=overwrite)
-    options.print_skipped(next(iter(results.values())).meta)
-    print(f"Wrote {out / 'index.html'}")
+            print(estimate(hooked, samples, probes, **settings))
+            return
+        results = hooked.probe(samples, probes, out=out, overwrite=overwrite, **settings)
+        if output.processes.is_main:
+            if overwrite or not page.exists():
+                results.write_html(page, overwrite=True)
+            options.print_skipped(next(iter(results.values())).meta)
+            print(f"Wrote {page}")

@@ -10,13 +10,13 @@ from typing import Any
 
 from vlm_lens.concepts.causal.questions import Causal
 from vlm_lens.errors import InputError
-from vlm_lens.storage.atomic import settle, together
+from vlm_lens.storage.atomic import find_current
 from vlm_lens.storage.files import check_format, to_json, write_text
-from vlm_lens.storage.outputs import check_output, holds
+from vlm_lens.storage.outputs import PAGE as PAGE
+from vlm_lens.storage.outputs import Earlier, Output, claim
 
 RUN = "run.json"
 STUDY = "study.json"
-PAGE = "index.html"
 PLOT = "depth.png"
 TRANSPORTS = "transports"
 CAUSAL_PLOT = "causal.png"
@@ -29,26 +29,45 @@ RESULTS = (STUDY, PAGE, PLOT, CAUSAL_PLOT, *(f"{name}.csv" for name in TABLES))
 FORMAT = 1
 
 
-def check(out: Path, run: Mapping[str, Any], overwrite: bool) -> bool:
-    """Whether `out` is this run's already, or lacks only its causal test. Refuses what is another's."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is a file. A study needs a folder.")
-    check_output(*(out / name for name in (RUN, *RESULTS)), overwrite=True)
-    if is_owned(out, run):
-        return True
-    if overwrite:
-        return False
-    old = _read(out)
+@contextmanager
+def claim_study(
+    out: Path, run: Mapping[str, Any], overwrite: bool, starting: bool = False
+) -> Iterator[Output]:
+    """`claim` for a study's folder. `finished` then says that it is this run's, even if only begun.
+
+    A run that is `starting` is claimed by all its processes, and marks a folder that has no results as its own.
+    """
     new = _document(run)
-    way_out = "Choose another folder, or pass --overwrite (overwrite=True), which reuses what work it can."
-    if old is not None:
-        raise InputError(f"{out} holds another run: {'; '.join(_changes(old, new))}. {way_out}")
-    taken = [name for name in (RUN, *RESULTS) if (out / name).exists()]
-    taken += [f"{TRANSPORTS}/{path.name}" for path in _transports(out, new) if path.exists()]
-    if taken:
-        what = f" ({found})" if (found := holds(out)) else ""
-        raise InputError(f"{out} holds {taken[0]}, which this run didn't write{what}. {way_out}")
-    return False
+
+    def inspect(file: Path) -> Earlier:
+        if (old := _read(out)) is None:
+            return Earlier()
+        files = [*(out / name for name in RESULTS), *_transports(out, old)]
+        return Earlier(is_owned(out, run), files, "; ".join(_changes(old, new)))
+
+    def begin() -> None:
+        output.require_free(*(out / name for name in RESULTS), *_transports(out, new))
+        if starting and not output.finished and not _has_results(out):
+            with publishing(output, run):
+                pass
+
+    if out.is_file():
+        raise InputError(f"{out} is a file. A study needs a folder.")
+    with claim(out, STUDY if starting else None, overwrite=overwrite, main=RUN, inspect=inspect) as output:
+        output.processes.on_main(begin)
+        try:
+            yield output
+        finally:
+            if starting and output.processes.is_main and [path.name for path in out.glob("[!.]*")] == [RUN]:
+                (out / RUN).unlink()  # it ended with no work here, and mustn't block the next run
+
+
+@contextmanager
+def publishing(output: Output, run: Mapping[str, Any]) -> Iterator[None]:
+    """What this block writes takes the place of the last run's results all at once, or not at all."""
+    with output.publishing():
+        write_text(output.file, json.dumps(_document(run), indent=1))
+        yield
 
 
 def is_owned(out: Path, run: Mapping[str, Any]) -> bool:
@@ -57,18 +76,11 @@ def is_owned(out: Path, run: Mapping[str, Any]) -> bool:
     return old is not None and old == {k: v for k, v in _document(run).items() if k != "causal" or k in old}
 
 
-def begin(out: Path, run: Mapping[str, Any]) -> None:
-    """Marks a folder that has no results as this run's. Earlier results stay until the new ones are ready."""
-    if not any((out / name).exists() for name in RESULTS):
-        with replacing(out, run):
-            pass
-
-
 def causal_of(out: Path) -> Causal | None:
     """The settings of the folder's causal test, if it has one."""
     try:
         return Causal(**(_read(out) or {})["causal"])
-    except (KeyError, TypeError, OSError):  # `check` says what is wrong with such a folder
+    except (KeyError, TypeError, OSError):  # `claim_study` says what is wrong with such a folder
         return None
 
 
@@ -76,16 +88,12 @@ def is_begun(out: Path) -> bool:
     return out.is_dir() and _read(out) is not None
 
 
-@contextmanager
-def replacing(out: Path, run: Mapping[str, Any]) -> Iterator[None]:
-    """What this block writes takes the place of the last run's results all at once, or not at all."""
-    with together(out, stale=[*(out / name for name in RESULTS), *_transports(out, _read(out) or {})]):
-        write_text(out / RUN, json.dumps(_document(run), indent=1))
-        yield
-
-
 def transport_path(out: Path, name: str) -> Path:
     return out / TRANSPORTS / f"{Path(name).name}.safetensors"
+
+
+def _has_results(out: Path) -> bool:
+    return any((out / name).exists() for name in RESULTS)
 
 
 def _document(run: Mapping[str, Any]) -> dict[str, Any]:
@@ -98,9 +106,8 @@ def _transports(out: Path, run: Mapping[str, Any]) -> list[Path]:
 
 def _read(out: Path) -> dict[str, Any] | None:
     """None if no study owns the folder."""
-    settle(out)
     try:
-        run = json.loads((out / RUN).read_bytes())
+        run = json.loads(find_current(out / RUN).read_bytes())
     except (FileNotFoundError, ValueError, RecursionError):
         return None
     if not isinstance(run, dict) or run.get("vlm_lens"):  # as a training run's has

@@ -142,10 +142,19 @@ def _run(
         overwrite = overwrite or folder.is_owned(
             out, run | _hashes(view)
         )  # this very call, before an upgrade
-    resumed = folder.check(out, run, overwrite)
-    job.processes.wait()
-    if job.processes.is_main and not resumed:
-        folder.begin(out, run)
+    with folder.claim_study(out, run, overwrite, starting=True) as output:
+        return _carry_out(job, sources, causal, out, overwrite, run, output.finished)
+
+
+def _carry_out(
+    job: Job,
+    sources: Mapping[str, str | Transport],
+    causal: Causal | None,
+    out: Path,
+    overwrite: bool,
+    run: dict[str, Any],
+    resumed: bool,
+) -> Study:
     job.say(f"{job.data}\n{view_note(job.model)}" + (f"\nResuming the run in {out}." if resumed else ""))
 
     backend = (RemoteBackend if job.model.remote else LocalBackend)(job, sources)

@@ -21,8 +21,8 @@ from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
-from vlm_lens.storage.files import PathLike, atomic, read_json, to_json, write_csv, write_text
-from vlm_lens.storage.outputs import holds
+from vlm_lens.storage.atomic import find_current
+from vlm_lens.storage.files import PathLike, atomic, holds, read_json, to_json, write_csv, write_text
 from vlm_lens.viz.depth import causal_plot, depth_plot, series_name
 from vlm_lens.viz.explorer import explorer
 from vlm_lens.viz.style import Figure, short_names
@@ -166,8 +166,7 @@ class Study:
         run = self.meta["run"]
         for name in self._transports:
             self.transport(name)  # before their files can be cleared
-        folder.check(out, run, overwrite)
-        with folder.replacing(out, run):
+        with folder.claim_study(out, run, overwrite) as output, folder.publishing(output, run):
             self._write(out)
 
     def _write(self, out: Path) -> None:
@@ -233,8 +232,8 @@ def load_study(path: PathLike) -> Study:
     """Reads the folder that `vl.dissect` or `Study.save` wrote."""
     out = Path(path).expanduser()
     out = out.parent if out.name == folder.STUDY else out
-    found, file = holds(out), out / folder.STUDY  # `holds` also finishes a save that was killed
-    if not file.is_file():
+    found, file = holds(out), out / folder.STUDY
+    if not find_current(file).is_file():
         hint = f"It holds {found}." if found else "Check the path."
         if folder.is_begun(out):
             hint = "That run is unfinished: repeat its command."

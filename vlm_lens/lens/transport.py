@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import warnings
 import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -14,11 +13,11 @@ import torch
 from torch import Tensor
 
 from vlm_lens.data.samples import Prompt
-from vlm_lens.errors import FileFormatError, InputError, TransportError
+from vlm_lens.errors import FileFormatError, InputError, TransportError, VLMLensError
 from vlm_lens.lens.on_server.affine import PARTS, Affine
 from vlm_lens.model.identity import SIZES, difference, field_difference, shortened
 from vlm_lens.storage.files import PathLike, read_tensors, to_json, versions, write_tensors
-from vlm_lens.storage.outputs import check_output, copy_aside
+from vlm_lens.storage.outputs import Earlier, claim
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM
@@ -131,7 +130,7 @@ class Transport:
     ) -> None:
         """One safetensors file. `rank` and `half` (matrices in float16) make it smaller, at some loss.
 
-        Unless `overwrite`, a different transport at `path` is first copied beside it, and any other file is refused.
+        Unless `overwrite`, anything but the same maps at `path` is refused.
         """
         path = Path(path).expanduser()
         kept = self if rank is None else self.low_rank(rank)
@@ -141,10 +140,12 @@ class Transport:
             for name, part in affine.parts.items()
         }
         header = {"sites": kept.sites, "method": kept.method, "scoring": kept.scoring, "meta": kept.meta}
-        check_output(path, overwrite=True)
-        if not overwrite and path.exists() and path.stat().st_size:
-            _keep_earlier(path, kept, tensors)
-        write_tensors(path, "transport", FORMAT, tensors, {**header, "count": len(tensors)})
+
+        def inspect(file: Path) -> Earlier:
+            return Earlier(is_same=_holds_maps(file, kept.sites, tensors))
+
+        with claim(path, None, overwrite=overwrite, inspect=inspect) as output, output.publishing():
+            write_tensors(path, "transport", FORMAT, tensors, {**header, "count": len(tensors)}, output.keys)
 
     def __repr__(self) -> str:
         fitted = f", fitted on {len(self.photos)} photo(s)" if self.photos else ""
@@ -193,19 +194,13 @@ def load_transport(path: PathLike) -> Transport:
     return transport
 
 
-def _keep_earlier(path: Path, new: Transport, tensors: dict[str, Tensor]) -> None:
-    """Both fits may have taken hours, so neither a refusal nor a plain replacement will do."""
+def _holds_maps(path: Path, sites: list[str], tensors: dict[str, Tensor]) -> bool:
     try:
         old, header = read_tensors(path, "transport", FORMAT)
-    except FileFormatError as error:
-        raise InputError(f"{error} Choose another path, or pass overwrite=True to replace it.") from None
+    except VLMLensError:
+        return False
     same = old.keys() == tensors.keys() and all(old[name].equal(x.cpu()) for name, x in tensors.items())
-    if not same or not isinstance(header, dict) or header.get("sites") != new.sites:
-        aside = copy_aside(path)
-        warnings.warn(
-            f"{path} held another transport, which is now {aside.name}. With overwrite=True it isn't kept.",
-            stacklevel=3,
-        )
+    return same and isinstance(header, dict) and header.get("sites") == sites
 
 
 def _widths(affine: Affine) -> tuple[int | None, int | None]:

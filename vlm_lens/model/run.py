@@ -31,7 +31,7 @@ from vlm_lens.storage.atomic import PathLike
 from vlm_lens.storage.checkpoints import Checkpoints
 from vlm_lens.storage.files import versions
 from vlm_lens.storage.fingerprints import fingerprint
-from vlm_lens.storage.outputs import Output, claim
+from vlm_lens.storage.outputs import Output
 from vlm_lens.storage.processes import Processes
 
 LOWER = "Lower batch_size, choose fewer sites, or load the model with untiled=True or dtype='bfloat16'."
@@ -307,7 +307,9 @@ def measure(
     if out is None:
         run_plans(None)
         return as_returned(found)
-    with claim(out, run_key(model, [plans, presented_as], options), overwrite=overwrite) as output:
+    with store.claim_results(
+        out, run_key(model, [plans, presented_as], options), overwrite=overwrite
+    ) as output:
         if overwrite and isinstance(data, Iterator):  # it couldn't be read again if its samples were others
             output.take_over("its samples can't be compared")
         if output.finished and (saved := _saved_results(model, data, options, output)):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from pathlib import Path
 
 from vlm_lens.errors import InputError
 from vlm_lens.results import store
 from vlm_lens.results.result import Result
-from vlm_lens.storage.files import PathLike, write_text
-from vlm_lens.storage.outputs import MARKS, check_page, copy_aside, holds, is_index
+from vlm_lens.storage.files import MARKS, PathLike, holds
+from vlm_lens.storage.outputs import PAGE, write_page
+from vlm_lens.viz.html import report
 
 
 class Results(dict[str, Result]):
@@ -26,19 +26,12 @@ class Results(dict[str, Result]):
         store.save(self, path, overwrite, single=False)
 
     def write_html(self, path: PathLike, title: str = "Probe results", overwrite: bool = False) -> None:
-        """One self-contained page. Another run's index.html is copied aside or kept, unless `overwrite`."""
-        from vlm_lens.viz.html import report
-
+        """One self-contained page. The index.html of another run's folder is kept unless `overwrite`."""
         path = Path(path).expanduser()
-        beside_results = is_index(path) and holds(path.parent) == MARKS[store.FILE]
-        check_page(path, overwrite or beside_results)
-        if beside_results and not overwrite and not store.is_saved_in(path.parent, self):
-            warnings.warn(
-                f"{path.parent} holds another run's results, whose page is now {copy_aside(path).name}. Save these "
-                "results there too, or choose another path.",
-                stacklevel=2,
-            )
-        write_text(path, report(self, title))
+        is_index = path.name.lower() == PAGE and holds(path.parent) == MARKS[store.FILE]
+        write_page(
+            path, report(self, title), overwrite or (is_index and store.is_saved_in(path.parent, self))
+        )
 
     def _repr_html_(self) -> str:
         return "".join(result._repr_html_() for result in self.values())

@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,20 @@ import numpy as np
 import torch
 import xarray as xr
 
-from vlm_lens.errors import FileFormatError, InputError
+from vlm_lens.errors import FileFormatError, VLMLensError
 from vlm_lens.results.result import Result
-from vlm_lens.storage.atomic import together
-from vlm_lens.storage.files import PathLike, open_tensors, read_tensors, to_json, write_csv, write_tensors
-from vlm_lens.storage.outputs import check_output
+from vlm_lens.storage.files import (
+    MARKS,
+    PathLike,
+    holds,
+    open_tensors,
+    read_tensors,
+    to_json,
+    write_csv,
+    write_tensors,
+)
+from vlm_lens.storage.outputs import PAGE, Earlier, Output, claim
+from vlm_lens.viz.html import is_stale_report
 
 KIND, FORMAT = "results", 1
 FILE = "results.safetensors"
@@ -36,21 +46,56 @@ def save(results: Mapping[str, Result], path: PathLike, overwrite: bool, single:
             f"`save` makes {file.parent.name} a folder. For such a file, use {VIEWS[file.parent.suffix.lower()]}.",
             stacklevel=3,
         )
-    check_output(file, overwrite=True)
-    before = load(file)[0] if file.exists() and not overwrite else {}
-    if not all(name in results and _same_run(old, results[name]) for name, old in before.items()):
-        raise InputError(f"{path} holds another run's results. Choose another path, or pass overwrite=True.")
+    with claim_results(path, None, overwrite=overwrite, results=results) as output:
+        if output.finished and set(_saved_names(file)) != set(results):
+            output.keys = []  # they are more than the call that has those keys gives
+        _write(results, single, output)
+
+
+def claim_results(
+    path: PathLike, run: str | None, *, overwrite: bool, results: Mapping[str, Result] | None = None
+) -> AbstractContextManager[Output]:
+    """`claim` for a results file or folder. Without a `run`, the same one is known by its `results`."""
+
+    def inspect(file: Path) -> Earlier:
+        saved: dict[str, Result] = {}
+        if results:
+            with suppress(VLMLensError):  # what can't be read is another run's
+                saved, _ = load(file)
+        is_same = bool(results and saved and _includes(results, saved))
+        files = _tables(file, _saved_names(file))
+        page = file.with_name(PAGE)
+        if holds(file.parent) == MARKS[FILE] and not is_same and is_stale_report(page, results or {}):
+            files.append(page)
+        return Earlier(is_same, files)
+
+    return claim(path, run, overwrite=overwrite, main=main_name(path), inspect=inspect)
+
+
+def main_name(path: PathLike) -> str | None:
+    """The main file of a results folder. None if `path` names the file itself."""
+    path = Path(path).expanduser()
+    return None if path.suffix == ".safetensors" or path.is_file() else FILE
+
+
+def publish(returned: Result | Mapping[str, Result], output: Output) -> None:
+    """Saves what a run returns in the output that it claimed. Every process calls it."""
+    results = {returned.name or returned.kind: returned} if isinstance(returned, Result) else returned
+    output.processes.on_main(lambda: _write(results, isinstance(returned, Result), output))
+
+
+def _write(results: Mapping[str, Result], single: bool, output: Output) -> None:
     tensors: dict[str, torch.Tensor] = {}
     header = {"single": single, "results": {name: _entry(one, tensors) for name, one in results.items()}}
-    if file == Path(path).expanduser():
-        write_tensors(file, KIND, FORMAT, tensors, header)
-        return
-    tables, earlier = _tables(file, list(results)), _tables(file, _saved_names(file))
-    check_output(*(table for table in tables if table not in earlier), overwrite=overwrite)
-    with together(file.parent, stale=earlier):
-        write_tensors(file, KIND, FORMAT, tensors, header)
-        for table, result in zip(tables, results.values(), strict=True):
-            write_csv(table, result.to_pandas())
+    with output.publishing():
+        write_tensors(output.file, KIND, FORMAT, tensors, header, output.keys)
+        if output.file != output.path:
+            for table, result in zip(_tables(output.file, list(results)), results.values(), strict=True):
+                write_csv(table, result.to_pandas())
+
+
+def _includes(results: Mapping[str, Result], saved: Mapping[str, Result]) -> bool:
+    return all(name in results and _same_run(old, results[name]) for name, old in saved.items())
 
 
 def load(path: PathLike) -> tuple[dict[str, Result], bool]:
@@ -95,7 +140,7 @@ def _tables(file: Path, names: list[str]) -> list[Path]:
 
 def _file(path: PathLike) -> Path:
     path = Path(path).expanduser()
-    return path if path.suffix == ".safetensors" or path.is_file() else path / FILE
+    return path / FILE if main_name(path) else path
 
 
 def _same_run(old: Result, new: Result) -> bool:
@@ -141,9 +186,3 @@ def _decode(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> tuple[li
     if "text" in entry:
         values = np.array(entry["text"], dtype=object)[values.ravel()].reshape(values.shape)
     return entry["dims"], values
-
-
-def publish(returned: Result | Mapping[str, Result], output: Any) -> None:
-    """PROVISIONAL."""
-    single = isinstance(returned, Result)
-    save({returned.name: returned} if isinstance(returned, Result) else returned, output.path, True, single)

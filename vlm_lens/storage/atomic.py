@@ -69,26 +69,21 @@ def atomic(path: PathLike) -> Iterator[Path]:
 
 
 @contextmanager
-def together(folder: PathLike, stale: Iterable[Path] = ()) -> Iterator[None]:
+def together(folder: PathLike, stale: Iterable[Path] = ()) -> Iterator[Path]:
     """All that `atomic` writes under `folder` in this block lands at its end, or none of it does.
 
     Until then readers see the earlier files. `stale` files go at the same moment, unless they are written anew.
+    It gives the place where the new files wait.
     """
-    folder, outer = Path(folder).expanduser().resolve(), _staging.get()
-    if outer and folder.is_relative_to(outer[0]):
-        _mark(stale)
-        yield
-        return
+    folder = Path(folder).expanduser().resolve()
     stage = folder / _unique()
     token = _staging.set((folder, stage))
     try:
         with full_disk(folder):
-            stage.mkdir(parents=True)
+            (stage / "new").mkdir(parents=True)
             _mark(stale)
-            yield
-            for new in _files(stage / "new"):
-                if (folder / new).is_dir():
-                    raise IsADirectoryError(errno.EISDIR, "A folder is in the way", str(folder / new))
+            yield stage / "new"
+            for new in files_under(stage / "new"):
                 (folder / new).parent.mkdir(parents=True, exist_ok=True)
                 (stage / "stale" / new).unlink(missing_ok=True)
             settle(folder)
@@ -100,13 +95,14 @@ def together(folder: PathLike, stale: Iterable[Path] = ()) -> Iterator[None]:
 
 
 def settle(folder: Path) -> None:
-    """Moves a finished save's files into place. Readers call it too, in case the writer was killed just here."""
+    """Moves a finished save's files into place. The next writer does, if this one is killed just here."""
     pending = folder / PENDING
     if not pending.is_dir() or pending.is_symlink():
         return
     for part in ("stale", "new"):
-        for name in _files(pending / part):
-            source, target = pending / part / name, folder / name
+        for name in files_under(pending / part):
+            source = pending / part / name
+            target = folder / name
             # A folder from elsewhere may hold links that lead out of it.
             if all(path.parent.resolve().is_relative_to(folder.resolve()) for path in (source, target)):
                 with suppress(FileNotFoundError):  # another process got there first
@@ -114,27 +110,27 @@ def settle(folder: Path) -> None:
     shutil.rmtree(pending, ignore_errors=True)
 
 
-@contextmanager
-def whole_folder(folder: PathLike) -> Iterator[Path]:
-    """As `together`, for a library that writes a folder itself: gives the place where it should do so."""
-    folder = Path(folder).expanduser().resolve()
-    with together(folder):
-        scratch = _staged(folder / "any", "new").parent
-        scratch.mkdir(parents=True, exist_ok=True)
-        yield scratch
-        flush_folder(scratch)
+def find_current(path: Path) -> Path:
+    """Where a reader finds this file, though its save was killed before all was in place. It moves nothing."""
+    for folder in path.parents[:2]:  # a save has files in its folder and in subfolders
+        name = path.relative_to(folder)
+        waiting = folder / PENDING / "new" / name
+        if waiting.is_file() or (folder / PENDING / "stale" / name).is_file():
+            return waiting  # which for a file that the save removed doesn't exist
+    return path
 
 
 def flush_folder(folder: Path) -> None:
     """For files that a library wrote: some file systems report a lack of room only now."""
-    for name in _files(folder):
+    for name in files_under(folder):
         _flush(folder / name)
 
 
 def _staged(path: Path, part: str) -> Path:
     """Where `path` waits inside `together`. Elsewhere, itself."""
     if staging := _staging.get():
-        (folder, stage), place = staging, path.parent.resolve() / path.name
+        folder, stage = staging
+        place = path.parent.resolve() / path.name
         if place.is_relative_to(folder):
             return stage / part / place.relative_to(folder)
     return path
@@ -147,7 +143,7 @@ def _mark(stale: Iterable[Path]) -> None:
             mark.touch()
 
 
-def _files(folder: Path) -> list[Path]:
+def files_under(folder: Path) -> list[Path]:
     return sorted(Path(at, name).relative_to(folder) for at, _, names in os.walk(folder) for name in names)
 
 

@@ -6,7 +6,7 @@ import csv
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -17,12 +17,20 @@ from vlm_lens import limits
 from vlm_lens.errors import FileFormatError
 from vlm_lens.storage.atomic import PathLike as PathLike
 from vlm_lens.storage.atomic import atomic as atomic
-from vlm_lens.storage.atomic import settle
-from vlm_lens.storage.outputs import holds
+from vlm_lens.storage.atomic import find_current
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor
+
+# The file that tells each kind of folder.
+MARKS = {
+    "study.json": "a concept study",
+    "comparison.csv": "a comparison",
+    "findings.csv": "a small study",
+    "results.safetensors": "another run's results",
+    "run.json": "a training run or an unfinished study",
+}
 
 
 class NewerFormatError(FileFormatError):
@@ -44,7 +52,6 @@ def write_csv(path: PathLike, table: pd.DataFrame) -> None:
 
 def read_labels(path: Path, columns: list[str]) -> set[tuple[str, ...]] | None:
     """What these columns hold in a table from `write_csv`. None if there is no such table at `path`."""
-    settle(path.parent)
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             return {
@@ -72,11 +79,20 @@ def _plain(value: Any) -> Any:
     return repr(value)[:200] if own_repr else getattr(value, "__name__", type(value).__name__)
 
 
-def write_tensors(path: PathLike, kind: str, format: int, tensors: Mapping[str, Tensor], header: Any) -> None:
-    """A safetensors file whose metadata holds `header` as JSON."""
+def write_tensors(
+    path: PathLike,
+    kind: str,
+    format: int,
+    tensors: Mapping[str, Tensor],
+    header: Any,
+    keys: Sequence[str] = (),
+) -> None:
+    """A safetensors file whose metadata holds `header` as JSON, and the `keys` of the run that claimed it."""
     from safetensors.torch import save_file
 
     metadata = {"vlm_lens": kind, "format": str(format), "header": to_json(header)}
+    if keys:
+        metadata["run"] = " ".join(keys)
     with atomic(path) as scratch:
         # Copies, because safetensors refuses tensors that share memory.
         save_file(
@@ -85,9 +101,20 @@ def write_tensors(path: PathLike, kind: str, format: int, tensors: Mapping[str, 
         scratch.chmod(scratch.parent.stat().st_mode & 0o666)  # it is made private, unlike other files
 
 
+def read_run_keys(path: Path) -> list[str]:
+    """The keys that `write_tensors` stored. Any other file has none."""
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "np") as file:
+            return str((file.metadata() or {}).get("run", "")).split()
+    except (SafetensorError, OSError):
+        return []
+
+
 def read_tensors(path: PathLike, kind: str, format: int) -> tuple[dict[str, Tensor], Any]:
     """Tensors and header. `format` is the newest that this release knows."""
-    limits.check_file(path)
+    limits.check_file(_find(path, kind))
     with open_tensors(path, kind, format) as (file, header):
         return {name: file.get_tensor(name) for name in file.keys()}, header  # noqa: SIM118
 
@@ -97,9 +124,8 @@ def open_tensors(path: PathLike, kind: str, format: int) -> Iterator[tuple[Any, 
     """The memory-mapped file and its header, for reading only some of its tensors."""
     from safetensors import SafetensorError, safe_open
 
-    _require(Path(path), kind)
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(_find(path, kind), "pt") as file:
             metadata = file.metadata() or {}
             _check_kind(path, kind, metadata.get("vlm_lens"))
             check_format(path, kind, metadata.get("format"), format)
@@ -110,9 +136,9 @@ def open_tensors(path: PathLike, kind: str, format: int) -> Iterator[tuple[Any, 
 
 def read_json(path: PathLike, kind: str, format: int) -> dict[str, Any]:
     """A JSON object that names its kind in "vlm_lens" and its version in "format"."""
-    _require(Path(path), kind)
-    limits.check_file(path)
-    fields = _parsed(Path(path).read_bytes(), path, kind)
+    file = _find(path, kind)
+    limits.check_file(file)
+    fields = _parsed(file.read_bytes(), path, kind)
     _check_kind(path, kind, fields.get("vlm_lens") if isinstance(fields, dict) else None)
     check_format(path, kind, fields.get("format"), format)
     return dict(fields)
@@ -128,12 +154,19 @@ def check_format(path: PathLike, kind: str, found: Any, newest: int) -> None:
         )
 
 
-def _require(path: Path, kind: str) -> None:
-    settle(path.parent)
-    if not path.is_file():
-        what = holds(path if path.is_dir() else path.parent)
-        found = f" The folder holds {what}." if what else " That is a folder." if path.is_dir() else ""
-        raise FileFormatError(f"No {kind} file at {path}.{found} Check the path.")
+def holds(folder: Path) -> str | None:
+    """In words, the run that is in this folder."""
+    return next((what for name, what in MARKS.items() if find_current(folder / name).exists()), None)
+
+
+def _find(path: PathLike, kind: str) -> Path:
+    path = Path(path)
+    if (file := find_current(path)).is_file():
+        return file
+    found = " That is a folder." if path.is_dir() else ""
+    if what := holds(path if path.is_dir() else path.parent):
+        found = f" The folder holds {what}."
+    raise FileFormatError(f"No {kind} file at {path}.{found} Check the path.")
 
 
 def _check_kind(path: PathLike, kind: str, found: Any) -> None:

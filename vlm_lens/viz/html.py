@@ -5,11 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vlm_lens.storage.files import to_json
+from vlm_lens.storage.fingerprints import fingerprint
 
 if TYPE_CHECKING:
     from vlm_lens.results.result import Result
@@ -37,7 +39,8 @@ def result_html(result: Result) -> str:
 
 
 def report(results: Mapping[str, Result], title: str, remarks: Sequence[str] = ()) -> str:
-    sections, scripts = [], False
+    sections = []
+    scripts = False
     for result in results.values():
         sections.append(section := _section(result))
         if result.kind == "pca":
@@ -48,7 +51,17 @@ def report(results: Mapping[str, Result], title: str, remarks: Sequence[str] = (
             scripts = True
     meta = next((result.meta for result in results.values()), {})
     page = templates().get_template("report.html")
-    return page.render(title=title, remarks=remarks, sections=sections, meta=meta)
+    return page.render(title=title, remarks=remarks, sections=sections, meta=meta, key=_key(results))
+
+
+def is_stale_report(page: Path, results: Mapping[str, Result]) -> bool:
+    """Whether `report` drew this page, and from other results than these. A user's own page never is."""
+    text = page.read_bytes() if page.is_file() else b""
+    return b"<summary>Settings and provenance</summary>" in text and _key(results).encode() not in text
+
+
+def _key(results: Mapping[str, Result]) -> str:
+    return fingerprint([(to_json(result.meta), result.data.to_numpy()) for result in results.values()])
 
 
 def _section(result: Result) -> dict[str, Any]:

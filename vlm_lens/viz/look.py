@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vlm_lens.errors import InputError
-from vlm_lens.storage.files import PathLike, write_text
-from vlm_lens.storage.outputs import check_page
+from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.outputs import write_page
 from vlm_lens.viz.html import templates
 from vlm_lens.viz.lens_views import View, transport_caption, views
 from vlm_lens.viz.overlay import unseen
@@ -32,8 +32,7 @@ class LookPage:
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """One offline page. The index.html of a run's folder is kept unless `overwrite`."""
-        check_page(path, overwrite)
-        write_text(path, self.html)
+        write_page(path, self.html, overwrite)
 
     def _repr_html_(self) -> str:
         frame = 'sandbox="allow-scripts" title="look" style="width: 100%; height: 860px; border: 0"'

@@ -22,9 +22,9 @@ from vlm_lens.paradigms.studies.summaries import by_group, summarise
 from vlm_lens.paradigms.training import runs
 from vlm_lens.results import store
 from vlm_lens.results.result import Result
-from vlm_lens.storage.atomic import settle, together
+from vlm_lens.storage.atomic import find_current
 from vlm_lens.storage.files import PathLike, atomic, read_labels, write_csv, write_text
-from vlm_lens.storage.outputs import PAGE, STUDY, check_output
+from vlm_lens.storage.outputs import PAGE, Earlier, claim
 from vlm_lens.viz.html import templates
 
 TABLE = "comparison.csv"
@@ -95,14 +95,14 @@ class Comparison:
         An earlier comparison is brought up to date if all its runs are in this one. Anything else that would be
         replaced is kept unless `overwrite`.
         """
-        folder, sections, drawn = Path(folder).expanduser(), [], self.figures()
-        earlier = _compared_in(folder)
-        renewed = earlier is not None and earlier <= self.runs.keys()
-        names = [TABLE, PAGE, *(f"{name}.png" for name in drawn)]
-        check_output(*(folder / name for name in names), overwrite=overwrite or renewed)
-        with together(folder, stale=[folder / f"{name}.png" for name in figures.CAPTIONS if earlier]):
+        folder = Path(folder).expanduser()
+        with (
+            claim(folder, None, overwrite=overwrite, main=TABLE, inspect=self._inspect) as output,
+            output.publishing(),
+        ):
+            sections = []
             write_csv(folder / TABLE, self.table.join(self._settings()).reset_index())
-            for name, figure in drawn.items():
+            for name, figure in self.figures().items():
                 with atomic(folder / f"{name}.png") as scratch:
                     scratch.write_bytes(png := figure._repr_png_())
                 sections.append((*figures.CAPTIONS[name], base64.b64encode(png).decode()))
@@ -113,6 +113,13 @@ class Comparison:
                 "sections": sections,
             }
             write_text(folder / PAGE, templates().get_template("comparison.html").render(parts))
+
+    def _inspect(self, table: Path) -> Earlier:
+        rows = read_labels(table, ["run"])
+        if rows is None:
+            return Earlier()
+        names = [PAGE, *(f"{name}.png" for name in figures.CAPTIONS)]
+        return Earlier(all(run in self.runs for (run,) in rows), [table.with_name(name) for name in names])
 
     def _settings(self) -> pd.DataFrame:
         """A column for each difference, so that the table still tells of them when it travels alone."""
@@ -159,12 +166,6 @@ def compare(saved: Iterable[PathLike] | Mapping[str, Any]) -> Comparison:
     return comparison
 
 
-def _compared_in(folder: Path) -> set[str] | None:
-    """The runs of the comparison that is saved here."""
-    rows = read_labels(folder / TABLE, ["run"])
-    return None if rows is None else {run for (run,) in rows}
-
-
 def _names(paths: list[Path]) -> list[str]:
     """The shortest endings that tell the paths apart."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]  # noqa: PTH100  (a link keeps its own name)
@@ -179,13 +180,13 @@ def _names(paths: list[Path]) -> list[str]:
 def _read(source: Any) -> SavedRun:
     if isinstance(source, Result | Mapping):
         return SavedRun({source.name or source.kind: source} if isinstance(source, Result) else source)
-    settle(path := Path(source).expanduser())
-    run = SavedRun(store.load(path)[0] if path.is_file() or (path / store.FILE).exists() else {})
+    path = Path(source).expanduser()
+    run = SavedRun(store.load(path)[0] if path.is_file() or find_current(path / store.FILE).exists() else {})
     if (path / runs.SCORES).exists():
         scores = runs.read_json(path / runs.SCORES, "scores", {"accuracy": dict})
         for kind in ("accuracy", "control"):
             run.numbers |= _numbers(scores.get(kind, {}), f"{kind}: ", path / runs.SCORES)
-    is_study = (path / STUDY).exists()  # which has a run.json of its own
+    is_study = find_current(path / "study.json").exists()  # which has a run.json of its own
     if is_study and not run.results:
         raise InputError(
             f"{path} holds a concept study, and `compare` takes probe results and training runs. "

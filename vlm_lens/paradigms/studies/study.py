@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from vlm_lens.paradigms.training.trainer import train
 from vlm_lens.probes import CKA, PCA, AttentionMass, Fourier, Gates
 from vlm_lens.storage.atomic import full_disk
 from vlm_lens.storage.files import PathLike, read_labels, write_csv
-from vlm_lens.storage.outputs import check_output
+from vlm_lens.storage.outputs import Earlier, claim
 
 VARIANTS = ("in-ct", "lw-at", "lw-gc", "lw-gc-4", "hybrid")
 FINDINGS = "findings.csv"
@@ -48,28 +49,36 @@ def small_study(
     A seed sets the pictures, the starting weights and the order of the batches. `steps` are the second stage's.
     `overwrite` lets the findings and pages of other seeds or variants be replaced. No model ever is.
     """
-    out, seeds, variants = Path(out).expanduser().resolve(), list(dict.fromkeys(seeds)), list(variants)
+    out = Path(out).expanduser().resolve()
+    seeds = list(dict.fromkeys(seeds))
+    variants = list(variants)
     if not seeds or not variants or training_pictures < 1 or heldout_pictures < 2:
         raise InputError("The study needs a seed, a variant, a picture to train on and two to hold out.")
-    _check_findings(out / FINDINGS, {(str(seed), name) for seed in seeds for name in variants}, overwrite)
-    hf.logging.disable_progress_bar()
-    tables = []
-    for seed in seeds:
-        folder = out / f"seed-{seed}"
-        _write_inputs(folder, seed, {"train": training_pictures, "heldout": heldout_pictures})
-        for variant in variants:
-            print(f"Seed {seed}: {variant}", flush=True)
-            trained = train(_config(folder, variant, seed, steps))
-            if not (folder / variant / runs.SCORES).exists():
-                model = load(trained)
-                probe(model, folder / "data").save(folder / variant, overwrite=True)
-                runs.write_json(folder / variant / runs.SCORES, "scores", score(model, folder / "data"))
-        comparison = compare([folder / variant for variant in variants])
-        comparison.save(folder, overwrite)
-        tables.append(comparison.table.rename_axis("variant").reset_index().assign(seed=seed))
-    table = pd.concat(tables).set_index(["seed", "variant"]).reset_index()
-    write_csv(out / FINDINGS, table)
+    planned = {(str(seed), name) for seed in seeds for name in variants}
+    inspect = partial(_inspect_findings, planned=planned)
+    with claim(out, "small study", overwrite=overwrite, main=FINDINGS, inspect=inspect) as output:
+        hf.logging.disable_progress_bar()
+        tables = []
+        for seed in seeds:
+            folder = out / f"seed-{seed}"
+            _write_inputs(folder, seed, {"train": training_pictures, "heldout": heldout_pictures})
+            for variant in variants:
+                print(f"Seed {seed}: {variant}", flush=True)
+                _train_and_score(folder, variant, seed, steps)
+            comparison = compare([folder / variant for variant in variants])
+            comparison.save(folder, overwrite)
+            tables.append(comparison.table.rename_axis("variant").reset_index().assign(seed=seed))
+        table = pd.concat(tables).set_index(["seed", "variant"]).reset_index()
+        write_csv(output.file, table)
     return table
+
+
+def _train_and_score(folder: Path, variant: str, seed: int, steps: int | None) -> None:
+    trained = train(_config(folder, variant, seed, steps))
+    if not (folder / variant / runs.SCORES).exists():
+        model = load(trained)
+        probe(model, folder / "data").save(folder / variant, overwrite=True)
+        runs.write_json(folder / variant / runs.SCORES, "scores", score(model, folder / "data"))
 
 
 def score(model: HookedVLM, data: Path) -> dict[str, Any]:
@@ -120,15 +129,16 @@ def _ask(model: HookedVLM, photos: list[Path], question: str) -> Any:
     return np.array(replies)
 
 
-def _check_findings(path: Path, planned: set[tuple[str, str]], overwrite: bool) -> None:
+def _inspect_findings(path: Path, planned: set[tuple[str, str]]) -> Earlier:
+    """A study that has all the earlier seeds and variants is the same one, grown."""
     earlier = read_labels(path, ["seed", "variant"])
-    if earlier and not overwrite and (dropped := earlier - planned):
+    if earlier and (dropped := earlier - planned):
         seed, variant = min(dropped)
-        raise InputError(
-            f"{path} holds findings that this run would drop, such as {variant} with seed {seed}. Include "
-            "those, which are not trained again, choose another folder, or pass --overwrite (overwrite=True)."
+        return Earlier(
+            difference=f"it has findings that this one would drop, such as {variant} with seed {seed}. If you "
+            "include those, they are not trained again"
         )
-    check_output(path, overwrite=overwrite or earlier is not None)
+    return Earlier(is_same=earlier is not None)
 
 
 def _write_inputs(folder: Path, seed: int, sizes: dict[str, int]) -> None:

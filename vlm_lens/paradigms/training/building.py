@@ -15,8 +15,8 @@ from vlm_lens.errors import FileFormatError, InputError, UnsupportedModelError
 from vlm_lens.paradigms.auto import ReferenceConfig, ReferenceForConditionalGeneration, ReferenceProcessor
 from vlm_lens.paradigms.models.config import PARADIGMS
 from vlm_lens.paradigms.models.processor import IMAGE
-from vlm_lens.storage.atomic import PARTIAL, whole_folder
-from vlm_lens.storage.outputs import check_output
+from vlm_lens.storage.atomic import flush_folder
+from vlm_lens.storage.outputs import claim
 
 # Goes before the language model's own template, which expects each message to be plain text.
 FLATTEN = (
@@ -123,18 +123,23 @@ def save_language_model(model: str | os.PathLike[str], out: str | os.PathLike[st
             f"{model} isn't a reference model. Give a folder that `vlm-lens train` wrote."
         )
     out = Path(out).expanduser()
-    check_output(out / "config.json", overwrite=True)
-    if out.exists() and any(not path.name.startswith(PARTIAL) for path in out.iterdir()):
-        raise InputError(f"{out} isn't empty. Choose a new folder.")
+    with claim(out, None, overwrite=None, main="config.json") as output:
+        if any(out.glob("[!.]*")):
+            raise InputError(f"{out} isn't empty. Choose a new folder.")
+        with output.publishing() as waiting:
+            _write_language_model(model, waiting)
+
+
+def _write_language_model(model: str | os.PathLike[str], folder: Path) -> None:
     whole = ReferenceForConditionalGeneration.from_pretrained(model)
     with torch.device("meta"):
         language = hf.AutoModelForCausalLM.from_config(copy.deepcopy(whole.config.text_config))
     language.model, language.lm_head = whole.model.language_model, whole.lm_head
     language.generation_config = whole.generation_config
     tokenizer = _load(ReferenceProcessor, model).tokenizer
-    with whole_folder(out) as scratch:
-        language.save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch)
+    language.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    flush_folder(folder)
 
 
 def _end_of_reply(tokenizer: Any, template: str) -> Any:

@@ -7,11 +7,10 @@ import json
 import shutil
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 
@@ -19,10 +18,9 @@ from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.paradigms.training import runs
 from vlm_lens.paradigms.training.recipe import Recipe
 from vlm_lens.storage.files import NewerFormatError, versions
-from vlm_lens.storage.outputs import check_output
+from vlm_lens.storage.outputs import Earlier, claim
 
 SAVED = "saved"  # marks a checkpoint that was written to its end
-LOCK = ".lock"
 # Trainer settings that may differ when a run is taken up again, since they don't touch the weights.
 INCIDENTAL = (
     "save_",
@@ -34,48 +32,37 @@ INCIDENTAL = (
 )
 
 
-def start(recipe: Recipe, processes: int) -> tuple[dict[str, Any], bool]:
-    """What has been done so far, and whether anything has. A folder is taken up again only for the very same run."""
+@contextmanager
+def claim_training(recipe: Recipe, processes: int) -> Iterator[tuple[dict[str, Any], bool]]:
+    """`claim` for a run's folder. Gives what has been done so far, and whether anything has."""
+    out = recipe.out
     settings = _settings(recipe)
     settings |= {"processes": processes, "data": [_digest(stage.data) for stage in recipe.stages]}
-    fresh, file = {"settings": settings, "versions": versions(), "stages": []}, recipe.out / runs.RUN
-    if not file.exists():
-        check_output(file)
-        if any((recipe.out / name).exists() for name in ("model", *(stage.name for stage in recipe.stages))):
-            raise InputError(
-                f"{recipe.out} holds a model that this config didn't train. Choose another `out`."
-            )
-        return fresh, False
+
+    def inspect(file: Path) -> Earlier:
+        run = _read_progress(out)
+        before = _with_defaults(run["settings"]) if run else settings
+        changed = [key for key in settings if settings[key] != before.get(key)]
+        return Earlier(is_same=not changed, difference=f"it differs in {', '.join(changed)}")
+
+    with claim(out, "training", overwrite=None, main=runs.RUN, inspect=inspect) as output:
+        names = ("model", *(stage.name for stage in recipe.stages))
+        if not output.finished and any((out / name).exists() for name in names):
+            raise InputError(f"{out} holds a model that this config didn't train. Choose another `out`.")
+        run = output.processes.on_main(lambda: _read_progress(out) if output.finished else None)
+        yield run or {"settings": settings, "versions": versions(), "stages": []}, run is not None
+
+
+def _read_progress(out: Path) -> dict[str, Any] | None:
+    """None for a run that ended before it saved anything."""
     try:
-        run = runs.read_run(file)
+        run = runs.read_run(out / runs.RUN)
     except NewerFormatError:
         raise
     except FileFormatError as error:
         raise FileFormatError(f"{error} It may be another run's: choose another `out`.") from None
-    saved = any(recipe.out.glob(f"*/checkpoint-*/{SAVED}")) or (recipe.out / "model").exists()
-    if not run["stages"] and not saved:  # it failed before saving anything
-        return fresh, False
-    before = _with_defaults(run["settings"])
-    if changed := [key for key in settings if settings[key] != before.get(key)]:
-        raise InputError(
-            f"{recipe.out} holds a run that differs in {', '.join(changed)}. Restore that, or choose another `out`."
-        )
-    return run, True
-
-
-@contextmanager
-def held(out: Path) -> Iterator[None]:
-    """Keeps a second run out, which until the first checkpoint would take this one for a failed start."""
-    out.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            with suppress(NotImplementedError):  # some cluster file systems have no locks
-                stack.enter_context(FileLock(out / LOCK, timeout=0))
-        except Timeout:
-            raise InputError(
-                f"Another run is training in {out}. Wait for it, or choose another `out`."
-            ) from None
-        yield
+    saved = run["stages"] or any(out.glob(f"*/checkpoint-*/{SAVED}")) or (out / "model").exists()
+    return run if saved else None
 
 
 def last_checkpoint(folder: Path, sharded: bool) -> str | None:

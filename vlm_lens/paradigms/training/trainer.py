@@ -8,8 +8,8 @@ from __future__ import annotations
 import os
 import pickle
 import shutil
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -49,29 +49,35 @@ def train(
     changes    settings to replace, such as "variant=lw-at" or "stages.0.steps=10"
     callbacks  transformers' `TrainerCallback`s
     """
-    recipe, callbacks = read_recipe(config, changes), list(callbacks)
+    recipe = read_recipe(config, changes)
+    callbacks = list(callbacks)
     parse_variant(recipe.variant)
     arguments = [_arguments(recipe, stage) for stage in recipe.stages]
-    try:
+    folders = [recipe.out / stage.name / "model" for stage in recipe.stages[:-1]] + [recipe.out / "model"]
+    with _listing_unusable(recipe.out), full_disk(recipe.out):
         records = [read_records(stage.data, stage.images, stage.exclude_sources) for stage in recipe.stages]
-        run, resumed = progress.start(recipe, arguments[0].world_size)
-        left = range(len(run["stages"]), len(recipe.stages))
-        data = _examples(recipe, {i: records[i] for i in left}, arguments[0], resumed)
+        with progress.claim_training(recipe, arguments[0].world_size) as (run, resumed):
+            left = range(len(run["stages"]), len(recipe.stages))
+            if not left and not folders[-1].is_dir():
+                raise FileFormatError(
+                    f"{recipe.out} is a finished run without its model. Choose another `out`."
+                )
+            data = _examples(recipe, {i: records[i] for i in left}, arguments[0], resumed)
+            for i in left:
+                _train_stage(recipe, i, folders, data[i], run, callbacks)
+    return folders[-1]
+
+
+@contextmanager
+def _listing_unusable(out: Path) -> Iterator[None]:
+    """Puts records that are too many to name in an error into a file."""
+    try:
+        yield
     except UnusableRecords as error:
         if len(error.problems) <= MOST_NAMED:
             raise
-        write_text(recipe.out / "unusable.txt", "\n".join(error.problems))
-        raise InputError(f"{error}. All are in {recipe.out / 'unusable.txt'}.") from None
-    folders = [recipe.out / stage.name / "model" for stage in recipe.stages[:-1]] + [recipe.out / "model"]
-    if not left and not folders[-1].is_dir():
-        raise FileFormatError(f"{recipe.out} is a finished run without its model. Choose another `out`.")
-    is_main = arguments[0].process_index == 0
-    with full_disk(recipe.out), progress.held(recipe.out) if left and is_main else nullcontext():
-        if left and is_main and progress.start(recipe, arguments[0].world_size) != (run, resumed):
-            raise InputError(f"Another run wrote to {recipe.out} while this one was starting. Run it again.")
-        for i in left:
-            _train_stage(recipe, i, folders, data[i], run, callbacks)
-    return folders[-1]
+        write_text(out / "unusable.txt", "\n".join(error.problems))
+        raise InputError(f"{error}. All are in {out / 'unusable.txt'}.") from None
 
 
 def _train_stage(
