@@ -28,10 +28,10 @@ PLACES = [
     "adapters/site.py",
     "adapters/tokens.py",
 ]
+FILES = {path for place in PLACES for path in PACKAGE.glob(place)}
 NAMES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
-    for place in PLACES
-    for path in PACKAGE.glob(place)
+    for path in FILES
 }
 # The list of lazy names, and the loops that only a local CPU gets.
 TRAVELLING = sorted(NAMES - {"vlm_lens.stats", "vlm_lens.stats.search.fused"})
@@ -160,7 +160,9 @@ def test_a_fingerprint_follows_values_and_not_their_identity():
 def test_our_travelling_modules_pass_the_check(name):
     module = importlib.import_module(name)
     own = [x for x in vars(module).values() if getattr(x, "__module__", None) == name and callable(x)]
-    assert dumps([x for x in own if x is not vl.stats.best_detectors])  # which picks those local loops
+    sent = dumps([x for x in own if x is not vl.stats.best_detectors])  # which picks those local loops
+    sources = {path for path in PACKAGE.rglob("*.py") if str(path).encode() in sent}
+    assert sources <= {*FILES, PACKAGE / "errors.py", PACKAGE / "adapters/sites.py"}  # for an edit's repr
     imported = [
         alias.name if isinstance(node, ast.Import) else node.module
         for node in ast.walk(ast.parse(inspect.getsource(sys.modules[name])))
@@ -169,8 +171,7 @@ def test_our_travelling_modules_pass_the_check(name):
     ]
     # jaxtyping is only for annotations, which stay here.
     allowed = {"torch", "math", "collections", "time", "typing", "einops", "jaxtyping", "__future__"}
-    others = {one for one in imported if one.partition(".")[0] not in allowed}
-    assert others <= {*NAMES, "vlm_lens.errors"}
+    assert {one.partition(".")[0] for one in imported} <= {*allowed, "vlm_lens"}
 
 
 def test_a_file_that_changed_since_its_import_is_refused(tmp_path, monkeypatch):

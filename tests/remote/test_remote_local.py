@@ -102,8 +102,12 @@ def test_cache_hooks_and_generate_agree(photos):
     torch.testing.assert_close(*outputs)
 
 
-def test_the_wrapped_model_is_unchanged():
-    assert not any("forward" in vars(module) for module in pair("gemma3")[1].hf_model.modules())
+def test_the_wrapped_model_and_its_processor_are_unchanged(photos):
+    hf_model, processor = vl.testing.tiny("gemma3")
+    before = processor.to_json_string()
+    vl.wrap(hf_model, processor, remote="local").probe(photos[0], vl.probes.CKA(), **QUIET)
+    assert not any("forward" in vars(module) for module in hf_model.modules())
+    assert processor.to_json_string() == before
 
 
 def test_what_would_be_lost_is_refused(photos):

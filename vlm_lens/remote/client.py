@@ -53,6 +53,8 @@ class Client:
         twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
         twin.eval()
         processor = copy.copy(self.adapter.processor)
+        for name in processor.get_attributes():  # it marks these too, and their settings are in a run's key
+            setattr(processor, name, copy.copy(getattr(processor, name)))
         return TransformersModel(twin, task=TASK, processor=processor, device=model.device)
 
     @property

@@ -25,7 +25,7 @@ class Stop:
     """A module boundary at which the pass is paused.
 
     part    what attention is rebuilt from here: "call", "q", "k", "v" or a rotary "table"
-    spec  at z: the attention whose inner sites are due now
+    spec    at z: the attention whose inner sites are due now
     closes  this is the output of a block whose residual may have been edited inside it
     keeps   a sweep will want this output again
     """
