@@ -12,9 +12,9 @@ import vlm_lens as vl
 from vlm_lens.engine.plain import flatten, size_of, unflatten
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
-from vlm_lens.results.averages import average
 from vlm_lens.results.build import measured
 from vlm_lens.stats import repeats
+from vlm_lens.viz.averages import average
 from vlm_lens.viz.plots import groups
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -29,11 +29,11 @@ from stored import make
 
 import vlm_lens as vl
 from vlm_lens.cli import main
+from vlm_lens.data.previews import PREFIX, open_preview
 from vlm_lens.errors import FileFormatError, InputError, LimitError, OutOfMemoryError, PhotoError, RemoteError
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.paradigms.training import progress
 from vlm_lens.results.collection import Results
-from vlm_lens.results.previews import PREFIX, open_preview
 from vlm_lens.storage import atomic as writing
 from vlm_lens.storage import files
 

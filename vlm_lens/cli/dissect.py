@@ -111,7 +111,8 @@ def dissect(
         if remote or dry_run:  # it spares a shared server the controls and gradients
             controls = controls or chosen.options["controls"]
             transports = transports or (None if plain else chosen.options["transports"])
-        fit_photos, heldout_photos = fit_photos or chosen.fit_photos, heldout_photos or chosen.heldout_photos
+        fit_photos = fit_photos or chosen.fit_photos
+        heldout_photos = heldout_photos or chosen.heldout_photos
     where = options.remote_settings(remote or dry_run, remote_set, chosen and chosen.remote)
     settings: dict[str, Any] = {
         "controls": controls or "main",
@@ -144,7 +145,8 @@ def dissect(
 
         planned: Any = chosen and replace(chosen, fit_photos=sizes[0] or 0, heldout_photos=sizes[1] or 0)
         if not chosen or ((coco or instances or masks) and not download):
-            planned, settings["skip_unreadable"] = read().subset(*sizes, seed=seed), skip_unreadable
+            planned = read().subset(*sizes, seed=seed)
+            settings["skip_unreadable"] = skip_unreadable
         print(estimate(options.load_model(model, dtype, device, False, remote=where), planned, **settings))
         return
     if download and coco and processes.is_main:

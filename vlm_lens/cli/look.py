@@ -40,6 +40,7 @@ def look(
     import vlm_lens as vl
     from vlm_lens.data.paths import printable
     from vlm_lens.data.photos import load_photo
+    from vlm_lens.lens.defaults import fitted_transport
     from vlm_lens.storage.outputs import check_page
     from vlm_lens.viz.lens_views import transport_caption
 
@@ -57,6 +58,11 @@ def look(
     )
     if transport and published:
         chosen = vl.load_jacobian_lens(transport, hooked)
+    fitted = None if untiled else fitted_transport(hooked, chosen)
+    if fitted and hooked.adapter.differing_settings(fitted.meta["processor_kwargs"]):
+        # --tiled is asked for by name, and vl.look would otherwise show the photo as the transport saw photos.
+        fitted.check(hooked)
+        chosen = fitted.transfer(hooked)
     sample = vl.Sample(photo, prompt, id=" + ".join(printable(path.name) for path in photo))
     options.print_first_sample(hooked, [sample])
     page = vl.look(hooked, sample, chosen, options.site_list(sites), words=word or (), top=top, prompt=prompt)

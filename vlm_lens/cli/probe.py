@@ -38,8 +38,7 @@ def probe(
     from vlm_lens.data.preflight import checked_samples
     from vlm_lens.data.samples import sample_name
     from vlm_lens.probes.standard import standard_probes
-    from vlm_lens.results.store import FILE
-    from vlm_lens.storage.files import MARKS, holds
+    from vlm_lens.results.store import FILE, has_page
     from vlm_lens.storage.outputs import PAGE, reserve
 
     out = out.expanduser()
@@ -60,7 +59,7 @@ def probe(
     where = options.remote_settings(remote or dry_run, remote_set)
     with reserve(out, overwrite=overwrite, main=FILE) as output:
         page = out / PAGE
-        if not output.file.exists() or holds(out) != MARKS[FILE]:
+        if not has_page(out):
             output.require_free(page)
         hooked = options.load_model(model, dtype, device, untiled, remote=where)
         probes = standard_probes(hooked, options.site_list(sites))
@@ -79,7 +78,6 @@ def probe(
             return
         results = hooked.probe(samples, probes, out=out, overwrite=overwrite, **settings)
         if output.processes.is_main:
-            if overwrite or not page.exists():
-                results.write_html(page, overwrite=True)
+            results.write_html(page, overwrite=True)
             options.print_skipped(next(iter(results.values())).meta)
             print(f"Wrote {page}")

@@ -22,6 +22,7 @@ from vlm_lens.adapters.messages import conversation
 from vlm_lens.data.paths import locate
 from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.preflight import checked_samples
+from vlm_lens.data.previews import preview
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample, sample_name
 from vlm_lens.data.video import Video, is_video
 from vlm_lens.engine.edit import Edit
@@ -29,7 +30,6 @@ from vlm_lens.engine.plan import Plan
 from vlm_lens.engine.reducers import Measuring, photo_key
 from vlm_lens.errors import InputError, PhotoError
 from vlm_lens.model.parts import OWN_PROMPTS, Part, Seen
-from vlm_lens.results.previews import preview
 from vlm_lens.storage.fingerprints import fingerprint
 
 MAX_PREVIEWS = 16

@@ -22,11 +22,11 @@ from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable
 from vlm_lens.model.run import Run, measure, plan_run
 from vlm_lens.model.state import unchanged
-from vlm_lens.results.averages import with_photos
 from vlm_lens.results.build import field_names, from_state, grouped, measured
 from vlm_lens.results.collection import Results
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
+from vlm_lens.viz.averages import with_photos
 
 LOOKED_AT = 32  # samples, to see whether the data has answers
 

@@ -10,6 +10,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from vlm_lens.data.previews import Preview
 from vlm_lens.engine.edit import Edit, plan_edits
 from vlm_lens.engine.plan import Plan, States, make_plan
 from vlm_lens.engine.reducers import as_reducer
@@ -24,8 +25,6 @@ from vlm_lens.model.placement import quantised
 from vlm_lens.model.run_loop import OtherSamplesError, RunLoop, exported
 from vlm_lens.model.state import unchanged
 from vlm_lens.results import store
-from vlm_lens.results.averages import with_photos
-from vlm_lens.results.previews import Preview
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.storage.checkpoints import Checkpoints
@@ -33,6 +32,7 @@ from vlm_lens.storage.files import versions
 from vlm_lens.storage.fingerprints import fingerprint
 from vlm_lens.storage.outputs import Output
 from vlm_lens.storage.processes import Processes
+from vlm_lens.viz.averages import with_photos
 
 LOWER = "Lower batch_size, choose fewer sites, or load the model with untiled=True or dtype='bfloat16'."
 
@@ -329,7 +329,7 @@ def measure(
 
 def _saved_results(model: Hookable, data: Any, options: Options, output: Output) -> dict[str, Result] | None:
     """The results of the same call, if its samples were these too."""
-    saved, _ = store.load(output.path)
+    saved = {name: Result(name=name, **fields) for name, fields in store.read(output.path)[0].items()}
     samples, _ = read_data(model.adapter, data, options)
     digest = fingerprint([sample_digest(model.adapter, sample) for sample in samples])
     if any(result.meta.get("samples_digest") != digest for result in saved.values()):

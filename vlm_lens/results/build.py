@@ -95,7 +95,8 @@ def _arrays(name: str, value: Any, sites: list[str]) -> list[tuple[str, xr.DataA
     if isinstance(value, torch.Tensor):
         value = value.detach().cpu()
         value = value.float() if value.dtype == torch.bfloat16 else value
-    name, array = name or "value", np.asarray(value)
+    name = name or "value"
+    array = np.asarray(value)
     return [(name, xr.DataArray(array, {f"{name}_{i}": np.arange(n) for i, n in enumerate(array.shape)}))]
 
 

@@ -28,10 +28,10 @@ class Results(dict[str, Result]):
     def write_html(self, path: PathLike, title: str = "Probe results", overwrite: bool = False) -> None:
         """One self-contained page. The index.html of another run's folder is kept unless `overwrite`."""
         path = Path(path).expanduser()
-        is_index = path.name.lower() == PAGE and holds(path.parent) == MARKS[store.FILE]
-        write_page(
-            path, report(self, title), overwrite or (is_index and store.is_saved_in(path.parent, self))
-        )
+        if path.name.lower() == PAGE and holds(path.parent) == MARKS[store.FILE]:
+            shared = [same for name, same in store.compare_saved(path.parent, self).items() if name in self]
+            overwrite = overwrite or (bool(shared) and all(shared))
+        write_page(path, report(self, title), overwrite)
 
     def _repr_html_(self) -> str:
         return "".join(result._repr_html_() for result in self.values())
@@ -42,5 +42,6 @@ class Results(dict[str, Result]):
 
 def load_results(path: PathLike) -> Results | Result:
     """Whatever was saved at `path`: a run's `Results`, or one `Result`."""
-    results, single = store.load(path)
-    return next(iter(results.values())) if single else Results(results)
+    saved, single = store.read(path)
+    results = Results({name: Result(name=name, **fields) for name, fields in saved.items()})
+    return next(iter(results.values())) if single else results

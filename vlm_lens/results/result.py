@@ -8,10 +8,12 @@ from typing import Any
 import pandas as pd
 import xarray as xr
 
+from vlm_lens.data.previews import Preview
 from vlm_lens.errors import InputError
-from vlm_lens.results.averages import average
-from vlm_lens.results.previews import Preview
+from vlm_lens.results import store
 from vlm_lens.storage.files import PathLike
+from vlm_lens.viz.averages import average
+from vlm_lens.viz.html import result_html
 
 
 @dataclass(repr=False, eq=False)
@@ -88,13 +90,9 @@ class Result:
 
     def save(self, path: PathLike, overwrite: bool = False) -> None:
         """As `Results.save`, for this result alone; `vl.load_results` gives it back as a `Result`."""
-        from vlm_lens.results.store import save
-
-        save({self.name or self.kind: self}, path, overwrite, single=True)
+        store.save({self.name or self.kind: self}, path, overwrite, single=True)
 
     def _repr_html_(self) -> str:
-        from vlm_lens.viz.html import result_html
-
         return result_html(self)
 
     def _ipython_key_completions_(self) -> list[str]:

@@ -6,7 +6,7 @@ import json
 import re
 import warnings
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,6 @@ import torch
 import xarray as xr
 
 from vlm_lens.errors import FileFormatError, VLMLensError
-from vlm_lens.results.result import Result
 from vlm_lens.storage.files import (
     MARKS,
     PathLike,
@@ -27,9 +26,11 @@ from vlm_lens.storage.files import (
     write_tensors,
 )
 from vlm_lens.storage.outputs import PAGE, Earlier, Output, claim
-from vlm_lens.viz.html import is_stale_report
+from vlm_lens.viz.drawable import Drawable
+from vlm_lens.viz.html import is_drawn_from, is_report
 
-KIND, FORMAT = "results", 1
+KIND = "results"
+FORMAT = 1
 FILE = "results.safetensors"
 VIEWS = {
     **dict.fromkeys((".png", ".jpg", ".pdf", ".svg"), "result.plot().savefig(path)"),
@@ -39,7 +40,7 @@ VIEWS = {
 FIELDS = ("kind", "main", "notes", "meta", "photos")
 
 
-def save(results: Mapping[str, Result], path: PathLike, overwrite: bool, single: bool) -> None:
+def save(results: Mapping[str, Drawable], path: PathLike, overwrite: bool, single: bool) -> None:
     file = _file(path)
     if file.parent.suffix.lower() in VIEWS and not file.parent.is_dir():
         warnings.warn(
@@ -53,38 +54,40 @@ def save(results: Mapping[str, Result], path: PathLike, overwrite: bool, single:
 
 
 def claim_results(
-    path: PathLike, run: str | None, *, overwrite: bool, results: Mapping[str, Result] | None = None
+    path: PathLike, run: str | None, *, overwrite: bool, results: Mapping[str, Drawable] | None = None
 ) -> AbstractContextManager[Output]:
     """`claim` for a results file or folder. Without a `run`, the same one is known by its `results`."""
 
     def inspect(file: Path) -> Earlier:
-        saved: dict[str, Result] = {}
-        if results:
-            with suppress(VLMLensError):  # what can't be read is another run's
-                saved, _ = load(file)
-        is_same = bool(results and saved and _includes(results, saved))
+        matches = compare_saved(file, results) if results else {}
+        is_same = bool(matches) and all(matches.values())
         files = _tables(file, _saved_names(file))
         page = file.with_name(PAGE)
-        if holds(file.parent) == MARKS[FILE] and not is_same and is_stale_report(page, results or {}):
+        if has_page(file.parent) and not is_same and not (results and is_drawn_from(page, results)):
             files.append(page)
         return Earlier(is_same, files)
 
-    return claim(path, run, overwrite=overwrite, main=main_name(path), inspect=inspect)
+    return claim(path, run, overwrite=overwrite, main=_main_name(path), inspect=inspect)
 
 
-def main_name(path: PathLike) -> str | None:
+def has_page(folder: Path) -> bool:
+    """Whether the folder's index.html is that of its results."""
+    return holds(folder) == MARKS[FILE] and is_report(folder / PAGE)
+
+
+def _main_name(path: PathLike) -> str | None:
     """The main file of a results folder. None if `path` names the file itself."""
     path = Path(path).expanduser()
     return None if path.suffix == ".safetensors" or path.is_file() else FILE
 
 
-def publish(returned: Result | Mapping[str, Result], output: Output) -> None:
+def publish(returned: Drawable | Mapping[str, Drawable], output: Output) -> None:
     """Saves what a run returns in the output that it claimed. Every process calls it."""
-    results = {returned.name or returned.kind: returned} if isinstance(returned, Result) else returned
-    output.processes.on_main(lambda: _write(results, isinstance(returned, Result), output))
+    results = returned if isinstance(returned, Mapping) else {returned.name or returned.kind: returned}
+    output.processes.on_main(lambda: _write(results, results is not returned, output))
 
 
-def _write(results: Mapping[str, Result], single: bool, output: Output) -> None:
+def _write(results: Mapping[str, Drawable], single: bool, output: Output) -> None:
     tensors: dict[str, torch.Tensor] = {}
     header = {"single": single, "results": {name: _entry(one, tensors) for name, one in results.items()}}
     with output.publishing():
@@ -94,36 +97,31 @@ def _write(results: Mapping[str, Result], single: bool, output: Output) -> None:
                 write_csv(table, result.to_pandas())
 
 
-def _includes(results: Mapping[str, Result], saved: Mapping[str, Result]) -> bool:
-    return all(name in results and _same_run(old, results[name]) for name, old in saved.items())
-
-
-def load(path: PathLike) -> tuple[dict[str, Result], bool]:
+def read(path: PathLike) -> tuple[dict[str, dict[str, Any]], bool]:
+    """The fields of each result by its name, and whether one was saved alone."""
     tensors, header = read_tensors(_file(path), KIND, FORMAT)
     try:
-        results = {name: _result(name, entry, tensors) for name, entry in header["results"].items()}
-        return results, header["single"] and len(results) == 1
+        saved = {name: _fields(entry, tensors) for name, entry in header["results"].items()}
+        return saved, header["single"] and len(saved) == 1
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise FileFormatError(f"{_file(path)} is damaged ({error!r:.80}). Run the probes again.") from None
 
 
-def is_saved_in(folder: Path, results: Mapping[str, Result]) -> bool:
-    """Whether the results in `folder` are from the same run as these."""
+def compare_saved(path: PathLike, results: Mapping[str, Drawable]) -> dict[str, bool]:
+    """For each result at `path`, whether `results` has it too. Empty if the file can't be read."""
     try:
-        saved = load(folder / FILE)[0]
-    except FileFormatError:
-        return False
-    shared = saved.keys() & results.keys()
-    return bool(shared) and all(_same_run(saved[name], results[name]) for name in shared)
+        saved, _ = read(path)
+    except VLMLensError:
+        return {}
+    return {name: name in results and _is_same(old, results[name]) for name, old in saved.items()}
 
 
-def _result(name: str, entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> Result:
-    arrays, coords = (
-        {k: _decode(v, tensors) for k, v in entry[part].items()} for part in ("arrays", "coords")
-    )
-    result = Result(dataset=xr.Dataset(arrays, coords), name=name, **{key: entry[key] for key in FIELDS})
-    repr(result)  # reads the main array and the provenance, so that damage shows now
-    return result
+def _fields(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    arrays = {name: _decode(array, tensors) for name, array in entry["arrays"].items()}
+    coords = {name: _decode(array, tensors) for name, array in entry["coords"].items()}
+    if entry["main"] not in arrays or not isinstance(entry["meta"], dict):
+        raise ValueError("no main array or provenance")
+    return {"dataset": xr.Dataset(arrays, coords), **{key: entry[key] for key in FIELDS}}
 
 
 def _saved_names(file: Path) -> list[str]:
@@ -140,20 +138,21 @@ def _tables(file: Path, names: list[str]) -> list[Path]:
 
 def _file(path: PathLike) -> Path:
     path = Path(path).expanduser()
-    return path / FILE if main_name(path) else path
+    return path / FILE if _main_name(path) else path
 
 
-def _same_run(old: Result, new: Result) -> bool:
+def _is_same(old: dict[str, Any], new: Drawable) -> bool:
     """Up to rounding, and to provenance that is empty in one and absent in the other."""
-    metas = (
-        {k: v for k, v in json.loads(to_json(r.meta)).items() if v not in (None, {})} for r in (old, new)
-    )
-    if next(metas) != next(metas):
+
+    def filled(meta: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in json.loads(to_json(meta)).items() if value not in (None, {})}
+
+    if filled(old["meta"]) != filled(new.meta):
         return False
     try:
-        xr.testing.assert_allclose(old.dataset, new.dataset, rtol=1e-5, atol=1e-7)
+        xr.testing.assert_allclose(old["dataset"], new.dataset, rtol=1e-5, atol=1e-7)
     except (AssertionError, TypeError):
-        return bool(old.dataset.equals(new.dataset))
+        return bool(old["dataset"].equals(new.dataset))
     return True
 
 
@@ -164,7 +163,7 @@ def _stems(names: list[str]) -> list[str]:
     return [stem if folded.count(stem.lower()) == 1 else f"{stem}.{i}" for i, stem in enumerate(stems)]
 
 
-def _entry(result: Result, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+def _entry(result: Drawable, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     arrays = {str(name): _encode(array, tensors) for name, array in result.dataset.data_vars.items()}
     coords = {str(name): _encode(array, tensors) for name, array in result.dataset.coords.items()}
     return {"arrays": arrays, "coords": coords, **{key: getattr(result, key) for key in FIELDS}}
@@ -172,11 +171,13 @@ def _entry(result: Result, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
 
 def _encode(array: xr.DataArray, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Text is stored as indices into its distinct values, since a safetensors header holds only 100 MB."""
-    values, entry = array.to_numpy(), dict[str, Any](dims=array.dims, tensor=str(len(tensors)))
+    values = array.to_numpy()
+    entry = dict[str, Any](dims=array.dims, tensor=str(len(tensors)))
     if values.dtype.kind not in "biuf":
         distinct: dict[Any, int] = {}
         indices = [distinct.setdefault(text, len(distinct)) for text in values.ravel().tolist()]
-        values, entry["text"] = np.array(indices, dtype=np.int32).reshape(values.shape), list(distinct)
+        values = np.array(indices, dtype=np.int32).reshape(values.shape)
+        entry["text"] = list(distinct)
     tensors[entry["tensor"]] = torch.from_numpy(values.copy())
     return entry
 

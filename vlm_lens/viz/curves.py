@@ -1,8 +1,8 @@
-"""Plots of values by site: a user's probe, CKA, Fourier and attention mass."""
+"""Plots of values by site: a user's probe, CKA, Fourier, attention mass and gates."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -11,16 +11,15 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import MaxNLocator
 
 from vlm_lens.stats.fourier import as_cutoff
-from vlm_lens.viz.plots import groups
+from vlm_lens.viz.averages import average
+from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.style import Figure, legend, line, panels, plain, site_axis
 
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
-
 MOST_FIELDS = 6
+GATE_FIELDS = {"gate": "gate", "relative_norm": "update's norm / stream's norm"}
 
 
-def values(result: Result) -> Figure:
+def values(result: Drawable) -> Figure:
     """One panel a field: a curve for one axis, and a heat map for two. Further axes are averaged."""
     parts = groups(result)
     fields = [str(name) for name, array in parts[0][1].items() if array.dtype.kind in "biuf"]
@@ -58,8 +57,9 @@ def _any_array(ax: Any, array: xr.DataArray, error: xr.DataArray | None, label: 
             axis.set_major_locator(MaxNLocator(integer=True))
 
 
-def cka(result: Result, vmin: float | None = None) -> Figure:
-    parts, settings = groups(result), result.meta.get("settings", {})
+def cka(result: Drawable, vmin: float | None = None) -> Figure:
+    parts = groups(result)
+    settings = result.meta.get("settings", {})
     figure, axes = panels(1, len(parts), 5.4, 4.5)
     lowest = min(float(data["cka"].fillna(1).min()) for _, data in parts)
     vmin = min(np.floor(lowest * 10) / 10, 0.9) if vmin is None else vmin
@@ -74,7 +74,7 @@ def cka(result: Result, vmin: float | None = None) -> Figure:
     return figure
 
 
-def fourier(result: Result) -> Figure:
+def fourier(result: Drawable) -> Figure:
     parts = groups(result)
     figure, axes = panels(len(parts), 2, sharey="col")
     for (left, right), (title, data) in zip(axes, parts, strict=True):
@@ -108,7 +108,7 @@ def _sides(data: xr.Dataset) -> str:
     return f"grids of side {sides[0]}" if len(sides) == 1 else f"grids of sides {sides[0]} to {sides[-1]}"
 
 
-def attention_mass(result: Result) -> Figure:
+def attention_mass(result: Drawable) -> Figure:
     parts = groups(result)
     several = parts[0][1].sizes["image"] > 1
     figure, axes = panels(len(parts), 3 if several else 2, 5.6, sharey="col")
@@ -134,6 +134,58 @@ def attention_mass(result: Result) -> Figure:
             site_axis(row[2].xaxis, data["site"].values)
             row[2].set(title="By image", ylabel="attention mass (mean ± s.e.)")
     return figure
+
+
+def gates(result: Drawable) -> Figure:
+    parts = groups(result)
+    figure, axes = panels(len(parts), len(GATE_FIELDS))
+    for row, (title, data) in zip(axes, parts, strict=True):
+        sites = [str(site) for site in data["site"].to_numpy()]
+        blocks = list(dict.fromkeys(site.rpartition(".")[0] + "." for site in sites))
+        for ax, (field, label) in zip(row, GATE_FIELDS.items(), strict=True):
+            curves = {}
+            for name, ending in (("attention", "attn_out"), ("MLP", "mlp_out")):
+                values = np.full((2, len(blocks)), np.nan)
+                for i, site in enumerate(sites):
+                    if site.endswith(ending):
+                        column = blocks.index(site.rpartition(".")[0] + ".")
+                        values[:, column] = data[field][i], data[f"{field}_sem"][i]
+                curves[name] = line(ax, *values)
+            ax.axhline(0, color="black", lw=0.6)
+            ax.set(ylabel=label, title=title)
+            site_axis(ax.xaxis, blocks)
+            legend(ax, list(curves.values()), list(curves))
+    return figure
+
+
+def groups(result: Drawable) -> list[tuple[str, xr.Dataset]]:
+    """Each group's title and means. A per-sample result is averaged here, with standard errors."""
+    data = result.dataset
+    field = result.meta.get("groupby")
+    if field not in data.coords or not data[field].ndim:
+        return [("", _averaged(data))]
+    labels = data[field].to_numpy().tolist()
+    dim = data[field].dims[0]
+    parts = {
+        label: data.isel({dim: np.array([x == label for x in labels])}) for label in dict.fromkeys(labels)
+    }
+    return [
+        (plain(f"{field} = {label}"), _averaged(part.squeeze(field) if field in part.dims else part))
+        for label, part in parts.items()
+    ]
+
+
+def _averaged(data: xr.Dataset) -> xr.Dataset:
+    if "sample" not in data.dims:
+        return data
+    arrays = {}
+    for name, array in data.items():
+        if "sample" not in array.dims:
+            arrays[name] = array
+        elif array.dtype.kind in "biuf":
+            found = average(array)
+            arrays |= {name: found.mean, f"{name}_sem": found.error}
+    return xr.Dataset(arrays)
 
 
 def _column(data: xr.Dataset, name: str, index: int) -> xr.DataArray | None:

@@ -44,7 +44,9 @@ def colour(transport: str, transports: Sequence[str]) -> str:
 
 def depth_plot(summary: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
     """On the left the transports, and on the right the main one among its controls. Upsampling adds a row."""
-    sites, transports, factors = meta["sites"], meta["transports"], sorted(set(summary["upsample"]))
+    sites = meta["sites"]
+    transports = meta["transports"]
+    factors = sorted(set(summary["upsample"]))
     figure, axes = panels(len(factors), 2, 5.8, 4.6, sharey=True)
     for (left, right), factor in zip(axes, factors, strict=True):
         rows = summary[summary["upsample"] == factor]
@@ -81,7 +83,8 @@ def depth_plot(summary: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
 
 def _curve(ax: Any, rows: pd.DataFrame, sites: list[str], shade: str, control: str) -> Any:
     if control == "everywhere":
-        x, rows = [-0.2, len(sites) - 0.8], rows.iloc[[0, 0]]
+        x = [-0.2, len(sites) - 0.8]
+        rows = rows.iloc[[0, 0]]
     else:
         x = [sites.index(site) for site in rows["site"]]
     style = {"dashes": DASHES[control]} if DASHES[control] else {}
@@ -94,9 +97,11 @@ def _curve(ax: Any, rows: pd.DataFrame, sites: list[str], shade: str, control: s
 
 def causal_plot(causal: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
     """For patches and for directions: the detectors' effect, their random control's, and the paired difference."""
-    sites, (figure, axes) = meta["causal"]["sites"], panels(1, 2, 5.8, 4.6)
+    sites = meta["causal"]["sites"]
+    (figure, axes) = panels(1, 2, 5.8, 4.6)
     for ax, (edit, title) in zip(axes[0], CAUSAL_EDITS.items(), strict=True):
-        rows, lines = causal[causal["edit"] == edit], []
+        rows = causal[causal["edit"] == edit]
+        lines = []
         for shift, (column, (_, shade)) in enumerate(CAUSAL_SERIES.items(), -1):
             x = [sites.index(site) + 0.1 * shift for site in rows["site"]]
             lines += ax.plot(x, rows[column], color=shade, marker="o", markersize=4)
@@ -119,7 +124,8 @@ def causal_plot(causal: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
 
 def detections_plot(photo: Any, table: pd.DataFrame, masks: Sequence[Any]) -> Figure:
     """A panel for each detector, with the photo dimmed where it doesn't fire."""
-    columns, pixels = min(len(masks), 4), np.asarray(photo)
+    columns = min(len(masks), 4)
+    pixels = np.asarray(photo)
     figure, axes = panels(
         -(-len(masks) // columns), columns, 3.4, 0.7 + 3.2 * min(photo.height / photo.width, 1.5)
     )

@@ -6,15 +6,13 @@ import json
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from vlm_lens.storage.files import to_json
 from vlm_lens.storage.fingerprints import fingerprint
-
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
+from vlm_lens.viz.drawable import Drawable
 
 EXPLANATIONS = {
     "cka": "How alike the tokens' arrangement is between two sites: 1 is the same up to rotation and scale.",
@@ -34,11 +32,11 @@ def templates() -> Environment:
     )
 
 
-def result_html(result: Result) -> str:
+def result_html(result: Drawable) -> str:
     return templates().get_template("result.html").render(section=_section(result))
 
 
-def report(results: Mapping[str, Result], title: str, remarks: Sequence[str] = ()) -> str:
+def report(results: Mapping[str, Drawable], title: str, remarks: Sequence[str] = ()) -> str:
     sections = []
     scripts = False
     for result in results.values():
@@ -54,17 +52,20 @@ def report(results: Mapping[str, Result], title: str, remarks: Sequence[str] = (
     return page.render(title=title, remarks=remarks, sections=sections, meta=meta, key=_key(results))
 
 
-def is_stale_report(page: Path, results: Mapping[str, Result]) -> bool:
-    """Whether `report` drew this page, and from other results than these. A user's own page never is."""
-    text = page.read_bytes() if page.is_file() else b""
-    return b"<summary>Settings and provenance</summary>" in text and _key(results).encode() not in text
+def is_report(page: Path) -> bool:
+    """Whether `report` drew this page, and not a user or another command."""
+    return page.is_file() and b"<summary>Settings and provenance</summary>" in page.read_bytes()
 
 
-def _key(results: Mapping[str, Result]) -> str:
+def is_drawn_from(page: Path, results: Mapping[str, Drawable]) -> bool:
+    return _key(results).encode() in page.read_bytes()
+
+
+def _key(results: Mapping[str, Drawable]) -> str:
     return fingerprint([(to_json(result.meta), result.data.to_numpy()) for result in results.values()])
 
 
-def _section(result: Result) -> dict[str, Any]:
+def _section(result: Drawable) -> dict[str, Any]:
     return {
         "name": result.name or result.kind,
         "summary": repr(result),

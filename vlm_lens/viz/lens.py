@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.font_manager import FontProperties
@@ -11,19 +11,19 @@ from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Bbox
 
 from vlm_lens.errors import InputError
-from vlm_lens.viz.lens_views import View, transport_caption, views
+from vlm_lens.viz.drawable import Drawable
+from vlm_lens.viz.lens_views import ShownPhoto, transport_caption, views
 from vlm_lens.viz.overlay import draw
 from vlm_lens.viz.style import Figure, panels, plain, short_names
 
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
-
-COLUMNS, MOST_VIEWS, MOST_SITES = 3, 4, 9
+COLUMNS = 3
+MOST_VIEWS = 4
+MOST_SITES = 9
 FONT_SIZES = (6.0, 9.0)
 LONGEST_WORD = 14
 
 
-def plot(result: Result, sites: str | Sequence[str] | None = None, word: str | None = None) -> Figure:
+def plot(result: Drawable, sites: str | Sequence[str] | None = None, word: str | None = None) -> Figure:
     """A panel for each view and site: by default the first few views, and sites spread over the depth.
 
     `word` draws a heat map of a word given to `Lens(words=...)`. `result.sel(sample=...)` picks other photos.
@@ -32,7 +32,8 @@ def plot(result: Result, sites: str | Sequence[str] | None = None, word: str | N
         if word is not None:
             raise InputError("A heat map needs placed tokens and a photo, which only the first samples keep.")
         return _listing(result, sites)
-    shown, names = every[:MOST_VIEWS], list(every[0].data["site"].to_numpy())
+    shown = every[:MOST_VIEWS]
+    names = list(every[0].data["site"].to_numpy())
     short = dict(zip(names, short_names(names), strict=True))
     chosen = _chosen_sites(names, sites, MOST_SITES if len(shown) == 1 else COLUMNS)
     cells = [(view, site) for view in shown for site in chosen]
@@ -62,7 +63,7 @@ def plot(result: Result, sites: str | Sequence[str] | None = None, word: str | N
     return figure
 
 
-def _listing(result: Result, sites: str | Sequence[str] | None) -> Figure:
+def _listing(result: Drawable, sites: str | Sequence[str] | None) -> Figure:
     """Each site's commonest first words, where there is no photo to write them on."""
     table = result.to_pandas()
     table = table[table["rank"] == table["rank"].min()]
@@ -92,7 +93,7 @@ def _chosen_sites(names: list[str], sites: str | Sequence[str] | None, most: int
     return chosen
 
 
-def _log_probability(view: View, site: str, word: str) -> np.ndarray:
+def _log_probability(view: ShownPhoto, site: str, word: str) -> np.ndarray:
     if "chosen" not in view.data.dims or word not in view.data["chosen"]:
         raise InputError(f"This result didn't follow {word!r}. Run Lens(words=[{word!r}]).")
     probability = view.data["chosen_probability"].sel(site=site, chosen=word).to_numpy()
@@ -104,14 +105,18 @@ def _scale(values: np.ndarray) -> dict[str, Any]:
     return {"vmin": np.nanquantile(values, 0.25), "vmax": np.nanmax(values)}
 
 
-def _write_words(ax: Any, view: View, site: str) -> None:
+def _write_words(ax: Any, view: ShownPhoto, site: str) -> None:
     """Likeliest first. On a grid too fine for all, a word is left out rather than drawn over another."""
     best = view.data.sel(site=site).isel(rank=0)
-    probability, words, boxes = best["probability"].to_numpy(), best["word"].to_numpy(), view.boxes
+    probability = best["probability"].to_numpy()
+    words = best["word"].to_numpy()
+    boxes = view.boxes
     corners = ax.transData.transform(boxes.reshape(-1, 2)).reshape(-1, 2, 2) * 72 / ax.figure.dpi
-    frame, taken = ax.bbox.get_points() * 72 / ax.figure.dpi, list[Bbox]()
+    frame = ax.bbox.get_points() * 72 / ax.figure.dpi
+    taken = list[Bbox]()
     for patch in np.argsort(-probability)[: np.isfinite(probability).sum()]:
-        width, centre = abs(corners[patch, 1, 0] - corners[patch, 0, 0]), corners[patch].mean(0)
+        width = abs(corners[patch, 1, 0] - corners[patch, 0, 0])
+        centre = corners[patch].mean(0)
         text, size = _fitted(words[patch].strip() or "␣", width - 4)
         half = np.array([_width(text) * size + 1.5, 1.25 * size]) / 2
         centre = centre.clip(frame[0] + half, frame[1] - half)
@@ -128,7 +133,8 @@ def _fitted(word: str, room: float) -> tuple[str, float]:
     """The word and its size in points. It is cut to its patch only where patches can hold ordinary words."""
     smallest, largest = FONT_SIZES
     limit = room if room >= 5 * smallest else 8 * smallest
-    text, length = word, min(len(word), LONGEST_WORD + 1)
+    text = word
+    length = min(len(word), LONGEST_WORD + 1)
     while length > 1 and (len(text) > LONGEST_WORD or _width(text) * smallest > limit):
         length -= 1
         text = word[:length] + "…"

@@ -4,20 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
 
-from vlm_lens.results.previews import Preview
-
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
+from vlm_lens.data.previews import Preview
+from vlm_lens.viz.drawable import Drawable
 
 
 @dataclass
-class View:
+class ShownPhoto:
     title: str
     photo: Preview
     data: xr.Dataset  # of one sample, and only this view's patches
@@ -27,9 +24,10 @@ class View:
         return np.stack([self.data[edge].to_numpy() for edge in ("x0", "y0", "x1", "y1")], -1)
 
 
-def views(result: Result) -> list[View]:
+def views(result: Drawable) -> list[ShownPhoto]:
     """Of every sample whose photos were kept. Of a video only the first frame is."""
-    data, found = result.dataset, []
+    data = result.dataset
+    found = []
     data = data.expand_dims([dim for dim in ("sample", "site", "rank") if dim not in data.dims])
     for number, name in enumerate(data["sample"].to_numpy()):
         sample = data.isel(sample=number)
@@ -40,11 +38,11 @@ def views(result: Result) -> list[View]:
             title = PurePath(name).name + f", image {image}" * (len(photos) > 1)
             title += ", first frame" * int(frame == 0) + ", thumbnail" * int(overview)
             mine = placed & (keys == (image, frame, overview)).all(-1)
-            found.append(View(title, photos[image], sample.isel(patch=mine)))
+            found.append(ShownPhoto(title, photos[image], sample.isel(patch=mine)))
     return found
 
 
-def transport_caption(result: Result) -> str:
+def transport_caption(result: Drawable) -> str:
     about = result.meta["transport"]
     if about["method"] == "identity":
         return "plain decoding (identity transport)"

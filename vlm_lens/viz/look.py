@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import base64
 import html
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from vlm_lens.errors import InputError
 from vlm_lens.storage.files import PathLike
 from vlm_lens.storage.outputs import write_page
+from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.html import templates
-from vlm_lens.viz.lens_views import View, transport_caption, views
+from vlm_lens.viz.lens_views import ShownPhoto, transport_caption, views
 from vlm_lens.viz.overlay import unseen
 from vlm_lens.viz.style import short_names
-
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
 
 STEPS_PER_NAT = 1000  # heat maps are 16-bit counts of these below a probability of 1
 ABSENT = 2**16 - 1
@@ -26,7 +24,7 @@ ABSENT = 2**16 - 1
 class LookPage:
     """`result` is a lens result of one sample, which followed its appearing words."""
 
-    def __init__(self, result: Result) -> None:
+    def __init__(self, result: Drawable) -> None:
         self.result = result
         self.html = _render(result)
 
@@ -42,7 +40,7 @@ class LookPage:
         return f"LookPage({self.result!r})"
 
 
-def _render(result: Result) -> str:
+def _render(result: Drawable) -> str:
     if not (shown := views(result)):
         raise InputError(
             "This model's visual tokens have no place in the photo, so they can't be drawn on it. "
@@ -64,8 +62,9 @@ def _render(result: Result) -> str:
     return page.render(data=data, meta=result.meta, transport=transport_caption(result), notes=result.notes)
 
 
-def _view(view: View) -> dict[str, Any]:
-    data, size = view.data, (view.photo["width"], view.photo["height"])
+def _view(view: ShownPhoto) -> dict[str, Any]:
+    data = view.data
+    size = (view.photo["width"], view.photo["height"])
     followed = [data[name] for name in ("chosen_probability", "appearing_probability") if name in data]
     heat = np.concatenate([array.transpose(..., "site", "patch").to_numpy() for array in followed])
     counts = np.nan_to_num(-np.log(heat.astype(float).clip(min=1e-28)) * STEPS_PER_NAT, nan=ABSENT)

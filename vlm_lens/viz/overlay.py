@@ -13,8 +13,8 @@ from matplotlib.colors import Normalize
 from matplotlib.patches import Patch
 
 from vlm_lens.data.photos import load_photo
+from vlm_lens.data.previews import open_preview
 from vlm_lens.errors import InputError
-from vlm_lens.results.previews import open_preview
 from vlm_lens.viz.style import Figure, panels, plain
 
 UNSEEN: dict[str, Any] = {"facecolor": (0.2, 0.2, 0.2, 0.6), "edgecolor": "white", "hatch": "///", "lw": 0}
@@ -29,8 +29,10 @@ def overlay(
     `values` has a number for each row of `batch.boxes(site)[sample]`; without it the boxes are outlined.
     `label` names the colour bar, and `options` are those of `draw`.
     """
-    patches, item = batch.patches(site)[sample], batch.prepared[sample]
-    placed, words = patches.placed.numpy(), options.pop("words", None)
+    patches = batch.patches(site)[sample]
+    item = batch.prepared[sample]
+    placed = patches.placed.numpy()
+    words = options.pop("words", None)
     if not placed.any():
         raise InputError(f"The tokens at {site} have no place in a photo, so they can't be drawn over one.")
     if values is not None:
@@ -41,7 +43,8 @@ def overlay(
         words = _one_each(np.array(words, dtype=object), len(patches), "words")
     keys = np.stack([patches.image, patches.frame, patches.overview], -1)
     views = np.unique(keys[placed], axis=0)
-    columns, (width, height) = min(len(views), MOST_COLUMNS), item.tokens.sizes[0]
+    columns = min(len(views), MOST_COLUMNS)
+    (width, height) = item.tokens.sizes[0]
     figure, axes = panels(-(-len(views) // columns), columns, 4.4, 1.1 + 3.6 * min(height / width, 1.5))
     figure.set_layout_engine("compressed")
     for ax, (image, frame, overview) in zip(axes.flat, views, strict=False):

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from vlm_lens.viz.plots import groups
+from vlm_lens.viz.curves import groups
+from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.style import Figure, legend, line, short_names, site_axis
-
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
 
 COLOURS = {"image": "#d62728", "text": "#1f77b4"}
 
 
-def plot(result: Result, panels: int = 5, interactive: bool = False) -> Any:
+def plot(result: Drawable, panels: int = 5, interactive: bool = False) -> Any:
     """`interactive` gives a plotly figure in 3-D, with a slider over sites."""
     if interactive:
         return _interactive(groups(result))
@@ -37,7 +35,8 @@ def plot(result: Result, panels: int = 5, interactive: bool = False) -> Any:
 
 def scatter(ax: Any, data: xr.Dataset) -> list[Any]:
     """The first two components of one site."""
-    points, explained = data["points"], data["explained_variance"].values
+    points = data["points"]
+    explained = data["explained_variance"].values
     dots = [
         ax.scatter(*points.sel(modality=name).values[:, :2].T, s=7, alpha=0.6, lw=0, color=colour)
         for name, colour in COLOURS.items()
@@ -64,7 +63,8 @@ def _interactive(parts: list[tuple[str, xr.Dataset]]) -> Any:
 
     import plotly.graph_objects as go
 
-    traces, owners = [], []
+    traces = []
+    owners = []
     names = short_names(np.atleast_1d(parts[0][1]["site"].values).tolist())
     for title, data in parts:
         points = data["points"] if "site" in data.dims else data["points"].expand_dims("site")

@@ -77,7 +77,8 @@ def site_axis(axis: Any, sites: Iterable[Any], most: int = 11) -> None:
 
 def line(ax: Any, mean: Any, error: Any = None, **options: Any) -> Any:
     """A curve over 0, 1, 2 and so on, with a band of one standard error."""
-    x, mean = np.arange(len(mean)), np.asarray(mean)
+    x = np.arange(len(mean))
+    mean = np.asarray(mean)
     (drawn,) = ax.plot(x, mean, **{"marker": "o", "markersize": 3, **options})
     if error is not None:
         ax.fill_between(

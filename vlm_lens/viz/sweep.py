@@ -6,26 +6,27 @@ import re
 import textwrap
 from collections.abc import Sequence
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from vlm_lens.errors import InputError
-from vlm_lens.results.averages import Average, average
+from vlm_lens.viz.averages import Average, average
+from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.overlay import draw
 from vlm_lens.viz.style import Figure, legend, line, panels, plain, short_names, site_axis
 
-if TYPE_CHECKING:
-    from vlm_lens.results.result import Result
+MOST_SITES = 8
+MOST_PANELS = 16
+COLUMNS = 4
 
-MOST_SITES, MOST_PANELS, COLUMNS = 8, 16, 4
 
-
-def plot(result: Result, sample: int | str = 0, sites: Sequence[str] | None = None) -> Figure:
+def plot(result: Drawable, sample: int | str = 0, sites: Sequence[str] | None = None) -> Figure:
     """By patch, one `sample` (a number or an id) at some `sites`. Otherwise the mean over samples."""
     figure = _on_photo(result, sample, sites) if "patch" in result.data.dims else _curves(result)
-    edits, method = list(result.meta["settings"]["edits"].values()), result.meta["settings"]["method"]
+    edits = list(result.meta["settings"]["edits"].values())
+    method = result.meta["settings"]["method"]
     name = edits[0].removeprefix("Edit(").rpartition(" at ")[0] if len(edits) == 1 else ""
     lines = textwrap.wrap(re.sub(r", [0-9a-f]{16}\b", "", name), int(11 * figure.get_figwidth()), max_lines=2)
     shown = _one_sample(result.dataset, sample) if "patch" in result.data.dims else result.dataset
@@ -37,7 +38,7 @@ def plot(result: Result, sample: int | str = 0, sites: Sequence[str] | None = No
     return figure
 
 
-def _label(result: Result) -> str:
+def _label(result: Drawable) -> str:
     if objective := result.meta["settings"]["objective"]:
         return plain(f"change in {objective}")
     answers = set(result.meta["answers"])
@@ -45,7 +46,7 @@ def _label(result: Result) -> str:
     return plain(f"change in log p({answer})")
 
 
-def _curves(result: Result) -> Figure:
+def _curves(result: Drawable) -> Figure:
     effect = result.data if "sample" in result.data.dims else result.data.expand_dims("sample")
     effect = effect if "edit" in effect.dims else effect.expand_dims("edit")
     found = average(effect)
@@ -84,17 +85,19 @@ def _span(counts: xr.DataArray) -> str:
     return f"{fewest} to {most}" if fewest < most else str(most)
 
 
-def _on_photo(result: Result, sample: int | str, sites: Sequence[str] | None) -> Figure:
+def _on_photo(result: Drawable, sample: int | str, sites: Sequence[str] | None) -> Figure:
     data = _one_sample(result.dataset, sample)
     photos = result.photos.get(str(data["sample"].item()), [])
-    boxes, keys = data["boxes"].to_numpy(), np.stack([data[n] for n in ("image", "frame", "overview")], -1)
+    boxes = data["boxes"].to_numpy()
+    keys = np.stack([data[n] for n in ("image", "frame", "overview")], -1)
     placed = ~np.isnan(boxes).any(-1)
     views: list[Any] = [tuple(view) for view in np.unique(keys[placed], axis=0)] if photos else []
     shown = list(product(_cuts(data["effect"], sites), views or [None]))[:MOST_PANELS]
     # One scale for all panels, with no change in its middle.
     reach = max(float(np.abs(np.nan_to_num(effect)).max()) for (_, effect), _ in shown) or 1.0
     shape = min(photos[0]["height"] / photos[0]["width"], 1.5) if views else 0.6
-    columns, width = min(len(shown), COLUMNS), 5.6 if len(shown) == 1 else 3.4
+    columns = min(len(shown), COLUMNS)
+    width = 5.6 if len(shown) == 1 else 3.4
     figure, axes = panels(-(-len(shown) // columns), columns, width, 0.9 + 0.8 * width * shape)
     for ax, ((title, effect), view) in zip(axes.flat, shown, strict=False):
         if view is None:  # the tokens have no place, or the photo wasn't kept

@@ -21,6 +21,7 @@ from vlm_lens.paradigms.studies.differences import Difference, result_difference
 from vlm_lens.paradigms.studies.summaries import by_group, summarise
 from vlm_lens.paradigms.training import runs
 from vlm_lens.results import store
+from vlm_lens.results.collection import load_results
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import find_current
 from vlm_lens.storage.files import PathLike, atomic, read_labels, write_csv, write_text
@@ -181,7 +182,8 @@ def _read(source: Any) -> SavedRun:
     if isinstance(source, Result | Mapping):
         return SavedRun({source.name or source.kind: source} if isinstance(source, Result) else source)
     path = Path(source).expanduser()
-    run = SavedRun(store.load(path)[0] if path.is_file() or find_current(path / store.FILE).exists() else {})
+    has_results = path.is_file() or find_current(path / store.FILE).exists()
+    run = _read(load_results(path)) if has_results else SavedRun({})
     if (path / runs.SCORES).exists():
         scores = runs.read_json(path / runs.SCORES, "scores", {"accuracy": dict})
         for kind in ("accuracy", "control"):

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from vlm_lens.results.result import Result
-from vlm_lens.viz.plots import groups
+from vlm_lens.viz.curves import groups
 
 
 def summarise(results: Mapping[str, Result]) -> dict[str, float]:
