@@ -54,7 +54,8 @@ def report(results: Mapping[str, Drawable], title: str, remarks: Sequence[str] =
 
 def is_report(page: Path) -> bool:
     """Whether `report` drew this page, and not a user or another command."""
-    return page.is_file() and b"<summary>Settings and provenance</summary>" in page.read_bytes()
+    text = page.read_bytes() if page.is_file() else b""
+    return b'<section id="section-1">' in text and b"<summary>Settings and provenance</summary>" in text
 
 
 def is_drawn_from(page: Path, results: Mapping[str, Drawable]) -> bool:
