@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import uuid
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from vlm_lens.data.previews import Preview
+from vlm_lens.data.samples import Sample
 from vlm_lens.engine.edit import Edit, plan_edits
 from vlm_lens.engine.plan import Plan, States, make_plan
 from vlm_lens.engine.reducers import as_reducer
@@ -174,7 +176,7 @@ def run_key(model: Hookable, work: Any, options: Options) -> str:
     hooks = {
         name: [handle.user_hook for handle in point.fwd_hooks] for name, point in model.hook_dict.items()
     }
-    where = model.remote and model.remote.host
+    where = model.remote and repr(model.runner)  # which has the host even if NDIF_HOST gave it
     known = [model, model.hf_model, adapter, model.processor, model.tokenizer]
     return fingerprint(
         [identity["hash"], where, view, hooks, work, options.answer, versions()["vlm-lens"]], known
@@ -228,16 +230,20 @@ def carry_out(
     identity = summarise(model.hf_model, model.adapter)
     hooks = list(model.list_hooks(dir="fwd"))
     processes = Processes() if folder else None
-    kept = folder or (
-        model.runner.checkpoints and model.runner.checkpoints / run_key(model, [plan, export], options)
-    )
+    samples, total = read_data(model.adapter, data, options)
+    kept = folder
+    if not kept and model.runner.checkpoints:
+        # That folder serves all runs, and the same probes on other data must leave this one's work alone.
+        first, samples = _peek(samples)
+        digests = [sample_digest(model.adapter, sample) for sample in first]
+        kept = model.runner.checkpoints / run_key(model, [plan, export, digests], options)
     checkpoints = Checkpoints(kept) if kept else None
     loop = RunLoop(model.runner, model.adapter, plan, options, checkpoints, processes)
     if present:
         model.make_partial = None
     try:
         with out_of_memory(options.label.lower(), LOWER):
-            part = loop.run(data, export)
+            part = loop.run(samples, total, export)
     except OtherSamplesError as error:
         take_over(str(error))
         _drop(checkpoints, processes)
@@ -257,6 +263,13 @@ def carry_out(
     if not folder:
         _drop(checkpoints, None)
     return Run(model, plan, options, part, identity, hooks)
+
+
+def _peek(samples: Iterable[Sample]) -> tuple[list[Sample], Iterable[Sample]]:
+    """The first sample if there is one, and all of them."""
+    rest = iter(samples)
+    first = list(islice(rest, 1))
+    return first, samples if isinstance(samples, Sequence) else chain(first, rest)
 
 
 def _drop(checkpoints: Checkpoints | None, processes: Processes | None) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -15,7 +14,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.data.samples import Sample
 from vlm_lens.engine.plan import Plan, States
 from vlm_lens.errors import InputError, PhotoError, RemoteError, VLMLensError, caller_level
-from vlm_lens.model.feeding import Feeder, Options, read_data, sample_digest
+from vlm_lens.model.feeding import Feeder, Options, sample_digest
 from vlm_lens.model.parts import Part, Seen, join_parts, load_parts
 from vlm_lens.model.runner import Runner
 from vlm_lens.storage.checkpoints import Checkpoints
@@ -56,13 +55,13 @@ class RunLoop:
         self._begin(0)
         self._can_save = checkpoints is not None
 
-    def run(self, data: Any, export: bool) -> Part:
+    def run(self, samples: Iterable[Sample], total: int | None, export: bool) -> Part:
         """The whole run as one part, in every process.
 
         Raises:
             OtherSamplesError: If a sample that the checkpoints cover has changed or gone.
         """
-        samples, self.total = read_data(self.adapter, data, self.options)
+        self.total = total
         self.parts = load_parts(self.checkpoints) if self.checkpoints else []
         done = {
             number: seen for part in self.parts for number, seen in zip(part.numbers, part.seen, strict=True)
@@ -110,7 +109,8 @@ class RunLoop:
             self._done += 1
             self._bar.update()
         self._note_dtype()
-        if self.checkpoints and self.checkpoints.is_due:
+        # A finished job is kept at once, since the next may wait in a queue for hours.
+        if self.checkpoints and (self.checkpoints.is_due or self.runner.remote):
             self._save()
 
     def tell(self, status: str) -> None:
