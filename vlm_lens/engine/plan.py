@@ -9,7 +9,7 @@ import torch
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.adapters.tokens import ROLES
+from vlm_lens.adapters.tokens import ROLES, Tokens
 from vlm_lens.engine.reducers import Reducer
 from vlm_lens.errors import InputError
 
@@ -84,6 +84,12 @@ class Plan:
     @property
     def answer_readers(self) -> list[str]:
         return [name for name, reader in self.readers.items() if reader.reads_answer]
+
+    def seed_reply(self, sample: Tokens) -> tuple[dict[str, Any], int]:
+        """The settings for the model's `generate`, and the sample's own seed, which no batch or runner changes."""
+        settings = dict(self.generate or {})
+        seed = (sample.key + settings.pop("seed", 0)) % 2**63
+        return settings, seed
 
     def merge(self, a: States, b: States) -> States:
         """What one pass over the samples of both would give."""

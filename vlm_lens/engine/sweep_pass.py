@@ -14,7 +14,8 @@ from torch import Tensor
 
 from vlm_lens.adapters.tokens import Patches, Tokens
 from vlm_lens.engine.context import Context
-from vlm_lens.engine.forward_pass import edited
+from vlm_lens.engine.forward_pass import Pass, edited
+from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, Reader, States
 from vlm_lens.engine.reducers import Measuring, answer_log_probability
 from vlm_lens.errors import InputError
@@ -155,8 +156,24 @@ class SweepPlan(Plan):
         self.needs_grad = clean.needs_grad
         self.sums_spellings = clean.readers["score"].reducer.given is None
 
-    def sweep(self, run: RunStage, sample: Tokens, states: States, tell: Callable[[str], Any]) -> None:
-        """Adds the sample to `states` at once, with NaN for the effects that are then filled in one by one."""
+    def sweep(
+        self,
+        follow: Callable[[Pass, States], None],
+        head: Head,
+        sample: Tokens,
+        states: States,
+        tell: Callable[[str], Any],
+    ) -> None:
+        """Adds the sample to `states` at once, with NaN for the effects that are then filled in one by one.
+
+        `follow` is the runner's part: it puts a pass through the model, and finishes it into the given states.
+        """
+
+        def run(stage: int, scratch: list[dict[str, Any]]) -> States:
+            found: States = {}
+            follow(Pass(self.stages[stage], [sample] * len(scratch), head, scratch), found)
+            return found
+
         if self.space and not sample.sizes:
             raise InputError(f"{sample.id} has no photo, so it has no patches to sweep.")
         sample.swept = self.sums_spellings

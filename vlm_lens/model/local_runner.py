@@ -91,7 +91,7 @@ class LocalRunner:
         if plan.generate is None:
             self._follow_forward(engine, batch, {})
         else:
-            generated = self._follow_reply(engine, batch, dict(plan.generate))
+            generated = self._follow_reply(engine, batch)
         engine.conclude()
         with uninterrupted():
             try:
@@ -104,16 +104,13 @@ class LocalRunner:
     def _sweep(self, plan: SweepPlan, batch: Batch, tally: Tally) -> None:
         kept: dict[str, Any] = {}
 
-        def run_stage(stage: int, scratch: list[dict[str, Any]]) -> States:
-            copies = len(scratch)
+        def follow(engine: Pass, found: States) -> None:
+            copies = len(engine.samples)
             same = replace(batch, inputs=repeated(batch.inputs, copies), prepared=batch.prepared * copies)
-            engine = Pass(plan.stages[stage], same.samples, self.head, scratch)
             self._follow_forward(engine, same, kept)
-            found: States = {}
             engine.finish(found)
-            return found
 
-        plan.sweep(run_stage, batch.samples[0], tally.states, tally.tell)
+        plan.sweep(follow, self.head, batch.samples[0], tally.states, tally.tell)
         tally.advance(1)
 
     def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
@@ -130,14 +127,14 @@ class LocalRunner:
         ):
             self.model(**batch.inputs, use_cache=False, logits_to_keep=1)
 
-    def _follow_reply(self, engine: Pass, batch: Batch, settings: dict[str, Any]) -> list[Tensor]:
-        seed = settings.pop("seed", 0)
+    def _follow_reply(self, engine: Pass, batch: Batch) -> list[Tensor]:
+        settings, seed = engine.plan.seed_reply(batch.samples[0])
         with (
             self.tapped(batch, engine.plan.sites, engine.visit, engine.writes),
             torch.random.fork_rng(enabled=bool(settings["do_sample"])),
         ):
             if settings["do_sample"]:  # such batches hold one sample
-                torch.manual_seed((batch.samples[0].key + seed) % 2**63)
+                torch.manual_seed(seed)
             ids = self.model.generate(**batch.generation_inputs, **settings)
         return replies(ids[:, batch.shape[1] :], settings.get("eos_token_id"))
 

@@ -64,7 +64,7 @@ def make_task(client: Client, plan: Plan) -> Reduce:
         written |= {site.name for reader in graded for site, _ in reader.requests}
         return make_route(client.model, client.adapter, plan.sites, written, plan.keeps)
 
-    return Reduce(plan, route(plan), [route(stage) for stage in plan.stages])
+    return Reduce(plan, {one: route(one) for one in plan.stages or [plan]})
 
 
 class Jobs:

@@ -102,7 +102,7 @@ class Served:
             )
         new = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long)
         random = torch.Generator()
-        random.manual_seed(seed % 2**63)
+        random.manual_seed(seed)
         ends = torch.tensor(self.eos(settings), dtype=torch.long)
         one: dict[str, Any] = {
             "max_new_tokens": 1,

@@ -10,8 +10,9 @@ import torch
 from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.plain import flatten, size_of, unpack
-from vlm_lens.engine.plan import States
+from vlm_lens.engine.plan import Plan, States
 from vlm_lens.engine.rows import repeated
+from vlm_lens.engine.sweep_pass import SweepPlan
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.remote.on_server.served import Served
 from vlm_lens.remote.on_server.walk import Stop, Walk
@@ -39,10 +40,9 @@ class Greet:
 class Reduce:
     """Runs a plan over as many of a job's batches as fit its time and its reply's size."""
 
-    def __init__(self, plan: Any, route: list[Stop], stage_routes: list[list[Stop]]) -> None:
+    def __init__(self, plan: Plan, routes: dict[Plan, list[Stop]]) -> None:
         self.plan = plan
-        self.route = route
-        self.stage_routes = stage_routes
+        self.routes = routes  # for the plan, or for each stage of a sweep
 
     def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
         if self.plan.needs_grad and served.sandboxed:
@@ -56,8 +56,7 @@ class Reduce:
         size = 0
         for packed, samples in work["batches"]:
             with torch.set_grad_enabled(self.plan.needs_grad):
-                run = self._sweep if self.plan.stages else self._batch
-                run(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
+                self._reduce(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
             # A state with an export is working material of a bounded size, such as a sample of tokens.
             kept = [states[n] for n, reader in self.plan.readers.items() if not reader.exports]
             done = done + 1
@@ -79,52 +78,53 @@ class Reduce:
 
     def _export(self, served: Served, states: States) -> States:
         with torch.autocast(served.head.device.type, enabled=False):
-            exported: States = self.plan.export(states)
-            return exported
+            return self.plan.export(states)
 
-    def _sweep(self, served: Served, inputs: dict[str, Any], samples: list[Tokens], states: States) -> None:
+    def _reduce(self, served: Served, inputs: dict[str, Any], samples: list[Tokens], states: States) -> None:
         kept: dict[str, Any] = {}
 
-        def run(stage: int, scratch: list[dict[str, Any]]) -> States:
-            plan = self.plan.stages[stage]
-            copies = len(scratch)
-            engine = Pass(plan, samples * copies, served.head, scratch)
-            walk = Walk(served.model, self.stage_routes[stage], engine.samples, engine.visit, engine.writes)
+        def follow(engine: Pass, found: States) -> None:
+            self._follow_forward(served, inputs, kept, engine, found)
 
-            def follow(tracer: Any) -> States:
-                found: States = {}
-                for path in plan.skips:
-                    served.model.get(path).skip(repeated(kept[path], copies))
-                walk.forward()
-                engine.finish(found)
-                return found
-
-            found: States = served.forward(repeated(inputs, copies), follow, True)
-            kept.update(walk.kept)
-            return found
-
-        self.plan.sweep(run, samples[0], states, lambda status: None)
-
-    def _batch(self, served: Served, inputs: dict[str, Any], samples: list[Tokens], states: States) -> None:
-        engine = Pass(self.plan, samples, served.head)
-        walk = Walk(served.model, self.route, samples, engine.visit, engine.writes)
-
-        def follow(steps: int, generated: Any) -> None:
-            walk.forward(steps)
-            engine.finish(states, generated)
-
-        if self.plan.generate is None:
-            served.forward(inputs, lambda tracer: follow(1, None), self.plan.early_stop)
-            return
-        settings = dict(self.plan.generate)
-        seed = samples[0].key + settings.pop("seed", 0)
-        if self.plan.edits or settings["do_sample"]:
-            generated = served.replies(served.reply_stepwise(inputs, settings, walk, seed), settings)
-            served.within(lambda: engine.finish(states, generated))
+        if isinstance(self.plan, SweepPlan):
+            self.plan.sweep(follow, served.head, samples[0], states, lambda status: None)
+        elif self.plan.generate is None:
+            follow(Pass(self.plan, samples, served.head), states)
         else:
-            new = served.reply(inputs, settings)
-            whole = served.extended(inputs, new[:, :-1])  # the last token never enters the model
-            served.forward(whole, lambda tracer: follow(new.shape[1], served.replies(new, settings)), True)
+            self._follow_reply(served, inputs, Pass(self.plan, samples, served.head), states)
+
+    def _follow_forward(
+        self, served: Served, inputs: dict[str, Any], kept: dict[str, Any], engine: Pass, states: States
+    ) -> None:
+        walk = self._start_walk(served, engine)
+        copies = len(engine.samples) // len(inputs["input_ids"])  # a sweep runs a sample's variants together
+
+        def follow(tracer: Any) -> None:
+            for path in engine.plan.skips:
+                served.model.get(path).skip(repeated(kept[path], copies))
+            walk.forward()
+            engine.finish(states)
+
+        served.forward(repeated(inputs, copies), follow, engine.plan.early_stop)
+        kept.update(walk.kept)
+
+    def _follow_reply(self, served: Served, inputs: dict[str, Any], engine: Pass, states: States) -> None:
+        walk = self._start_walk(served, engine)
+        settings, seed = self.plan.seed_reply(engine.samples[0])
+        if self.plan.edits or settings["do_sample"]:
+            new = served.reply_stepwise(inputs, settings, walk, seed)
+            served.within(lambda: engine.finish(states, served.replies(new, settings)))
+            return
+        new = served.reply(inputs, settings)
+
+        def follow(tracer: Any) -> None:
+            walk.forward(new.shape[1])
+            engine.finish(states, served.replies(new, settings))
+
+        served.forward(served.extended(inputs, new[:, :-1]), follow, stop=True)  # the last token never enters
+
+    def _start_walk(self, served: Served, engine: Pass) -> Walk:
+        return Walk(served.model, self.routes[engine.plan], engine.samples, engine.visit, engine.writes)
 
 
 def _describe(error: Exception) -> dict[str, Any]:
