@@ -24,10 +24,6 @@ def spellings(answer: Any) -> list[Spelling]:
         answer = answer.reshape(-1).tolist() if answer.ndim < 2 else answer.tolist()
     if isinstance(answer, np.ndarray):
         answer = answer.tolist()
-    if _is_id(answer):
-        raise InputError(
-            f"The answer {answer} could be text or a token's id. Write '{answer}' or [{answer}]."
-        )
     if isinstance(answer, Mapping | set | bytes):
         raise InputError(f"An answer is text, token ids or a list of spellings, but got {answer!r:.80}.")
     if not isinstance(answer, list | tuple):
@@ -42,6 +38,15 @@ def spellings(answer: Any) -> list[Spelling]:
             f"The answer {answer!r:.80} mixes token ids and spellings. Put ids in a list of their own."
         )
     return [ids]
+
+
+def check_given(answer: Any) -> None:
+    """Refuses a call's `answer=` that is malformed, or a bare number, which has two readings there."""
+    if isinstance(answer, Integral):
+        raise InputError(
+            f"The answer {answer} could be text or a token's id. Write '{answer}' or [{answer}]."
+        )
+    spellings(answer)
 
 
 def first_spelling(answer: Any) -> Spelling | None:

@@ -359,6 +359,7 @@ class Adapter(Prompting):
         image_folder: Folder | None = None,
     ) -> Batch:
         """As `model.prepare_batch`, but on the CPU and with no weights, so it can be a DataLoader's `collate_fn`."""
+        answers.check_given(answer)
         samples, _ = as_samples(data, prompt, columns=columns, image_folder=image_folder)
         items = []
         for sample in samples:

@@ -85,6 +85,11 @@ class Plan:
     def answer_readers(self) -> list[str]:
         return [name for name, reader in self.readers.items() if reader.reads_answer]
 
+    @property
+    def defining(self) -> Any:
+        """All of it that the numbers depend on, by which a run is known again."""
+        return self
+
     def seed_reply(self, sample: Tokens) -> tuple[dict[str, Any], int]:
         """The settings for the model's `generate`, and the sample's own seed, which no batch or runner changes."""
         settings = dict(self.generate or {})

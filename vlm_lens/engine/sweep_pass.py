@@ -156,6 +156,10 @@ class SweepPlan(Plan):
         self.needs_grad = clean.needs_grad
         self.sums_spellings = clean.readers["score"].reducer.given is None
 
+    @property
+    def defining(self) -> Any:
+        return [self.stages, self.cells, self.space]
+
     def sweep(
         self,
         follow: Callable[[Pass, States], None],

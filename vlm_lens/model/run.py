@@ -236,7 +236,7 @@ def carry_out(
         # That folder serves all runs, and the same probes on other data must leave this one's work alone.
         first, samples = _peek(samples)
         digests = [sample_digest(model.adapter, sample) for sample in first]
-        kept = model.runner.checkpoints / run_key(model, [plan, export, digests], options)
+        kept = model.runner.checkpoints / run_key(model, [plan.defining, export, digests], options)
     checkpoints = Checkpoints(kept) if kept else None
     loop = RunLoop(model.runner, model.adapter, plan, options, checkpoints, processes)
     if present:
@@ -297,6 +297,7 @@ def measure(
     `presented_as` is whatever shapes the results, beside the plans. It tells one run from another too.
     """
     found: dict[str, Result] = {}
+    work = [[plan.defining for plan in plans], presented_as]
 
     def run_plans(output: Output | None) -> list[Run]:
         runs = []
@@ -320,9 +321,7 @@ def measure(
     if out is None:
         run_plans(None)
         return as_returned(found)
-    with store.claim_results(
-        out, run_key(model, [plans, presented_as], options), overwrite=overwrite
-    ) as output:
+    with store.claim_results(out, run_key(model, work, options), overwrite=overwrite) as output:
         if overwrite and isinstance(data, Iterator):  # it couldn't be read again if its samples were others
             output.take_over("its samples can't be compared")
         if output.finished and (saved := _saved_results(model, data, options, output)):
@@ -331,7 +330,7 @@ def measure(
             runs = run_plans(output)
         finally:
             output.also_known_as(
-                run_key(model, [plans, presented_as], options)
+                run_key(model, work, options)
             )  # a probe may have counted or cached as it ran
         for result in found.values():
             result.meta["samples_digest"] = fingerprint([one.digest for one in runs[0].part.seen])

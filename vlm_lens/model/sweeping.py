@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vlm_lens.adapters.answers import spellings
+from vlm_lens.adapters.answers import check_given
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.engine.edit import Edit, as_edits, plan_edit, plan_edits
@@ -87,7 +87,7 @@ def plan_sweep(model: Hookable, settings: Sweep, options: Options) -> tuple[Swee
     """The plan, and the sites along its result's axis."""
     sites = model.sites
     check_options(model, options, settings.named.values())
-    spellings(options.answer)  # refuses a malformed one now
+    check_given(options.answer)
     swept = [_checked(sites, edit, settings) for edit in settings.named.values()]
     touched = [site for edit in swept for site, _ in edit.requests]
     space = _patch_space(model, touched, settings)

@@ -54,6 +54,8 @@ def box_errors(
             chosen = (
                 torch.linspace(0, len(patches) - 1, min(most or len(patches), len(patches))).round().long()
             )
+            if patches.placed.any() and not patches.placed[chosen].any():  # a thin photo is mostly padding
+                chosen = torch.cat([chosen, patches.placed.nonzero().median(0).values])
             low, high = _extent(shown, _owners(x[chosen], pixels), len(chosen))
             errors[site] = _error(patches, chosen, low, high, sizes, count)
     return errors
