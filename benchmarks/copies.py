@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageOps
 
 import vlm_lens as vl
 from vlm_lens.data.photos import find_photos
-from vlm_lens.data.photos.copies import find_copies, signature
+from vlm_lens.data.photos.copies import find_copies, find_signed_copies, make_thumbnails, sign_thumbnails
 
 
 def saved(photo, form="JPEG", **options):
@@ -54,25 +54,30 @@ def page(seed):
 
 
 def report_false_copies(name, photos):
-    signatures = list(map(signature, photos))
-    found = sum(bool(find_copies([one], signatures[:index])) for index, one in enumerate(signatures))
-    print(f"{name}: {found} of {len(signatures):,} taken for a copy of another")
+    small = list(map(make_thumbnails, photos))
+    found = sum(bool(find_copies([one], small[:index])) for index, one in enumerate(small))
+    signatures = list(map(sign_thumbnails, small))
+    signed = sum(bool(find_signed_copies([one], signatures[:index])) for index, one in enumerate(signatures))
+    print(f"{name}: {found} of {len(small):,} taken for a copy of another, and {signed} by signature")
 
 
 def random_crops(photos, count):
-    """Signatures with the statistics of real photos, in greater numbers than are at hand."""
+    """Thumbnails with the statistics of real photos, in greater numbers than are at hand."""
     random = np.random.default_rng(0)
     small = [photo.resize((64, 64)) for photo in photos]
     for index in range(count):
         box = [*random.uniform(0, 24, 2), *random.uniform(40, 64, 2)]
-        yield signature(small[index % len(small)].crop(box))
+        yield make_thumbnails(small[index % len(small)].crop(box))
 
 
 photos = [vl.data.load_photo(path) for folder in sys.argv[1:] for path in find_photos(Path(folder))]
-originals = list(map(signature, photos))
+originals = list(map(make_thumbnails, photos))
 for name, change in CHANGES.items():
-    found = find_copies([signature(change(photo)) for photo in photos], originals)
-    print(f"{name}: {sum(found.get(index) != index for index in range(len(photos)))} of {len(photos)} missed")
+    changed = [make_thumbnails(change(photo)) for photo in photos]
+    found = find_copies(changed, originals)
+    missed = sum(found.get(index) != index for index in range(len(photos)))
+    signed = find_signed_copies(list(map(sign_thumbnails, changed)), list(map(sign_thumbnails, originals)))
+    print(f"{name}: {missed} of {len(photos)} missed, and {len(photos) - len(signed)} by signature")
 
 report_false_copies("These photos", photos)
 report_false_copies("vl.testing.photo", (vl.testing.photo(seed=seed) for seed in range(1000)))

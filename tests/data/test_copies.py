@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 import vlm_lens as vl
 from vlm_lens.data.photos import copies
-from vlm_lens.data.photos.copies import find_copies, signature
+from vlm_lens.data.photos.copies import find_copies, find_signed_copies, make_thumbnails, signature
 from vlm_lens.errors import InputError
 
 SITE = "blocks.1.hook_visual"
@@ -36,8 +36,22 @@ def test_each_copy_is_traced_to_its_original(change):
         vl.testing.photo(),
         vl.testing.photo(seed=1),
     ]
-    changed = [signature(CHANGES[change](photo)) for photo in photos]
-    assert find_copies(changed, ["", *map(signature, photos)]) == {n: n + 1 for n in range(len(photos))}
+    changed = list(map(CHANGES[change], photos))
+    found = find_copies(list(map(make_thumbnails, changed)), [b"", *map(make_thumbnails, photos)])
+    assert found == {n: n + 1 for n in range(len(photos))}
+    assert find_signed_copies(list(map(signature, changed)), ["", *map(signature, photos[1:])]) == {
+        1,
+        2,
+        3,
+        4,
+        5,
+    }
+
+
+def test_a_transport_stores_too_little_to_show_its_photos(gemma):
+    transport = vl.fit_transport(gemma, [vl.testing.photo()], "ridge", SITE, progress=False)
+    (stored,) = transport.meta["signatures"]
+    assert len(base64.b64decode(stored)) == 2 * 19
 
 
 def disc(colour, x=20):
@@ -49,12 +63,14 @@ def disc(colour, x=20):
 def test_different_photos_are_no_copies(tmp_path):
     scenes = vl.data.coco_panoptic(vl.testing.write_coco(tmp_path, 60, 60))
     assert scenes.validate().skipped == {}
-    blotches = [signature(vl.testing.photo(seed=seed)) for seed in range(400)]
+    blotches = [make_thumbnails(vl.testing.photo(seed=seed)) for seed in range(400)]
     assert find_copies(blotches[:200], blotches[200:]) == {}
+    signed = list(map(copies.sign_thumbnails, blotches))
+    assert find_signed_copies(signed[:200], signed[200:]) == set()
     # The second is as bright as the first, and the third lies a little further right.
-    first, *others = map(signature, [disc((200, 60, 60)), disc((60, 130, 60)), disc((200, 60, 60), 24)])
+    first, *others = map(make_thumbnails, [disc((200, 60, 60)), disc((60, 130, 60)), disc((200, 60, 60), 24)])
     assert find_copies(others, [first]) == {}
-    flat = [signature(Image.new("RGB", (40, 40), (shade,) * 3)) for shade in (100, 101)]
+    flat = [make_thumbnails(Image.new("RGB", (40, 40), (shade,) * 3)) for shade in (100, 101)]
     assert find_copies(flat[:1], flat[1:]) == {}
 
 
@@ -71,9 +87,7 @@ def test_the_tree_finds_what_comparing_every_pair_does():
         if np.corrcoef(a[:grey], b[:grey])[0, 1] >= copies.MIN_CORRELATION
         and np.abs(a - b)[grey:].max() <= copies.MAX_COLOUR_CHANGE
     }
-    texts = [
-        [base64.b64encode(row).decode() for row in rows.astype(np.uint8)] for rows in (changed, originals)
-    ]
+    texts = [[row.tobytes() for row in rows.astype(np.uint8)] for rows in (changed, originals)]
     assert 10 < len(expected) < 50 and find_copies(*texts) == expected
 
 

@@ -148,3 +148,14 @@ def test_a_min_is_white_mask_gives_its_stored_values(tmp_path):
     for black_and_white in (VALUES == 1, np.uint8(255) * (VALUES == 1)):
         with pytest.raises(InputError, match="min-is-white"):
             read(black_and_white)
+
+
+@pytest.mark.parametrize("form", ["array", "tiff", "png", "grey png"])
+def test_a_hot_pixel_proves_no_depth(form):
+    pixels = (PIXELS if form in COLOUR_FORMS else GREY).copy()
+    values = in_bits(pixels, 12)
+    values[0, 0] = 65535
+    pixels[0, 0] = 255
+    with pytest.raises(PhotoError, match="bits=12"):
+        load_photo(FORMS[form](values))
+    assert_shows(load_photo(FORMS[form](values), bits=12), pixels)

@@ -94,3 +94,32 @@ def test_a_folders_name_alone_hides_no_photo(tmp_path, names):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         vl.testing.photo().save(tmp_path / name)
     assert ids(tmp_path) == sorted(names)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train2017/x.jpg", "annotations/train2017/x.png"],
+        ["images/a_1.png", "masks/a_1_mask.png"],
+        ["images/a_1.png", "labels/mask_a_1.png"],
+    ],
+)
+def test_masks_under_other_names_are_no_photos(tmp_path, names):
+    for name in names:
+        (tmp_path / name).parent.mkdir(parents=True)
+        vl.testing.photo().save(tmp_path / name)
+    assert ids(tmp_path) == names[:1]
+
+
+@pytest.mark.parametrize("text", ['["road", "car", "bus"]', '{"names": ["road", "car", "bus"]}'])
+def test_a_json_list_of_names_is_checked_as_lines_are(tmp_path, text):
+    (write(tmp_path, values=(1, 2)) / "names.json").write_text(text)
+    with pytest.raises(InputError, match="count from 1"):
+        mask_folders(tmp_path, tmp_path / "names.json")
+
+
+def test_a_first_name_that_is_void_must_be_the_background(tmp_path):
+    with pytest.raises(InputError, match="0 is void, but it is 'road'"):
+        mask_folders(write(tmp_path), void=[0, 255])
+    for names in ("1 car\n2 bus", "background\ncar\nbus"):
+        assert mask_folders(write(tmp_path, names), void=[0, 255]).concepts == ("car", "bus")

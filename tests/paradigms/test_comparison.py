@@ -66,3 +66,11 @@ def test_a_difference_travels_with_each_figure_and_table(plain, tmp_path):
     assert table["differs: settings (cka)"].tolist() == ["unbiased=false", "unbiased=true"]
     for page in ((tmp_path / "index.html").read_text(), compared._repr_html_()):
         assert "&lt;a&gt;: unbiased=false" in page and "<a>" not in page
+
+
+def test_a_torch_hook_is_a_difference():
+    model = vl.wrap(*vl.testing.tiny("idefics3"), untiled=True)
+    runs = {"plain": model.probe(PHOTOS, vl.probes.CKA(), progress=False)}
+    model.hf_model.model.connector.register_forward_hook(lambda module, inputs, output: output * 2)
+    runs["hooked"] = model.probe(PHOTOS, vl.probes.CKA(), progress=False)
+    assert "torch hooks" in [difference.what for difference in compare(runs).differences]

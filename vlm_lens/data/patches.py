@@ -85,8 +85,10 @@ def _first_cells(boxes: NDArray[np.float64], height: int, width: int, *, stride:
     edges = np.ceil(boxes[placed] - 0.5 - _NUDGE).clip(0, [width, height] * 2).astype(np.int64)
 
     # Paint on the coarse grid that the edges cut, largest box first, then stretch it to pixels.
-    xs, ys = np.union1d(edges[:, 0::2], [0, width]), np.union1d(edges[:, 1::2], [0, height])
-    columns, rows = np.searchsorted(xs, edges.T[0::2]).tolist(), np.searchsorted(ys, edges.T[1::2]).tolist()
+    xs = np.union1d(edges[:, 0::2], [0, width])
+    ys = np.union1d(edges[:, 1::2], [0, height])
+    columns = np.searchsorted(xs, edges.T[0::2]).tolist()
+    rows = np.searchsorted(ys, edges.T[1::2]).tolist()
     owner = np.full((len(ys) - 1, len(xs) - 1), len(boxes), dtype=np.int64)
     for box, left, right, top, bottom in zip(placed.tolist(), *columns, *rows, strict=True):
         owner[top:bottom, left:right] = box

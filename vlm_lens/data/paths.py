@@ -68,7 +68,8 @@ def files_under(root: Path) -> list[Path]:
             raise InputError(f"{fault}. Mend or move it.")
         warnings.warn(f"{fault}, so its files are left out.", stacklevel=2)
 
-    found, top = [], root.resolve()
+    found = []
+    top = root.resolve()
     seen: set[Path] = set()
     for folder, folders, files in os.walk(root, onerror=unlisted, followlinks=True):
         if (real := (here := Path(folder)).resolve()) in seen:

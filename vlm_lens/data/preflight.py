@@ -33,7 +33,8 @@ def checked_samples(
         raise InputError(f"limit must be at least 1, not {limit}.")
     samples, total, listed = stream_samples(data, prompt, columns, image_folder)
     if limit is not None:
-        samples, total = islice(samples, limit), limit if total is None else min(total, limit)
+        samples = islice(samples, limit)
+        total = limit if total is None else min(total, limit)
     if not listed:
         return samples, total
     chosen = list(samples)

@@ -47,7 +47,8 @@ def _parse(text: str, path: Path, before: int) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        line, reason = before + getattr(error, "lineno", 1), getattr(error, "msg", "too large")
+        line = before + getattr(error, "lineno", 1)
+        reason = getattr(error, "msg", "too large")
         raise InputError(
             f"{path}, line {line} isn't valid JSON ({reason}). Write one object a line, or one list of them."
         ) from None

@@ -121,7 +121,8 @@ def _listed_frames(source: Any, indices: list[int]) -> list[Image.Image]:
         first = load_photo(source[indices[0]])
         _check_amount("A video", len(indices), first)
         return [first, *(load_photo(source[index]) for index in indices[1:])]
-    name, shape = f"A video of shape {tuple(source.shape)}", tuple(source.shape[1:])
+    name = f"A video of shape {tuple(source.shape)}"
+    shape = tuple(source.shape[1:])
     colours = shape[check_layout(shape, f"A frame of shape {shape}") or 0]
     limits.check("video_pixels", len(indices) * math.prod(shape) // colours, name)
     # Scaled as a whole: by itself, a dark frame from 0 to 255 would pass for one from 0 to 1.
@@ -149,7 +150,10 @@ def _read_file(path: Path, count: int, fps: float | None) -> Clip:
 
 def _decode(path: Path, wanted: list[int]) -> tuple[list[Image.Image], list[Any], int]:
     """The wanted frames, their times from the start, and the number of frames in the file."""
-    frames, seconds, start, index = [], [], None, -1
+    frames = []
+    seconds = []
+    start = None
+    index = -1
     with _open(path) as file:
         for index, frame in enumerate(file.decode(video=0)):
             start = frame.time if start is None else start

@@ -31,7 +31,8 @@ class Trial:
     """Each check returns what is wrong, or None. They share one photo and its first passes."""
 
     def __init__(self, model: HookedVLM) -> None:
-        self.model, self.final = model, model.adapter.final_site.name
+        self.model = model
+        self.final = model.adapter.final_site.name
         self.tolerance = 1e-3 if model.hf_model.dtype.itemsize >= 4 else 0.1
         # The tower's patterns are huge, so its first stands for them all.
         self.sites = [
@@ -50,7 +51,8 @@ class Trial:
     @cached_property
     def hooked(self) -> tuple[Tensor, list[tuple[str, torch.Size]], dict[str, Tensor]]:
         """Logits with every site hooked, what fired and its shape, and the stream's two ends."""
-        fired, ends = [], {}
+        fired = []
+        ends = {}
 
         def note(x: Tensor, hook: Any) -> None:
             fired.append((hook.name, x.shape))
@@ -65,7 +67,8 @@ class Trial:
         return None if torch.equal(self.hooked[0], self.plain) else f"hooks move the logits by {gap:.3g}"
 
     def order(self) -> str | None:
-        fired, declared = [name for name, _ in self.hooked[1]], [site.name for site in self.sites]
+        fired = [name for name, _ in self.hooked[1]]
+        declared = [site.name for site in self.sites]
         counts = Counter(fired)
         if odd := [name for name in declared if counts[name] != 1]:
             return f"{odd[0]} fired {counts[odd[0]]} times"
@@ -73,17 +76,20 @@ class Trial:
 
     def counts(self) -> str | None:
         for name, shape in self.hooked[1]:
-            site, patches = self.model.sites[name], self.batch.samples[0].patches
+            site = self.model.sites[name]
+            patches = self.batch.samples[0].patches
             if len(shape) != len(site.axes) or shape[-1] != (site.width or shape[-1]):
                 return f"{name} has shape {tuple(shape)}, not [{', '.join(site.axes)}] of width {site.width}"
-            count = shape[0] * shape[2] if site.is_pattern else shape[: -2 if site.heads else -1].numel()
+            token_axes = shape[:-2] if site.heads else shape[:-1]
+            count = shape[0] * shape[2] if site.is_pattern else token_axes.numel()
             if count != (declared := len(patches.get(site.space, ()))):
                 return f"{name} has {count} tokens, but the geometry of {site.space!r} has {declared}"
         return None
 
     def edits(self) -> str | None:
         """Nudges every writable site by zero, and asks in one backward pass which nudges reach the logits."""
-        nudges, random = {}, torch.Generator().manual_seed(0)
+        nudges = {}
+        random = torch.Generator().manual_seed(0)
 
         def nudge(x: Tensor, hook: Any) -> Tensor:
             nudges[hook.name] = torch.zeros((), device=x.device, requires_grad=True)
@@ -130,7 +136,8 @@ class Trial:
         return None
 
     def lens(self) -> str | None:
-        head, final = self.model.head, self.hooked[2][self.final]
+        head = self.model.head
+        final = self.hooked[2][self.final]
         if (gap := _gap(head.unembed(final), self.plain)) > self.tolerance:
             return f"the final norm, head and soft cap miss the logits by {gap:.2%}"
         ids = _some(self.plain.shape[-1])
@@ -141,7 +148,9 @@ class Trial:
         return None
 
     def attention(self) -> str | None:
-        patterns, ours, eager = [site for site in self.sites if site.is_pattern], {}, {}
+        patterns = [site for site in self.sites if site.is_pattern]
+        ours = {}
+        eager = {}
 
         def rows(site: Site, x: Any, step: int) -> None:
             ours[site.name] = x.rows(0, _some(x.shape[2]))

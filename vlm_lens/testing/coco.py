@@ -29,10 +29,12 @@ def write_coco(root: str | os.PathLike[str], fit: int = 8, heldout: int = 4, see
     folder = Path(root)
     categories = [{"id": id, "name": name, "isthing": int(id < 100)} for id, name, _ in CATEGORIES]
     for split, ids in (("train2017", range(fit)), ("val2017", range(fit, fit + heldout))):
-        photos, masks = folder / split, folder / "annotations" / f"panoptic_{split}"
+        photos = folder / split
+        masks = folder / "annotations" / f"panoptic_{split}"
         photos.mkdir(parents=True, exist_ok=True)
         masks.mkdir(parents=True, exist_ok=True)
-        images, annotations = [], []
+        images = []
+        annotations = []
         for id in ids:
             photo, mask, segments = _scene(id, np.random.default_rng([seed, id]))
             photo.save(photos / f"{id:012}.jpg", quality=95)
@@ -49,7 +51,8 @@ def write_coco(root: str | os.PathLike[str], fit: int = 8, heldout: int = 4, see
 def _scene(number: int, random: np.random.Generator) -> tuple[Image.Image, Image.Image, list[dict[str, Any]]]:
     width, height = SIZES[number % len(SIZES)]
     canvas = Image.new("L", (width, height))  # 0 is void, and n is CATEGORIES[n - 1]
-    draw, horizon = ImageDraw.Draw(canvas), int(height * random.uniform(0.35, 0.65))
+    draw = ImageDraw.Draw(canvas)
+    horizon = int(height * random.uniform(0.35, 0.65))
     draw.rectangle((0, 0, width, horizon - 2), fill=4)
     draw.rectangle((0, horizon + 1, width, height), fill=5)
     for half in (0, 1):

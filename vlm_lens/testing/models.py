@@ -10,8 +10,32 @@ import torch
 import transformers as hf
 
 from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.paradigms.auto import ReferenceConfig
+from vlm_lens.paradigms.training.building import make_processor, parse_variant
 from vlm_lens.testing.parts import TILE, byte_tokenizer, chat_template, text_config, vision_config
-from vlm_lens.testing.reference import reference
+
+REFERENCE_PARTS = {
+    "in-ct": ("siglip_vision_model", "llama"),
+    "lw-gc": ("siglip_vision_model", "llama"),
+    "lw-at": ("siglip_vision_model", "qwen2"),
+    "hybrid": ("clip_vision_model", "llama"),
+}
+REFERENCE_TEMPLATE = (
+    "<s>{% for message in messages %}{{ message.role[0] | upper }}:{{ message.content }}"
+    "{{ '</s>' if message.role == 'assistant' else '\\n' }}{% endfor %}{% if add_generation_prompt %}A:{% endif %}"
+)
+
+
+def _reference(variant: str) -> tuple[Any, Any]:
+    """Between them, the variants cover both kinds of encoder and of language model."""
+    settings = parse_variant(variant)
+    tokenizer = byte_tokenizer()
+    encoder, language = REFERENCE_PARTS[settings["paradigm"]]
+    vision = hf.AutoConfig.for_model(encoder, **vision_config(vision_use_head=False))
+    text = hf.AutoConfig.for_model(language, **text_config(tokenizer))
+    tokenizer.chat_template = REFERENCE_TEMPLATE
+    processor = make_processor(variant, vision, tokenizer)
+    return ReferenceConfig(vision, text, processor.image_token_id, **settings), processor
 
 
 def _gemma3() -> tuple[Any, Any]:
@@ -83,10 +107,8 @@ def _llava(name: str = "Llava") -> tuple[Any, Any]:
 
 def _llava_onevision() -> tuple[Any, Any]:
     """As in the real one, the patch size doesn't divide the tile."""
-    tokenizer, tile = (
-        byte_tokenizer({"image_token": "<image>", "video_token": "<video>"}),
-        {"height": 34, "width": 34},
-    )
+    tokenizer = byte_tokenizer({"image_token": "<image>", "video_token": "<video>"})
+    tile = {"height": 34, "width": 34}
     grids = [[34 * rows, 34 * columns] for rows in (1, 2) for columns in (1, 2, 3)]
     config = hf.LlavaOnevisionConfig(
         text_config=text_config(tokenizer, model_type="qwen2"),
@@ -163,7 +185,8 @@ def _internvl() -> tuple[Any, Any]:
         image_token_id=tokenizer.context_image_token_id,
         image_seq_length=16,
     )
-    images, videos = hf.GotOcr2ImageProcessor(size=TILE, max_patches=4), hf.InternVLVideoProcessor(size=TILE)
+    images = hf.GotOcr2ImageProcessor(size=TILE, max_patches=4)
+    videos = hf.InternVLVideoProcessor(size=TILE)
     return config, hf.InternVLProcessor(
         images, tokenizer, videos, 16, chat_template("<IMG_CONTEXT>", "<video>")
     )
@@ -206,7 +229,7 @@ FAMILIES: dict[str, Callable[[], tuple[Any, Any]]] = {
     "internvl": _internvl,
     "mllama": _mllama,
     "idefics": _idefics,
-    **{variant: partial(reference, variant) for variant in ("in-ct", "lw-gc", "lw-at", "hybrid")},
+    **{variant: partial(_reference, variant) for variant in ("in-ct", "lw-gc", "lw-at", "hybrid")},
 }
 
 

@@ -22,7 +22,9 @@ from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.modes import frozen
 from vlm_lens.testing.parts import photo
 
-DARK, RANGE = 32, 192  # away from 0 and 255, where resizing would clip
+# Away from 0 and 255, where resizing would clip.
+DARK = 32
+RANGE = 192
 MOST_PICTURES = 16
 
 
@@ -71,7 +73,8 @@ def _shown(process: Callable[..., Tensor]) -> Float[Tensor, "pixel 3"]:
 
         return process(paint)
 
-    dark, light = painted(lambda *_: 0), painted(lambda *_: 1)
+    dark = painted(lambda *_: 0)
+    light = painted(lambda *_: 1)
     x = painted(lambda size, _: (np.arange(size[0]) + 0.5) / size[0])
     y = painted(lambda size, _: (np.arange(size[1])[:, None] + 0.5) / size[1])
     number = painted(lambda _, number: number / MOST_PICTURES)
@@ -97,10 +100,8 @@ def _without_attention(model: HookedVLM, batch: Any, sites: list[str]) -> dict[s
 
 def _owners(x: Float[Tensor, "token d"], pixels: Tensor) -> Int[Tensor, " pixel"]:
     """The token that each processed value reaches, or -1: one backward pass for each bit of its number."""
-    numbers, owners = (
-        torch.arange(1, len(x) + 1, device=x.device),
-        torch.zeros(pixels.numel(), dtype=torch.long),
-    )
+    numbers = torch.arange(1, len(x) + 1, device=x.device)
+    owners = torch.zeros(pixels.numel(), dtype=torch.long)
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
     for bit in range(len(x).bit_length()):
         (grad,) = torch.autograd.grad(x, pixels, noise * (numbers[:, None] >> bit & 1), retain_graph=True)
@@ -131,8 +132,11 @@ def _error(
     sides = (boxes[:, 2:] - boxes[:, :2]).nan_to_num()
     view = patches.image * 2 + patches.overview
     largest = torch.stack([sides[view == number].amax(0) for number in view[chosen]])
-    patches, boxes, size = patches[chosen], boxes[chosen], size[chosen]
-    placed, seen = patches.placed, ~low[:, 0].isnan()
+    patches = patches[chosen]
+    boxes = boxes[chosen]
+    size = size[chosen]
+    placed = patches.placed
+    seen = ~low[:, 0].isnan()
     sliver = (sides[chosen] < 0.15 * largest).any(-1)  # may hold no pixel's centre
     picture = patches.image * count + patches.frame.clamp(min=0)
     if (seen & ~placed).any() or (placed & ~seen & ~sliver).any():

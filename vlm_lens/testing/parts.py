@@ -23,7 +23,8 @@ def byte_tokenizer(named: dict[str, str] | None = None, unnamed: Iterable[str] =
     """One token a byte, then special tokens; the `named` ones become attributes, such as `image_token`."""
     items = ["<pad>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     core = Tokenizer(models.BPE({item: index for index, item in enumerate(items)}, merges=[]))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
     special = dict(zip(("pad_token", "bos_token", "eos_token"), items, strict=False))
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=core,

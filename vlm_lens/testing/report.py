@@ -49,7 +49,8 @@ def check(
     model = model if isinstance(model, HookedVLM) else wrap(model, processor)
     if device_of(model.hf_model).type == "meta":
         raise InputError("The checks need the model's weights. Load it without `remote`.")
-    trial, report = Trial(model), Report()
+    trial = Trial(model)
+    report = Report()
     for name, run in CHECKS.items():
         try:
             with torch.no_grad():

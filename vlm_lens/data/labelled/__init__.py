@@ -18,7 +18,7 @@ from PIL import ExifTags, Image
 from vlm_lens.data.labelled.subsets import choose_subset
 from vlm_lens.data.labelled.zips import Place
 from vlm_lens.data.photos import pixel_hash, read_photo
-from vlm_lens.data.photos.copies import find_copies, signature
+from vlm_lens.data.photos.copies import find_copies, find_signed_copies, make_thumbnails, sign_thumbnails
 from vlm_lens.data.photos.deep import has_deep_colour, is_min_is_white
 from vlm_lens.data.photos.opening import Turn, opened, turn_of, upright, upright_size
 from vlm_lens.data.samples import Prompt, Sample
@@ -62,10 +62,12 @@ class LabelledPhoto:
             raise InputError(f'drawn_on is "stored" or "upright", not {drawn_on!r}.')
         self.id = id
         self.file = file
-        self._read_mask, self._drawn_on, self._mask_file = read_mask, drawn_on, mask_file
+        self._read_mask = read_mask
+        self._drawn_on = drawn_on
+        self._mask_file = mask_file
         self._concepts = None if concepts is None else frozenset(concepts)
         self._photo_hash: str | None = None
-        self._signature = ""
+        self._thumbnails = b""
         self._mask_hash: str | None = None
 
     def __repr__(self) -> str:
@@ -86,7 +88,8 @@ class LabelledPhoto:
         """Each pixel's concept index, -1 where void, as [height, width] of `image()`."""
         mask = self._read_mask()
         with opened(io.BytesIO(self.file.read()), self.file) as photo:
-            turn, shape = turn_of(photo), upright_size(photo)[::-1]
+            turn = turn_of(photo)
+            shape = upright_size(photo)[::-1]
         if turn is not None and self._mask_file is not None:
             with opened(io.BytesIO(self._mask_file.read()), self._mask_file) as image:
                 turn = None if turn_of(image) else turn
@@ -110,14 +113,17 @@ class LabelledPhoto:
         """A hash of the photo's pixels, equal for the same pixels in any file or format."""
         if self._photo_hash is None:
             image = self.image()
-            self._signature = signature(image)
+            self._thumbnails = make_thumbnails(image)
             self._photo_hash = pixel_hash(image)
         return self._photo_hash
 
     def signature(self) -> str:
-        """Thumbnails as text, by which a resized or recompressed copy of the photo is known."""
+        """A few numbers as text, by which a resized or recompressed copy of the photo is known."""
+        return sign_thumbnails(self._read_thumbnails())
+
+    def _read_thumbnails(self) -> bytes:
         self.fingerprint()
-        return self._signature
+        return self._thumbnails
 
     def _hashes(self) -> tuple[str, str]:
         photo_hash = self.fingerprint()
@@ -246,14 +252,12 @@ class LabelledData:
                 faults |= {photo.id: fault for photo, fault in zip(photos, found, strict=True) if fault}
         fit, heldout = (tuple(p for p in split if p.id not in faults) for split in (self.fit, self.heldout))
         if faults and not (skip_unreadable and fit and heldout):
+            way_out = ", or skip them with skip_unreadable=True (--skip-unreadable)."
+            if skip_unreadable:
+                way_out = ": a split has no others."
             raise PhotoError(
                 f"{len(faults):,} of {len(self.fit) + len(self.heldout):,} labelled photos can't be used:"
-                f"{first_few(list(faults.values()))}\nMend or download them"
-                + (
-                    ": a split has no others."
-                    if skip_unreadable
-                    else ", or skip them with skip_unreadable=True (--skip-unreadable)."
-                )
+                f"{first_few(list(faults.values()))}\nMend or download them{way_out}"
             )
         return replace(self, fit=fit, heldout=heldout, skipped={**self.skipped, **faults})
 
@@ -267,15 +271,17 @@ class LabelledData:
         names = [f"the fitting photo {photo.id}" for photo in self.fit]
         same = dict.fromkeys(fingerprints, elsewhere)
         same |= {photo.fingerprint(): name for photo, name in zip(self.fit, names, strict=True)}
-        originals = [*(photo.signature() for photo in self.fit), *signatures]
-        names += [elsewhere] * len(signatures)
-        alike = find_copies([photo.signature() for photo in self.heldout], originals)
+        originals = [photo._read_thumbnails() for photo in self.fit]
+        alike = find_copies([photo._read_thumbnails() for photo in self.heldout], originals)
+        signed = find_signed_copies([photo.signature() for photo in self.heldout], signatures)
         copies = {}
         for index, photo in enumerate(self.heldout):
             if photo.fingerprint() in same:
                 copies[photo.id] = f"{photo.id} is {same[photo.fingerprint()]}."
             elif index in alike:
                 copies[photo.id] = f"{photo.id} is a near copy of {names[alike[index]]}."
+            elif index in signed:
+                copies[photo.id] = f"{photo.id} is a near copy of {elsewhere}."
         return copies
 
     def fingerprint(self) -> str:

@@ -49,7 +49,8 @@ def coco_instances(
         drawn_on: Whether shapes on EXIF-rotated photos lie on their pixels as "stored" or "upright".
             It is needed where sizes don't tell, unless the files are COCO's own.
     """
-    folder, labels = folder_at(root), folder_at(root if annotations is None else annotations)
+    folder = folder_at(root)
+    labels = folder_at(root if annotations is None else annotations)
     places = {(kind, split): find(labels, f"{kind}_{split}.json") for kind in KINDS for split in splits}
     if kinds is None:
         kinds = [kind for kind in KINDS if any(places[kind, split] for split in splits)] or ["instances"]
@@ -57,7 +58,8 @@ def coco_instances(
     if not wanted or not wanted <= set(KINDS):
         raise InputError(f'kinds holds "instances", "stuff" or both, not {kinds!r}.')
 
-    concepts, found = Concepts(), []
+    concepts = Concepts()
+    found = []
     for split in splits:
         files = {}
         for kind in sorted(wanted):
@@ -97,7 +99,8 @@ def _split(
             f"instances_{split}.json and stuff_{split}.json list different photos, so some would be half "
             'labelled. Make them agree, or read one with kinds="instances" or kinds="stuff".'
         )
-    photos, listed = photo_folder(root, split), next(iter(files.values())).images
+    photos = photo_folder(root, split)
+    listed = next(iter(files.values())).images
     return tuple(
         LabelledPhoto(
             f"{split}/{id}",
@@ -160,7 +163,8 @@ def _run_lengths(text: str) -> list[int]:
     value = shift = 0
     for character in text.encode():
         bits = character - 48
-        value, shift = value | (bits & 31) << shift, shift + 5
+        value = value | (bits & 31) << shift
+        shift = shift + 5
         if not bits & 32:
             value -= (1 << shift) if bits & 16 else 0
             runs.append(value + (runs[-2] if len(runs) > 2 else 0))

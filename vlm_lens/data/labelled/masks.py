@@ -24,7 +24,7 @@ from vlm_lens.data.labelled import (
     open_mask,
 )
 from vlm_lens.data.labelled.coco import Concepts
-from vlm_lens.data.labelled.names import NUMBER_THEM, Names, counts_lines, read_names
+from vlm_lens.data.labelled.names import NUMBER_THEM, Names, is_unnumbered, read_names
 from vlm_lens.data.labelled.zips import Place, folder_at
 from vlm_lens.data.paths import printable
 from vlm_lens.data.photos import find_photos
@@ -68,7 +68,8 @@ def mask_folders(
     folder = folder_at(root)
     if names is None and (names := _child(folder, NAME_FILES)) is None:
         raise InputError(f"Found no names.txt in {folder}. Write one name a line there, or pass names=.")
-    named, concepts = read_names(names), Concepts()
+    named = read_names(names)
+    concepts = Concepts()
     assumed = void is None
     if void is None:
         void = {-1, 255, 65535} - set(named)
@@ -79,7 +80,7 @@ def mask_folders(
     files = [photo._mask_file for photo in (*fit, *heldout) if photo._mask_file]
     if assumed and named.keys() == {0, 1}:
         _check_not_black_and_white(files, named, index)
-    if counts_lines(names) and not _BACKGROUND.fullmatch(named[0]):
+    if is_unnumbered(names) and not _BACKGROUND.fullmatch(named[0]):
         _check_not_shifted(files, named, index, names)
     return LabelledData(folder.name, tuple(concepts.names), fit, heldout)
 
@@ -105,7 +106,8 @@ def _split(
             f"Expected {choices[0]}/images and {choices[0]}/masks in {root}, or images/{choices[0]} and "
             f"masks/{choices[0]}. Name other splits with splits=."
         )
-    photos, masks = _by_stem(photo_folder), _by_stem(mask_folder)
+    photos = _by_stem(photo_folder)
+    masks = _by_stem(mask_folder)
     # A file without its partner is listed too, so that `validate` names it.
     files = {stem: Place(masks.get(stem, mask_folder / f"{stem}.png")) for stem in sorted({*photos, *masks})}
     return tuple(
@@ -145,6 +147,11 @@ def _check_not_shifted(
     files: list[Place], named: dict[int, str], index: dict[int, int], source: object
 ) -> None:
     """A list that is shifted by a title, or that counts from 1, has a value at one end that no mask holds."""
+    if index[0] == VOID:
+        raise LabellingError(
+            f"The value 0 is void, but it is {named[0]!r} in {source}. If the masks count from 1, every name is "
+            f"shifted by one. {NUMBER_THEM}"
+        )
     last = max(named)
     causes = {
         last: f"its first line, {named[0]!r}, is a title",

@@ -20,7 +20,7 @@ _VALUE_COLUMNS = ("id", "idx", "index", "value", "pixel value", "class id", "lab
 _NAME_COLUMNS = ("name", "class name", "label name", "class", "label", "concept", "category")
 _NUMBER = r"[-+]?\d+(?:\.0+)?"
 _UNDERLINE = re.compile(r"\s*[-=_~*]{3,}\s*")
-NUMBER_THEM = 'Start a title with "#", or number the lines, as in "0,sky".'
+NUMBER_THEM = 'Start a title with "#", or number the lines, as in "0,sky", or in JSON {"0": "sky"}.'
 
 
 def read_names(names: Names) -> dict[int, str]:
@@ -50,10 +50,13 @@ def read_names(names: Names) -> dict[int, str]:
     return dict(sorted(found.items()))
 
 
-def counts_lines(names: Names) -> bool:
-    """Whether `read_names` numbers these names by counting a file's lines, where a title would shift them all."""
-    if not isinstance(names, str | os.PathLike) or Path(names).suffix.lower() == ".json":
+def is_unnumbered(names: Names) -> bool:
+    """Whether these are a file's names with no values beside them, so that a title would shift them all."""
+    if not isinstance(names, str | os.PathLike):
         return False
+    if Path(names).suffix.lower() == ".json":
+        listed = _unwrap(read_json(Place(Path(names))))
+        return isinstance(listed, list) and len(listed) > 1 and isinstance(listed[0], str)
     lines = _lines(Path(names).expanduser())
     return len(lines) > 1 and _from_table(lines) is None and not _numbered(lines[0])
 
@@ -63,13 +66,18 @@ def _from_file(path: Path) -> Iterable[tuple[Any, Any]]:
     return _pairs(read_json(Place(path))) if suffix == ".json" else _from_text(_lines(path), suffix)
 
 
+def _unwrap(listed: Any) -> Any:
+    for wrapper in ("id2label", "categories", "names", "classes", "labels"):
+        if isinstance(listed, Mapping) and isinstance(listed.get(wrapper), Mapping | list):
+            return _unwrap(listed[wrapper])
+    return listed
+
+
 def _pairs(listed: Any) -> Iterable[tuple[Any, Any]]:
+    listed = _unwrap(listed)
     if isinstance(listed, str | set | frozenset):
         raise ValueError("it is not a list in order, or a mapping")
     if isinstance(listed, Mapping):
-        for wrapper in ("id2label", "categories", "names", "classes", "labels"):
-            if isinstance(listed.get(wrapper), Mapping | list):
-                return _pairs(listed[wrapper])
         # An entry with no number on either side is a remark, unless all are so.
         pairs = [pair for pair in listed.items() if any(map(_is_number, pair))] or list(listed.items())
         return pairs if all(_is_number(key) for key, _ in pairs) else [(value, name) for name, value in pairs]
@@ -114,9 +122,8 @@ def _from_table(lines: list[str]) -> list[tuple[str, str]] | None:
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
             header = [cell.strip().casefold().replace("_", " ") for cell in cells]
-            value, name = (
-                [header.index(c) for c in known if c in header] for known in (_VALUE_COLUMNS, _NAME_COLUMNS)
-            )
+            value = [header.index(column) for column in _VALUE_COLUMNS if column in header]
+            name = [header.index(column) for column in _NAME_COLUMNS if column in header]
             if value and name:
                 rows = csv.reader(
                     (f"{row}\n" for row in lines[at + 1 :]), delimiter=delimiter, skipinitialspace=True

@@ -38,23 +38,27 @@ def coco_panoptic(
         drawn_on: Whether masks of EXIF-rotated photos lie on their pixels as "stored" or "upright".
             It is needed where sizes don't tell, unless the files are COCO's own.
     """
-    folder, concepts = folder_at(root), Concepts()
+    folder = folder_at(root)
+    concepts = Concepts()
     fit, heldout = (_split(folder, split, concepts, drawn_on) for split in splits)
     return LabelledData("COCO Panoptic", tuple(concepts.names), fit, heldout)
 
 
 def _split(root: Path, split: str, concepts: Concepts, drawn_on: DrawnOn | None) -> tuple[LabelledPhoto, ...]:
     file = CocoFile(require(root, f"panoptic_{split}.json", _HINT))
-    masks, photos = require(root, f"panoptic_{split}", _HINT), photo_folder(root, split)
+    masks = require(root, f"panoptic_{split}", _HINT)
+    photos = photo_folder(root, split)
     found = {}
     with file.naming_faults():
         index = {id: concepts.add(category["name"]) for id, category in file.categories.items()}
         for annotation in file.annotations:
-            id, listed = file.image_of(annotation), annotation["segments_info"]
+            id = file.image_of(annotation)
+            listed = annotation["segments_info"]
             segments = {int(as_id(entry["id"])): index[file.category_of(entry)] for entry in listed}
             if id in found or len(segments) < len(listed):
                 raise InputError(f"{file.place} lists photo {id} or one of its segments twice. Keep one.")
-            mask, image = masks / file_name(annotation), file.images[id]
+            mask = masks / file_name(annotation)
+            image = file.images[id]
             found[id] = LabelledPhoto(
                 f"{split}/{id}",
                 photos / file_name(image),

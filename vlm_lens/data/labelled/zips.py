@@ -51,7 +51,8 @@ class Place:
             raise InputError(f"{self} can't be read ({error}). Replace it.") from None
 
     def _member(self) -> zipfile.ZipInfo | None:
-        archive, name = self._zip(), self.inside[-1]
+        archive = self._zip()
+        name = self.inside[-1]
         return archive.NameToInfo.get(name) or archive.NameToInfo.get(_members(archive).get(folded(name), ""))
 
     def _zip(self) -> zipfile.ZipFile:
@@ -80,7 +81,8 @@ def find(root: Path, name: str) -> Place | None:
     """The nearest file or folder called `name` under `root`. Zips are tried only if it isn't unpacked."""
     if root.is_file():
         return _find_zipped(Place(root, ("",)), name)
-    zips, queue = [], deque([(root, 1)])
+    zips = []
+    queue = deque([(root, 1)])
     while queue:
         folder, depth = queue.popleft()
         if (found := folder / name).exists():

@@ -156,7 +156,8 @@ def _file(source: Any) -> Iterator[tuple[IO[bytes], str]]:
     if not isinstance(source, str | os.PathLike):
         yield source if hasattr(source, "read") else io.BytesIO(source), "A photo given as bytes"
         return
-    path, name = locate(source), printable(source)[:300]
+    path = locate(source)
+    name = printable(source)[:300]
     if path.suffix.lower() in FOREIGN - Image.registered_extensions().keys() and path.is_file():
         raise PhotoError(f"{name} can't be read in that format. {_CONVERT}.")
     if not os.path.exists(path):  # noqa: PTH110  (unlike Path's, it never raises)

@@ -16,6 +16,7 @@ _ROUNDING = 0.01  # how far arithmetic in half precision may leave 0 to 1
 _DARKEST = 8
 # Cameras put 10, 12 or 14 bits into 16 without scaling them, so only a value from here on proves 16.
 PAST_14_BITS = 2**14
+_HOT_SHARE = 0.01  # of a sensor's values may be stuck at the top, and say nothing of its depth
 
 
 def from_array(source: Any, bits: int | None = None) -> Image.Image:
@@ -55,6 +56,11 @@ def to_bytes(source: Any, name: object, bits: int | None = None) -> NDArray[np.u
     return pixels if pixels.dtype == np.uint8 else _scaled(pixels, _white(pixels, name, bits))
 
 
+def reaches(values: NDArray[Any], level: int) -> bool:
+    """Whether more than a few hot pixels are this bright."""
+    return bool((values >= level).mean() > _HOT_SHARE)
+
+
 def _as_numpy(source: Any, name: object) -> NDArray[Any]:
     if hasattr(source, "detach"):
         source = source.detach().cpu()
@@ -71,17 +77,19 @@ def _scaled(pixels: NDArray[Any], white: int) -> NDArray[np.uint8]:
 
 
 def _white(pixels: NDArray[Any], name: object, bits: int | None) -> int:
-    low, high, kind = float(pixels.min()), float(pixels.max()), pixels.dtype.kind
+    low = float(pixels.min())
+    high = float(pixels.max())
+    kind = pixels.dtype.kind
     values = f"{name} has values from {low:.6g} to {high:.6g}"
     if bits is not None and kind in "ui":
-        if low < 0 or high >= 2**bits:
+        if low < 0 or reaches(pixels, 2**bits):
             raise PhotoError(f"{values}, which {bits} bits can't hold. Give its true depth as bits=.")
         return (1 << bits) - 1
     if (kind, pixels.dtype.itemsize) == ("u", 2):
         # Widening 8 bits to 16 multiplies every value by 257.
-        if high < PAST_14_BITS and (pixels % 257).any():
+        if not reaches(pixels, PAST_14_BITS) and (pixels % 257).any():
             raise PhotoError(
-                f"{values}, which is {'black' if high < 256 else 'dark'} in 16 bits, and may be a photo of "
+                f"{values}, and is {'black' if high < 256 else 'dark'} in 16 bits, so it may be a photo of "
                 "8, 10, 12 or 14 bits. Say which, as in vl.data.load_photo(photo, bits=12), or save it in 8 bits."
             )
         return 65535

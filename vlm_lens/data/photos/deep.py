@@ -17,11 +17,14 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from PIL.ExifTags import Base as Tag
 
-from vlm_lens.data.photos.arrays import PAST_14_BITS, from_channels, to_bytes
+from vlm_lens.data.photos.arrays import PAST_14_BITS, from_channels, reaches, to_bytes
 from vlm_lens.data.photos.opening import TURNS, check_size, naming_damage, opened, turned, upright
 from vlm_lens.errors import PhotoError
 
-MIN_IS_WHITE, MIN_IS_BLACK, RGB = 0, 1, 2  # a TIFF's photometric interpretations
+# A TIFF's photometric interpretations.
+MIN_IS_WHITE = 0
+MIN_IS_BLACK = 1
+RGB = 2
 
 
 def in_eight_bits(image: Image.Image, name: object, bits: int | None) -> Image.Image:
@@ -87,7 +90,7 @@ def _deep_grey(image: Image.Image, name: object, bits: int | None) -> Image.Imag
 def _deep_colour(image: Image.Image, name: object, bits: int | None) -> Image.Image:
     content = _content(image)  # before decoding closes the file
     photo = upright(image)
-    is_bright = int(np.asarray(photo)[..., :3].max()) * 256 > PAST_14_BITS
+    is_bright = reaches(np.asarray(photo)[..., :3], PAST_14_BITS // 256 + 1)
     if bits == 16 or (bits is None and is_bright):
         return photo
     file = _require(content, name)

@@ -12,6 +12,7 @@ MASK_FOLDERS = ("masks", "annotations", "labels")
 _PHOTO_FOLDERS = {*PHOTO_FOLDERS, "jpegimages"}
 _MASK_FOLDERS = {*MASK_FOLDERS, "segmentationclass", "segmentationclassaug", "segmentationobject"}
 _COCO_MASKS = re.compile(r"panoptic_.+|stuff_.+_pixelmaps")
+_MASK_WORD = re.compile(r"^(mask|seg|label|gt)[_-]|[_.-][a-z]+$", re.IGNORECASE)  # as in a_1_mask.png
 
 
 def without_masks(files: list[Path], root: Path) -> list[Path]:
@@ -36,12 +37,19 @@ def without_masks(files: list[Path], root: Path) -> list[Path]:
 
 
 def _pairs_with_photos(folder: Path, below: dict[Path, list[Path]]) -> bool:
-    """Whether it is masks/ or the like, with an image named as one in the images/ beside it."""
+    """Whether it is masks/ or the like, with an image named as one in the images/ beside it.
+
+    A folder beside it also holds photos if it has a subfolder's name, as train2017/ does for annotations/train2017/.
+    """
     if folder.name.casefold() not in _MASK_FOLDERS:
         return False
-    beside = [other for other in folder.parent.iterdir() if other.name.casefold() in _PHOTO_FOLDERS]
+    beside = [
+        other
+        for other in folder.parent.iterdir()
+        if other != folder and (other.name.casefold() in _PHOTO_FOLDERS or folder / other.name in below)
+    ]
     photos = {file.stem for other in beside for file in below.get(other, ())}
-    return any(file.stem in photos for file in below[folder])
+    return any(file.stem in photos or _MASK_WORD.sub("", file.stem) in photos for file in below[folder])
 
 
 def _holds_coco_masks(folder: Path, held: list[Path], files: list[Path]) -> bool:

@@ -75,7 +75,8 @@ def _open(file: IO[bytes], name: object) -> Image.Image:
 def _our_limit() -> Iterator[None]:
     """Pillow's own limit is a global, and is below the size of some phones' photos."""
     with _LOCK:
-        theirs, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, int(min(limits.value("pixels"), 2**62))
+        theirs = Image.MAX_IMAGE_PIXELS
+        Image.MAX_IMAGE_PIXELS = int(min(limits.value("pixels"), 2**62))
         try:
             yield
         finally:

@@ -51,8 +51,11 @@ class ReferenceConfig(Installed, PreTrainedConfig):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         check_format("The model's config.json", "reference model", kwargs.pop("vlm_lens_format", 1), FORMAT)
-        self.vision_config, self.text_config = _config(vision_config), _config(text_config)
-        self.image_token_id, self.paradigm, self.every = image_token_id, paradigm, every
+        self.vision_config = _config(vision_config)
+        self.text_config = _config(text_config)
+        self.image_token_id = image_token_id
+        self.paradigm = paradigm
+        self.every = every
         self.tie_word_embeddings = self.text_config.tie_word_embeddings
         self.auto_map = {
             "AutoConfig": f"{LOADER}.ReferenceConfig",

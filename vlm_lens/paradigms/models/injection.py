@@ -38,7 +38,8 @@ class Injection:
         cache: Any,
         n_layers: int,
     ) -> None:
-        self.cache, self.n_layers = cache, n_layers
+        self.cache = cache
+        self.n_layers = n_layers
         self.past = 0 if cache is None else cache.get_seq_length()
         self.indices = torch.arange(counts.shape[1], device=counts.device) + self.past
         rows = [self.indices.repeat_interleave(row) for row in counts]

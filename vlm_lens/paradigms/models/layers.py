@@ -39,7 +39,8 @@ class KeyInjector(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.connector = Connector(config)
-        self.keys, self.values = nn.Identity(), nn.Identity()  # places for hooks
+        self.keys = nn.Identity()  # these two are places for hooks
+        self.values = nn.Identity()
 
     def forward(self, features: Tensor, get_layer: Any, rotation: Rotation) -> tuple[Heads, Heads]:
         """The layer comes as a function: accelerate would move a module among the arguments to this one's device."""
@@ -57,12 +58,16 @@ class InjectedKeys:
     """Stands in for the key cache, so that transformers' own layers attend to [injected; sequence]."""
 
     def __init__(self, injection: Injection, injectors: Any, layers: Any, rotation: Any) -> None:
-        self.injection, self.injectors, self.layers, self.rotation = injection, injectors, layers, rotation
+        self.injection = injection
+        self.injectors = injectors
+        self.layers = layers
+        self.rotation = rotation
 
     def update(self, keys: Heads, values: Heads, index: int, *_: Any) -> tuple[Heads, Heads]:
         if self.injection.cache is not None:
             keys, values = self.injection.cache.update(keys, values, index)
-        injector, layer = self.injectors[str(index)], self.layers[index]
+        injector = self.injectors[str(index)]
+        layer = self.layers[index]
         more_keys, more_values = self.injection.keys(
             index, lambda x: injector(x, lambda: layer, self.rotation)
         )
@@ -76,7 +81,9 @@ class CrossAttention(nn.Module):
 
     def __init__(self, config: Any, like: Any) -> None:
         super().__init__()
-        self.config, self.head_dim, self.scaling = config, like.head_dim, like.scaling
+        self.config = config
+        self.head_dim = like.head_dim
+        self.scaling = like.scaling
         self.num_key_value_groups = like.num_key_value_groups
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
             nn.Linear(model.in_features, model.out_features, bias=False)
@@ -101,13 +108,16 @@ class GatedBlock(GradientCheckpointingLayer):  # type: ignore[misc]
 
     def __init__(self, config: Any, like: Any, index: int) -> None:
         super().__init__()
-        text, self.index = config.text_config, index
+        text = config.text_config
+        self.index = index
         self.connector = Connector(config)
         self.input_layernorm, self.visual_layernorm, self.post_attention_layernorm = (
             type(like.input_layernorm)(text.hidden_size, eps=text.rms_norm_eps) for _ in range(3)
         )
-        self.cross_attn, self.mlp = CrossAttention(text, like.self_attn), type(like.mlp)(text)
-        self.alpha, self.beta = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+        self.cross_attn = CrossAttention(text, like.self_attn)
+        self.mlp = type(like.mlp)(text)
+        self.alpha = nn.Parameter(torch.zeros(1))
+        self.beta = nn.Parameter(torch.zeros(1))
 
     def forward(
         self, hidden_states: Stream, injection: Injection, mask: Tensor, sees: Bool[Tensor, "batch pos 1"]

@@ -86,13 +86,16 @@ class ReferenceModel(ReferencePreTrainedModel):
         **kwargs: Any,
     ) -> Any:
         """`visual_counts` and `attention_mask` start at the first cached token. `position_ids` count `input_ids`."""
-        config, cache = self.config, past_key_values
+        config = self.config
+        cache = past_key_values
         use_cache = not self.training and config.text_config.use_cache if use_cache is None else use_cache
         if self.training and getattr(self.language_model.layers[0], "gradient_checkpointing", False):
-            use_cache, cache = False, None
+            use_cache = False
+            cache = None
         if use_cache and cache is None:
             cache = DynamicCache(config=config.text_config)
-        past, length = 0 if cache is None else cache.get_seq_length(), input_ids.shape[1]
+        past = 0 if cache is None else cache.get_seq_length()
+        length = input_ids.shape[1]
         if attention_mask is None:
             attention_mask = input_ids.new_ones(len(input_ids), past + length)
         if position_ids is None:
@@ -123,7 +126,8 @@ class ReferenceModel(ReferencePreTrainedModel):
         return nn.functional.pad(counts, (0, input_ids.shape[1] - counts.shape[1]))  # generated tokens
 
     def _encode(self, pixels: Pixels | None, counts: PerToken) -> Float[Tensor, "tile token d_vision"] | None:
-        given, wanted = 0 if pixels is None else len(pixels) * self.config.tokens_per_tile, int(counts.sum())
+        given = 0 if pixels is None else len(pixels) * self.config.tokens_per_tile
+        wanted = int(counts.sum())
         if given != wanted:
             raise InputError(
                 f"The text has room for {wanted} visual tokens, but the images make {given}. Pass all that the "
@@ -154,7 +158,8 @@ class ReferenceModel(ReferencePreTrainedModel):
         **kwargs: Any,
     ) -> Any:
         """LW-AT and the hybrid. Both text and injected keys get the positions that they would have in IN-CT."""
-        visible, language = injection.visible, self.language_model
+        visible = injection.visible
+        language = self.language_model
         anchors = (injection.new_anchors - injection.past).clamp(max=embeds.shape[1] - 1)
         key_positions = position_ids.gather(1, anchors)
         if not self.config.in_context:  # no placeholder holds their places, so each pushes on what follows
@@ -187,7 +192,8 @@ class ReferenceModel(ReferencePreTrainedModel):
         """LW-GC: the language model's own loop, with gated blocks between its layers."""
         if kwargs.get("output_attentions"):
             raise InputError("lw-gc doesn't return attentions. Read blocks.*.hook_pattern through vl.wrap.")
-        language, visible = self.language_model, injection.visible
+        language = self.language_model
+        visible = injection.visible
         sees = visible.any(-1, keepdim=True)
         # A softmax needs some key, so text before any image reads them all, and the block discards the result.
         cross = additive(visible | (~sees & (injection.anchors < NEVER)[:, None]), hidden.dtype)
@@ -195,7 +201,8 @@ class ReferenceModel(ReferencePreTrainedModel):
         mask = create_causal_mask(
             config=language.config, inputs_embeds=hidden, attention_mask=attention_mask, **shared
         )
-        rotation, states = language.rotary_emb(hidden, position_ids), []
+        rotation = language.rotary_emb(hidden, position_ids)
+        states = []
         for index, layer in enumerate(language.layers):
             states += [hidden] if kwargs.get("output_hidden_states") else []
             if str(index) in self.injectors:
@@ -244,7 +251,8 @@ class ReferenceForConditionalGeneration(ReferencePreTrainedModel, GenerationMixi
             **kwargs,
         )
         kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
-        logits, loss = self.lm_head(output.last_hidden_state[:, kept]), None
+        logits = self.lm_head(output.last_hidden_state[:, kept])
+        loss = None
         if labels is not None:
             targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORED)[:, kept].contiguous()
             loss = self.loss_function(
@@ -262,7 +270,8 @@ class ReferenceForConditionalGeneration(ReferencePreTrainedModel, GenerationMixi
         self, expand_size: int = 1, is_encoder_decoder: bool = False, input_ids: Any = None, **kwargs: Any
     ) -> Any:
         """For beams. The default would repeat each tile, where each sample's run of tiles must be repeated."""
-        pixels, counts = kwargs.pop("pixel_values", None), kwargs.get("visual_counts")
+        pixels = kwargs.pop("pixel_values", None)
+        counts = kwargs.get("visual_counts")
         ids, kwargs = super()._expand_inputs_for_generation(
             expand_size, is_encoder_decoder, input_ids, **kwargs
         )

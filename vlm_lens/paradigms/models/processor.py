@@ -16,7 +16,8 @@ from vlm_lens.data.video import Video
 from vlm_lens.errors import InputError
 from vlm_lens.paradigms.models.config import LOADER, Installed
 
-IMAGE, VIDEO = "<image>", "<video>"
+IMAGE = "<image>"
+VIDEO = "<video>"
 HARMLESS = ("padding", "video_metadata", "do_sample_frames")  # which callers pass as a matter of course
 UNSET: tuple[Any, ...] = (None, [], {})
 Size = tuple[int, int]
@@ -31,7 +32,8 @@ class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
     video_frames  how many frames to take from a video file
     """
 
-    image_token, video_token = IMAGE, VIDEO
+    image_token = IMAGE
+    video_token = VIDEO
     call_options = ("max_tiles",)  # which `vl.wrap` may pass at each call
 
     def __init__(
@@ -45,8 +47,10 @@ class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
         video_frames: int = 8,
         **kwargs: Any,
     ) -> None:
-        self.tokens_per_tile, self.in_context = tokens_per_tile, in_context
-        self.max_tiles, self.video_frames = max_tiles, video_frames
+        self.tokens_per_tile = tokens_per_tile
+        self.in_context = in_context
+        self.max_tiles = max_tiles
+        self.video_frames = video_frames
         self.image_token_id = tokenizer.convert_tokens_to_ids(IMAGE)
         self.auto_map = {"AutoProcessor": f"{LOADER}.ReferenceProcessor"}
         super().__init__(image_processor, tokenizer, chat_template=chat_template)
@@ -80,7 +84,8 @@ class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
         if text is None:
             raise InputError("The processor needs text=, with <image> for each photo.")
         texts = [text] if isinstance(text, str) else list(text)
-        photos, clips = _flat(images), _videos(videos)
+        photos = _flat(images)
+        clips = _videos(videos)
         for mark, given in ((IMAGE, photos), (VIDEO, clips)):
             if (count := sum(text.count(mark) for text in texts)) != len(given):
                 raise InputError(
@@ -145,7 +150,8 @@ class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
 
     def canvas(self, size: Size, max_tiles: int) -> tuple[Size, Size, Size]:
         """AnyRes: the padded picture that is cut into tiles, and the photo's size and corner within it."""
-        side, counts = self.image_processor.size["height"], range(1, max_tiles + 1)
+        side = self.image_processor.size["height"]
+        counts = range(1, max_tiles + 1)
         shapes = [(r * side, c * side) for r in counts for c in counts if r * c <= max_tiles]
         height, width = select_best_resolution(size[::-1], shapes)
         scale = min(width / size[0], height / size[1])
@@ -155,8 +161,10 @@ class ReferenceProcessor(Installed, ProcessorMixin):  # type: ignore[misc]
     def _tiles(self, photo: Image.Image, max_tiles: int) -> Tiles:
         if max_tiles == 1:
             return [photo]
-        images, (whole, resized, corner) = self.image_processor, self.canvas(photo.size, max_tiles)
-        canvas, side = Image.new("RGB", whole), images.size["height"]
+        images = self.image_processor
+        (whole, resized, corner) = self.canvas(photo.size, max_tiles)
+        canvas = Image.new("RGB", whole)
+        side = images.size["height"]
         canvas.paste(photo.resize(resized, Image.Resampling.BICUBIC), corner)
         corners = [(x, y) for y in range(0, whole[1], side) for x in range(0, whole[0], side)]
         return [photo, *(canvas.crop((x, y, x + side, y + side)) for x, y in corners)]

@@ -91,6 +91,7 @@ def _facts(result: Result) -> dict[str, Any]:
         meta["generate"] = {k: v for k, v in meta["generate"].items() if not k.endswith("_token_id")}
     known = [key for key in FACTS if meta.get(key) or key not in ALWAYS_RECORDED]
     facts = {FACTS[key]: meta.get(key) or {} for key in known}
+    facts["torch hooks"] = meta.get("model", {}).get("hooks") or []
     # Models differ in their sites, and the way of reducing changes no mean.
     facts["settings"] = {k: v for k, v in meta.get("settings", {}).items() if k not in ("sites", "reduce")}
     if result.kind == "fourier" and "side" in result.dataset.coords:

@@ -157,7 +157,8 @@ BY_KIND = {draw.__name__: draw for draw in (cka, fourier, pca, attention_mass, g
 
 
 def _curves(entries: list[Entry]) -> list[Curve]:
-    curves, drawn = [], dict[str, int]()
+    curves = []
+    drawn = dict[str, int]()
     for entry in entries:
         for title, data in by_group(entry.result):
             drawn[entry.run] = drawn.get(entry.run, -1) + 1
@@ -180,7 +181,8 @@ def _draw(ax: Any, curves: Iterable[Curve], pick: Callable[[xr.Dataset], Any], k
     """`pick` gives a mean by site and its error. The axis is the layer, since runs differ in their sites."""
     labels = []
     for curve in curves:
-        x, (mean, error) = layers(curve.data), pick(curve.data)
+        x = layers(curve.data)
+        (mean, error) = pick(curve.data)
         ax.plot(x, mean, marker="o", markersize=3, **curve.style)
         if error is not None:
             ax.fill_between(x, mean - error, mean + error, color=curve.style["color"], alpha=0.2, lw=0)

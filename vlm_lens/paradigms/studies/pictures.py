@@ -14,7 +14,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from vlm_lens.storage.files import write_text
 
-SIDE, PATCH = 24, 4
+SIDE = 24
+PATCH = 4
 COLOURS = {"red": (210, 40, 40), "green": (40, 170, 60), "blue": (50, 80, 220), "yellow": (190, 170, 20)}
 SHAPES = {  # of offsets from the centre, in radii
     "square": lambda x, y: np.maximum(abs(x), abs(y)) <= 0.9,
@@ -45,14 +46,16 @@ TEMPLATE = (
 
 def draw(random: np.random.Generator) -> tuple[Image.Image, dict[str, str]]:
     """A large coloured shape on dark noise, with a digit at its middle, and the answers to `QUESTIONS`."""
-    colour, shape = str(random.choice(list(COLOURS))), str(random.choice(list(SHAPES)))
+    colour = str(random.choice(list(COLOURS)))
+    shape = str(random.choice(list(SHAPES)))
     digit = str(random.choice(list(GLYPHS)))
     pixels = random.integers(0, 40, (SIDE, SIDE, 3))
     y, x = np.mgrid[:SIDE, :SIDE] - (SIDE - 1) / 2 + random.uniform(-1, 1, (2, 1, 1))
     radius = random.uniform(10, 12)
     pixels[SHAPES[shape](x / radius, y / radius)] += COLOURS[colour]
     pixels %= 256  # so the brightest noise leaves dark specks on blue
-    top, left = 4, 7
+    top = 4
+    left = 7
     cells = np.array([[cell == "1" for cell in row] for row in GLYPHS[digit].split()])
     pixels[top : top + 15, left : left + 9] = 255 * cells.repeat(3, 0).repeat(3, 1)[..., None]
     return Image.fromarray(pixels.astype(np.uint8)), {"colour": colour, "shape": shape, "digit": digit}
@@ -119,9 +122,7 @@ def _word_tokenizer() -> Any:
         *GLYPHS,
     ]
     core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(dict.fromkeys(words))}, "<unk>"))
-    core.pre_tokenizer, core.decoder = (
-        pre_tokenizers.Split(Regex(r"\s+"), "removed"),
-        decoders.WordPiece(cleanup=False),
-    )
+    core.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s+"), "removed")
+    core.decoder = decoders.WordPiece(cleanup=False)
     special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **special)

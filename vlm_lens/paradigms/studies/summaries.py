@@ -54,7 +54,8 @@ def _fourier(data: xr.Dataset) -> dict[str, float]:
 
 
 def _pca(data: xr.Dataset) -> dict[str, float]:
-    cosine, angle = data["centroid_cosine"].values, data["principal_angle"].sel(angle=1).values
+    cosine = data["centroid_cosine"].values
+    angle = data["principal_angle"].sel(angle=1).values
     return {
         "first cosine": cosine[0],
         "last cosine": cosine[-1],

@@ -52,7 +52,8 @@ def build(
     seed           for the new weights
     """
     processor = load_processor(variant, encoder, language_model, max_tiles)
-    vision, text = _vision_config(encoder), _load(hf.AutoConfig, language_model)
+    vision = _vision_config(encoder)
+    text = _load(hf.AutoConfig, language_model)
     if not -vision.num_hidden_layers <= feature_layer < vision.num_hidden_layers:
         raise InputError(
             f"feature_layer={feature_layer}, but the encoder has {vision.num_hidden_layers} blocks."
@@ -63,10 +64,8 @@ def build(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         model = hf.AutoModelForImageTextToText.from_config(config, dtype=dtype)
-    tower, language = (
-        _weights(hf.AutoModel, encoder, config=vision),
-        _weights(hf.AutoModelForCausalLM, language_model),
-    )
+    tower = _weights(hf.AutoModel, encoder, config=vision)
+    language = _weights(hf.AutoModelForCausalLM, language_model)
     tower.post_layernorm = torch.nn.Identity()
     model.model.vision_tower.load_state_dict(tower.state_dict())
     model.model.language_model.load_state_dict(language.model.state_dict())
@@ -103,7 +102,8 @@ def make_processor(variant: str, vision: Any, tokenizer: Any, max_tiles: int = 1
     tokenizer.add_tokens([IMAGE], special_tokens=True)
     template = tokenizer.get_chat_template() if tokenizer.chat_template else PLAIN_TEMPLATE
     tokenizer.eos_token = _end_of_reply(tokenizer, template)
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.pad_token or tokenizer.eos_token, "left"
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.padding_side = "left"
     images = hf.SiglipImageProcessor(size={"height": vision.image_size, "width": vision.image_size}, **pixels)
     tokens = (vision.image_size // vision.patch_size) ** 2
     in_context = variant in ("in-ct", "hybrid")
@@ -134,7 +134,8 @@ def _write_language_model(model: str | os.PathLike[str], folder: Path) -> None:
     whole = ReferenceForConditionalGeneration.from_pretrained(model)
     with torch.device("meta"):
         language = hf.AutoModelForCausalLM.from_config(copy.deepcopy(whole.config.text_config))
-    language.model, language.lm_head = whole.model.language_model, whole.lm_head
+    language.model = whole.model.language_model
+    language.lm_head = whole.lm_head
     language.generation_config = whole.generation_config
     tokenizer = _load(ReferenceProcessor, model).tokenizer
     language.save_pretrained(folder)
@@ -145,9 +146,8 @@ def _write_language_model(model: str | os.PathLike[str], folder: Path) -> None:
 def _end_of_reply(tokenizer: Any, template: str) -> Any:
     """Base models such as Qwen2.5 name one end token and write another."""
     turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "REPLY"}]
-    after = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False).rpartition("REPLY")[
-        2
-    ]
+    text = tokenizer.apply_chat_template(turns, chat_template=template, tokenize=False)
+    after = text.rpartition("REPLY")[2]
     return after.strip() if after.strip() in tokenizer.get_added_vocab() else tokenizer.eos_token
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from vlm_lens import limits
 from vlm_lens.data.paths import locate
 from vlm_lens.data.photos import load_photo
-from vlm_lens.data.text import json_items, known_keys
+from vlm_lens.data.questions.fields import as_list
+from vlm_lens.data.text import first_few, json_items, known_keys
 from vlm_lens.data.video import Video
 from vlm_lens.errors import InputError
 from vlm_lens.paradigms.models.model import IGNORED
@@ -26,7 +27,7 @@ MOST_NAMED = 10
 
 
 @dataclass(frozen=True)
-class Record:
+class Conversation:
     """`name` says where it is in its file. `pictures` are (mark, path), in the order of their marks."""
 
     name: str
@@ -35,13 +36,15 @@ class Record:
     pictures: list[tuple[str, Path]]
 
 
-def read_records(path: Path, images: Path | None = None, exclude: Sequence[str] = ()) -> list[Record]:
+def read_records(path: Path, images: Path | None = None, exclude: Sequence[str] = ()) -> list[Conversation]:
     """A JSON list or JSON Lines. Paths start at `images`, or beside the file. `exclude` holds globs of sources."""
     if not locate(path).is_file():
         raise InputError(
             f"No training data at {path}. Name it in the config, or with --set stages.0.data=FILE."
         )
-    records, problems, sources = [], [], set()
+    records = []
+    problems = []
+    sources = set()
     for place, item in json_items(path):
         item = known_keys(item, FIELDS) if isinstance(item, dict) else item
         name = f"{place} (id {item['id']!r:.60})" if isinstance(item, dict) and "id" in item else place
@@ -64,8 +67,7 @@ def read_records(path: Path, images: Path | None = None, exclude: Sequence[str] 
 
 class UnusableRecords(InputError):
     def __init__(self, path: Path, problems: list[str]) -> None:
-        more = [f"and {len(problems) - MOST_NAMED} more"] if len(problems) > MOST_NAMED else []
-        lines = "".join(f"\n  {problem}" for problem in [*problems[:MOST_NAMED], *more])
+        lines = first_few(problems, MOST_NAMED)
         super().__init__(f"{path} has {len(problems)} unusable record(s). Mend or remove them:{lines}")
         self.problems = problems
 
@@ -79,7 +81,7 @@ def _matches(source: str, pattern: str) -> bool:
     return fnmatchcase(source.lower(), pattern.lower())
 
 
-def _record(name: str, item: Any, root: Path) -> Record:
+def _record(name: str, item: Any, root: Path) -> Conversation:
     if not isinstance(item, dict) or not isinstance(item.get("conversations"), list):
         raise InputError("it needs 'conversations', a list of turns.")
     turns = [_turn(turn) for turn in item["conversations"]]
@@ -103,7 +105,7 @@ def _record(name: str, item: Any, root: Path) -> Record:
     folders = [PurePosixPath(path).parts[0] for paths in files.values() for path in paths if "/" in path]
     source = item.get("source") or item.get("data_source") or next(iter(folders), "")
     messages = [{"role": role, "content": _parts(text)} for role, text in turns]
-    return Record(name, str(source), messages, [(mark, root / files[mark].pop(0)) for mark in marks])
+    return Conversation(name, str(source), messages, [(mark, root / files[mark].pop(0)) for mark in marks])
 
 
 def _turn(turn: Any) -> tuple[str, str]:
@@ -120,7 +122,7 @@ def _turn(turn: Any) -> tuple[str, str]:
 
 def _paths(item: dict[str, Any], key: str) -> list[str]:
     value = item.get(f"{key}s") if item.get(key) is None else item[key]
-    paths = [] if value is None else list(value) if isinstance(value, list) else [value]
+    paths = as_list(value)
     if not all(isinstance(path, str) and PurePosixPath(path).parts and "\0" not in path for path in paths):
         raise InputError(f"'image' and 'video' are each a path or a list of paths, not {value!r:.60}.")
     return [path.replace("\\", "/") for path in paths]  # the first folder may name the source
@@ -135,9 +137,11 @@ class Examples:
     """A data set for the Trainer. `max_length` counts text tokens, so that every variant learns the same words."""
 
     def __init__(
-        self, records: list[Record], processor: Any, max_length: int, in_memory: bool = False
+        self, records: list[Conversation], processor: Any, max_length: int, in_memory: bool = False
     ) -> None:
-        self.records, self.processor, self.max_length = records, processor, max_length
+        self.records = records
+        self.processor = processor
+        self.max_length = max_length
         self._kept: dict[int, dict[str, Any]] | None = {} if in_memory else None
 
     def __len__(self) -> int:
@@ -183,19 +187,19 @@ class Examples:
             return str(error)
         return None
 
-    def _text(self, record: Record) -> tuple[list[int], list[int]]:
+    def _text(self, record: Conversation) -> tuple[list[int], list[int]]:
         """Ids, and labels that are ignored outside the answers and the token that ends each."""
-        text, spans = self._render(record.messages), []
+        text = self._render(record.messages)
+        spans = []
         for turn in (i for i, message in enumerate(record.messages) if message["role"] == "assistant"):
-            before, after = (
-                self._render(record.messages[:turn], True),
-                self._render(record.messages[: turn + 1]),
-            )
+            before = self._render(record.messages[:turn], True)
+            after = self._render(record.messages[: turn + 1])
             if not (after.startswith(before) and text.startswith(after.rstrip())):
                 raise InputError("the chat template rewrites earlier turns, so its answers can't be found.")
             spans.append((len(before), len(after.rstrip())))
         encoded = self.processor.tokenize(text)
-        ids, offsets = encoded["input_ids"][: self.max_length], encoded["offset_mapping"]
+        ids = encoded["input_ids"][: self.max_length]
+        offsets = encoded["offset_mapping"]
         labels = [
             token if any(start < last and end > first for first, last in spans) else IGNORED
             for token, (start, end) in zip(ids, offsets, strict=False)
@@ -209,10 +213,13 @@ class Examples:
         return str(self.processor.tokenizer.apply_chat_template(messages, tokenize=False, **options))
 
 
-def _unreadable(record: Record) -> str | None:
+def _unreadable(record: Conversation) -> str | None:
     try:
         for mark, path in record.pictures:
-            load_photo(path) if mark == IMAGE else Video(path, 1).read()
+            if mark == IMAGE:
+                load_photo(path)
+            else:
+                Video(path, 1).read()
     except InputError as error:
         return str(error)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import yaml
 from pydantic import (
@@ -79,6 +79,12 @@ class Stage(Section):
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.03
     max_tiles: Count = 1
 
+    @model_validator(mode="after")
+    def _require_a_rate(self) -> Self:
+        if not any(self.learning_rates.model_dump().values()):
+            raise ValueError(f"the stage {self.name!r} has no learning rate above 0.")
+        return self
+
 
 class Recipe(Section):
     variant: Annotated[str, AfterValidator(str.lower)] = "in-ct"
@@ -91,6 +97,12 @@ class Recipe(Section):
     in_memory: bool = False
     stages: Annotated[list[Stage], Field(min_length=1)]
     trainer: Annotated[dict[str, Any], BeforeValidator(_unquoted)] = {}  # for transformers' TrainingArguments
+
+    @model_validator(mode="after")
+    def _require_own_names(self) -> Self:
+        if len({"model", *(stage.name.lower() for stage in self.stages)}) <= len(self.stages):
+            raise ValueError("each stage needs a name of its own, other than 'model'.")
+        return self
 
 
 def read_recipe(config: PathLike | Mapping[str, Any], changes: Iterable[str] = ()) -> Recipe:
@@ -108,12 +120,6 @@ def read_recipe(config: PathLike | Mapping[str, Any], changes: Iterable[str] = (
         extra = any(e["type"] == "extra_forbidden" for e in error.errors())
         hint = "\nCheck the spelling. Keys of your own may start with x-." if extra else ""
         raise InputError(f"{name} can't be used:{lines}{hint}") from None
-    names = [stage.name.lower() for stage in recipe.stages]
-    if len({*names, "model"}) <= len(names):
-        raise InputError(f"{name} can't be used: each stage needs a name of its own, other than 'model'.")
-    for stage in recipe.stages:
-        if not any(stage.learning_rates.model_dump().values()):
-            raise InputError(f"{name} can't be used: the stage {stage.name!r} has no learning rate above 0.")
     recipe.out = Path(str(recipe.out).replace("{variant}", recipe.variant)).expanduser()
     return recipe
 
