@@ -115,3 +115,20 @@ def test_a_fine_tune_is_told_of_its_bases_transport(untiled, photos):
     tuned = vl.wrap(hf_model, processor, untiled=True)
     with pytest.warns(UserWarning, match=r"No transport ships.*fine-tune.*\.transfer\(model\)"):
         assert read(tuned, photos[0]).meta["transport"]["method"] == "identity"
+
+
+def test_a_leftover_hook_never_reaches_a_transport(gemma, photos):
+    with gemma.hooks([("blocks.0.hook_resid_post", lambda x, hook: -x)]):
+        with pytest.raises(vl.errors.InputError, match="has a hook"):
+            vl.fit_transport(gemma, photos, "ridge", progress=False)
+        assert vl.fit_transport(gemma, method="identity").sites
+
+
+def test_a_transport_knows_tiling_that_was_built_into_the_processor(photos):
+    hf_model, processor = vl.testing.tiny("idefics3")
+    processor.image_processor.do_image_splitting = False
+    transport = vl.fit_transport(vl.wrap(hf_model, processor), photos, "ridge", progress=False)
+    lens = vl.probes.Lens(transport)
+    assert vl.wrap(*vl.testing.tiny("idefics3"), untiled=True).probe(photos[0], lens, progress=False)
+    with pytest.raises(TransportError, match="do_image_splitting=False"):
+        vl.wrap(*vl.testing.tiny("idefics3")).probe(photos[0], lens, progress=False)

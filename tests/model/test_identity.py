@@ -357,6 +357,7 @@ def test_a_lens_that_transformer_lens_saved_for_this_model_is_read(named, tmp_pa
     [
         ({"metadata": {"model_name": "org/Model-Pt"}}, "Model-Pt"),
         ({"model_name": "org/Model-Pt"}, "Model-Pt"),
+        ({"model_name": "other-org/Model-It"}, "other-org"),
         ({"metadata": {"model_name": "org/Model-It", "model_revision": "b" * 40}}, "revision b"),
     ],
 )
@@ -364,7 +365,8 @@ def test_a_lens_for_another_model_is_taken_only_when_asked(named, tmp_path, fiel
     path = published(tmp_path, named, **fields)
     with pytest.raises(TransportError, match=f"{cause}.*transfer=True"):
         vl.load_jacobian_lens(path, named)
-    assert "transferred from org/Model" in repr(vl.load_jacobian_lens(path, named, transfer=True))
+    transferred = repr(vl.load_jacobian_lens(path, named, transfer=True))
+    assert "org/Model" in transferred.partition("transferred from")[2]
 
 
 @pytest.mark.parametrize(

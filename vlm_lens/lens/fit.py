@@ -156,6 +156,11 @@ def choose_fit(
     if rank is not None and rank < 1:
         raise InputError(f"rank must be at least 1, not {rank}.")
     method = methods.default_method(model) if method is None else method
+    if method != "identity" and (hooked := list(model.list_hooks())):
+        raise InputError(
+            f"The model has a hook at {hooked[0]}, and a transport fitted under it would pass for the clean model's. "
+            "Call model.reset_hooks(), or leave the `with model.hooks` block."
+        )
     if sites is None:
         return method, methods.where(model, method, methods.patch_sites(model, methods.default_sites(model)))
     names = methods.patch_sites(model, sites)

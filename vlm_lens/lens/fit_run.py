@@ -64,7 +64,8 @@ class FitRun:
         found = dict(self._finished)
         for part in self.pending.split(self.memory):
             for method, transport in self._fit(part).items():
-                found[method] = found[method].join(transport) if method in found else transport
+                earlier = found[method].maps if method in found else {}
+                found[method] = replace(transport, maps=earlier | transport.maps)
         return found
 
     @cached_property

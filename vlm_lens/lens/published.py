@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import re
 import torch
 
 from vlm_lens import limits
@@ -114,11 +115,10 @@ def _check_convention(path: PathLike, stated: dict[str, Any], adapter: Adapter) 
 
 
 def _other_model(stated: dict[str, Any], identity: Identity) -> str | None:
-    """Names are compared without their owner or folder, since a model may have been downloaded to one."""
     if "model_name" not in stated:
         return None
     name = str(stated["model_name"])
-    if _bare(name) != _bare(identity["name"]):
+    if not _is_same_name(name, identity["name"]):
         return f"it was fitted on {name}, and this is {identity['name']}"
     revision = str(stated.get("model_revision", ""))
     if revision and identity["revision"] and not identity["revision"].startswith(revision):
@@ -128,8 +128,10 @@ def _other_model(stated: dict[str, Any], identity: Identity) -> str | None:
     return None
 
 
-def _bare(name: str) -> str:
-    return Path(name).name.casefold()
+def _is_same_name(*names: str) -> bool:
+    """Owners count only between Hub names, since a model may have been downloaded to any folder."""
+    on_hub = all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not Path(name).exists() for name in names)
+    return len({(name if on_hub else Path(name).name).casefold() for name in names}) == 1
 
 
 def _read(path: Path) -> dict[str, Any]:
