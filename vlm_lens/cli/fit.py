@@ -41,7 +41,6 @@ def fit(
 ) -> None:
     """Fit a transport, with which the lens reads patches as words. It needs no labels."""
     from vlm_lens.data.preflight import checked_samples
-    from vlm_lens.errors import TransportError
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
     from vlm_lens.storage.outputs import reserve
@@ -76,12 +75,11 @@ def fit(
             seed=seed,
             batch_size=batch_size,
             skip_unreadable=skip_unreadable,
+            out=out,
+            overwrite=overwrite,
+            rank=rank,
+            half=half,
         )
-        try:
-            transport.save(out, rank, half, overwrite=overwrite)
-        except TransportError:  # the fit is too dear to lose
-            print("Float16 can't hold these maps, so they are stored in float32.")
-            transport.save(out, rank, overwrite=overwrite)
         if output.processes.is_main:
             options.print_skipped(transport.meta)
             print(f"Wrote {out} ({out.stat().st_size / 1e6:.1f} MB): {transport}")

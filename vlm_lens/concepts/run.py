@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -138,25 +138,27 @@ def _run(
     if not causal and not overwrite:  # repeating a study's first command keeps a test that was added since
         causal = folder.causal_of(out)
     run = _describe(job, sources) | ({"causal": asdict(causal)} if causal else {})
-    if view := released_view_key(job.model, job.settings.prompt) if folder.is_begun(out) else None:
-        overwrite = overwrite or folder.is_owned(
-            out, run | _hashes(view)
-        )  # this very call, before an upgrade
+    if folder.is_begun(out) and (view := released_view_key(job.model, job.settings.prompt)):
+        # This very call, before an upgrade.
+        overwrite = overwrite or folder.is_owned(out, run | _hashes(view))
     with folder.claim_study(out, run, overwrite, starting=True) as output:
-        return _carry_out(job, sources, causal, out, overwrite, run, output.finished)
+        job.say(f"{job.data}\n{view_note(job.model)}")
+        if output.finished:
+            job.say(f"Resuming the run in {out}.")
+        _carry_out(job, sources, causal, run, save=lambda study: study.save(out, overwrite))
+    study = load_study(out)
+    for warning in study.meta["warnings"] if job.processes.is_main else ():
+        warnings.warn(warning, stacklevel=3)
+    return study
 
 
 def _carry_out(
     job: Job,
     sources: Mapping[str, str | Transport],
     causal: Causal | None,
-    out: Path,
-    overwrite: bool,
     run: dict[str, Any],
-    resumed: bool,
-) -> Study:
-    job.say(f"{job.data}\n{view_note(job.model)}" + (f"\nResuming the run in {out}." if resumed else ""))
-
+    save: Callable[[Study], None],
+) -> None:
     backend = (RemoteBackend if job.model.remote else LocalBackend)(job, sources)
     transports = backend.transports
     fit, heldout = backend.layouts
@@ -176,11 +178,7 @@ def _carry_out(
                 "pool": pool,
                 "versions": versions(),
             }
-            make_study(job, transports, fit, heldout, outcomes, meta, test).save(out, overwrite)
-    study = load_study(out)
-    for warning in study.meta["warnings"] if job.processes.is_main else ():
-        warnings.warn(warning, stacklevel=3)
-    return study
+            save(make_study(job, transports, fit, heldout, outcomes, meta, test))
 
 
 def _causal_test(

@@ -100,8 +100,12 @@ def _check_processor(transport: Transport, model: HookedVLM, called: str) -> Non
     name, (then, now) = next(iter(differing.items()))
     if not fitted:
         way = "with its own processor settings (--tiled)"
+    elif fitted == model.adapter.untiled:
+        way = "with untiled=True"
     else:
-        way = "with untiled=True" if fitted == model.adapter.untiled else f"with processor_kwargs={fitted}"
+        way = f"with processor_kwargs={fitted}"
+        if now == model.adapter.untiled.get(name):
+            way += ", and without untiled=True (--tiled)"
     raise TransportError(
         f"The transport was fitted with the processor setting {name}={then!r}, and this model has {now!r}. "
         f"Load the model {way}, or fit a transport on it as it is. To use this one anyway, pass "

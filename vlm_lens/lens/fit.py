@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -19,7 +20,7 @@ from vlm_lens.errors import InputError, PhotoError, TransportError, caller_level
 from vlm_lens.lens import methods
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.fit_run import FitRun
-from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.lens.transport import Transport, file_contents, load_transport, publish
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.memory import out_of_memory
@@ -136,7 +137,7 @@ def fit_transport(
             return fit(folder)
     with unchanged(), claim(out, run_key(model, call, options), overwrite=overwrite) as output:
         if not output.finished:
-            _publish(fit(output.work), output, rank, half)
+            output.processes.on_main(partial(_save, fit(output.work), output, rank, half))
     return load_transport(out)
 
 
@@ -177,20 +178,18 @@ def _kept_passes(model: HookedVLM, call: Any) -> Iterator[Path | None]:
         return
     folder = root / run_key(model, call, Options())
     yield folder
-    Processes().wait()
-    Checkpoints(folder).remove()
+    Processes().on_main(Checkpoints(folder).remove)
 
 
-def _publish(transport: Transport, output: Output, rank: int | None, half: bool) -> None:
-    if Processes().is_main:
-        try:
-            transport.save(output.path, rank, half, overwrite=True)
-        except TransportError:  # the fit is too dear to lose
-            warnings.warn(
-                "Float16 can't hold these maps, so they are stored in float32.", stacklevel=caller_level()
-            )
-            transport.save(output.path, rank, overwrite=True)
-    Processes().wait()
+def _save(transport: Transport, output: Output, rank: int | None, half: bool) -> None:
+    try:
+        tensors, header = file_contents(transport, rank, half)
+    except TransportError:  # the fit is too dear to lose
+        warnings.warn(
+            "Float16 can't hold these maps, so they are stored in float32.", stacklevel=caller_level()
+        )
+        tensors, header = file_contents(transport, rank, half=False)
+    publish(output, tensors, header)
 
 
 def _named(given: Iterable[Sample]) -> list[Sample]:

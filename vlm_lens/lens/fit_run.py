@@ -92,15 +92,16 @@ class FitRun:
         names = _file_names(part)
         kept = Checkpoints(self.folder / f"sums-{digest(list(names.values()), part.jobs)}")
         solved = self._solve(sums, kept) if sums else {}
-        processes = Processes()
-        processes.wait()
-        if processes.is_main:
+        paths = {method: self.folder / name for method, name in names.items()}
+
+        def keep() -> None:
             for method, transport in part.transports(self._gradients, solved).items():
-                transport.save(self.folder / names[method], overwrite=True)
+                transport.save(paths[method], overwrite=True)
             kept.remove()
-        processes.wait()
+
+        Processes().on_main(keep)
         # Read back, they are mapped from disk and not held in memory.
-        return {method: load_transport(self.folder / name) for method, name in names.items()}
+        return {method: load_transport(path) for method, path in paths.items()}
 
     @cached_property
     def _finished(self) -> dict[str, Transport]:

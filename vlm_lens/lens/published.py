@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import re
 import torch
 
 from vlm_lens import limits

@@ -17,7 +17,7 @@ from vlm_lens.errors import FileFormatError, InputError, TransportError, VLMLens
 from vlm_lens.lens.on_server.affine import PARTS, Affine
 from vlm_lens.model.identity import SIZES, difference, field_difference, shortened
 from vlm_lens.storage.files import PathLike, read_tensors, to_json, versions, write_tensors
-from vlm_lens.storage.outputs import Earlier, claim
+from vlm_lens.storage.outputs import Earlier, Output, claim
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM
@@ -93,7 +93,7 @@ class Transport:
             )
         self._check_widths(model, self.sites)
         fitted = {"model": shortened(self.meta["model"]), "processor_kwargs": self.meta["processor_kwargs"]}
-        now = {"model": identity, "processor_kwargs": model.adapter.processor_kwargs}
+        now = {"model": identity, "processor_kwargs": model.adapter.view_settings}
         return replace(self, meta=json.loads(to_json({"transferred_from": fitted, **self.meta, **now})))
 
     def _check_widths(self, model: HookedVLM, sites: Iterable[str]) -> None:
@@ -132,20 +132,13 @@ class Transport:
 
         Unless `overwrite`, anything but the same maps at `path` is refused.
         """
-        path = Path(path).expanduser()
-        kept = self if rank is None else self.low_rank(rank)
-        tensors = {
-            f"{site}/{name}": _halved(part, site) if half and part.ndim == 2 else part
-            for site, affine in kept.maps.items()
-            for name, part in affine.parts.items()
-        }
-        header = {"sites": kept.sites, "method": kept.method, "scoring": kept.scoring, "meta": kept.meta}
+        tensors, header = file_contents(self, rank, half)
 
         def inspect(file: Path) -> Earlier:
-            return Earlier(is_same=_holds_maps(file, kept.sites, tensors))
+            return Earlier(is_same=_holds_maps(file, self.sites, tensors))
 
-        with claim(path, None, overwrite=overwrite, inspect=inspect) as output, output.publishing():
-            write_tensors(path, "transport", FORMAT, tensors, {**header, "count": len(tensors)}, output.keys)
+        with claim(path, None, overwrite=overwrite, inspect=inspect) as output:
+            publish(output, tensors, header)
 
     def __repr__(self) -> str:
         fitted = f", fitted on {len(self.photos)} photo(s)" if self.photos else ""
@@ -162,12 +155,31 @@ def describe(model: HookedVLM, settings: Any, prompt: Prompt | None, photos: lis
         "model": model.identity,
         "dtype": str(model.hf_model.dtype).removeprefix("torch."),
         "prompt": prompt,
-        "processor_kwargs": model.adapter.processor_kwargs,
+        "processor_kwargs": model.adapter.view_settings,
         "settings": settings,
         "photos": photos,
         "versions": versions(),
     }
     return dict(json.loads(to_json(meta)))
+
+
+def file_contents(
+    transport: Transport, rank: int | None, half: bool
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors and header of its file."""
+    kept = transport if rank is None else transport.low_rank(rank)
+    tensors = {
+        f"{site}/{name}": _halved(part, site) if half and part.ndim == 2 else part
+        for site, affine in kept.maps.items()
+        for name, part in affine.parts.items()
+    }
+    header = {"sites": kept.sites, "method": kept.method, "scoring": kept.scoring, "meta": kept.meta}
+    return tensors, {**header, "count": len(tensors)}
+
+
+def publish(output: Output, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    with output.publishing():
+        write_tensors(output.file, "transport", FORMAT, tensors, header, output.keys)
 
 
 def load_transport(path: PathLike) -> Transport:
