@@ -60,6 +60,21 @@ def test_bad_input_is_one_short_message(folder, tmp_path, capsys, model, flags, 
     assert message.startswith("Error: ") and words in message and len(message) < 500
 
 
+def test_look_reads_tiles_when_told_to(tiny, photos, tmp_path, monkeypatch, capsys):
+    model = vl.wrap(tiny("idefics3").hf_model, tiny("idefics3").processor, untiled=True)
+    shipped = vl.fit_transport(model, photos, "ridge", "blocks.0.hook_visual", progress=False)
+    shipped.save(tmp_path / "shipped.safetensors")
+    monkeypatch.setattr("vlm_lens.lens.defaults.SHIPPED", tmp_path)
+    for part in (model.hf_model, model.processor):
+        part.save_pretrained(tmp_path / "model")
+    photos[0].save(tmp_path / "photo.png")
+    page = tmp_path / "look.html"
+    with pytest.raises(SystemExit, match="0"):
+        main(["look", str(tmp_path / "model"), str(tmp_path / "photo.png"), "--out", str(page), "--tiled"])
+    assert "transferred from" in capsys.readouterr().out
+    assert "photo.png, thumbnail" in page.read_text(encoding="utf-8")
+
+
 def test_help_imports_nothing_heavy():
     code = "import sys, vlm_lens.cli; print({'torch', 'numpy', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

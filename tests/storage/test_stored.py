@@ -20,9 +20,10 @@ from vlm_lens.concepts import store_key
 from vlm_lens.concepts.search.backend import Outcomes
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME
 from vlm_lens.errors import FileFormatError, LimitError
+from vlm_lens.model.parts import load_parts
 from vlm_lens.paradigms.studies import study as small
-from vlm_lens.remote import checkpoints
 from vlm_lens.storage import files
+from vlm_lens.storage.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -156,8 +157,25 @@ def test_causal_studies_open_and_resume(name, searched):
 
 
 @pytest.mark.parametrize("name", named("job"))
-def test_remote_jobs(name):
-    assert make.describe_state(checkpoints.load(Path(f"{name}.safetensors"))) == expected(name)
+def test_a_remote_job_opens_as_a_tensor_file(name):
+    """Nothing reads these now, since a job was always run again after an upgrade."""
+    tensors, _ = files.read_tensors(f"{name}.safetensors", "remote job", 1)
+    described = json.dumps(expected(name))
+    assert tensors and all(f"{x.dtype} {make.summary(x)}" in described for x in tensors.values())
+
+
+@pytest.mark.parametrize("name", named("unfinished"))
+def test_a_finished_run_and_the_checkpoints_of_the_next(name):
+    results = vl.load_results(name)
+    assert make.describe_result(results["norm"]) == expected(name)["finished"]
+    assert files.read_run_keys(Path(name, "results.safetensors"))
+    (file,) = Path(name).glob(".*.work/*/*/*.safetensors")
+    (part,) = load_parts(Checkpoints(file.parent))
+    assert [seen.id for seen in part.seen] == ["0", "1"]
+    count, mean, _ = part.states["norm"][None]["value"]
+    assert count == 2 and mean.tolist() == pytest.approx(expected(name)["partial"])
+    with pytest.raises(vl.VLMLensError, match="unfinished"):
+        results.save(name)
 
 
 @pytest.mark.parametrize("name", named("training"))
@@ -244,11 +262,6 @@ def test_a_newer_format_is_refused_and_left_alone(pattern, read):
     with pytest.raises(FileFormatError, match=r"format 99, and this release reads up to \d+\. Upgrade"):
         read()
     assert before and [path.read_bytes() for path in paths] == before
-
-
-def test_a_newer_remote_job_is_run_again():
-    rewrite(Path("job-1.safetensors"), format=99)
-    assert checkpoints.load(Path("job-1.safetensors")) is None
 
 
 def test_a_new_reference_model_names_its_format():

@@ -79,14 +79,6 @@ def describe_table(table):
     return {column: summary(table[column].tolist()) for column in table}
 
 
-def describe_state(state):
-    if isinstance(state, dict):
-        return [type(state).__name__, [[repr(key), describe_state(value)] for key, value in state.items()]]
-    if isinstance(state, list | tuple):
-        return [type(state).__name__, [describe_state(value) for value in state]]
-    return f"{state.dtype} {summary(state)}" if isinstance(state, torch.Tensor) else repr(state)
-
-
 # What the samples are made from, and what the tests repeat
 
 
@@ -242,18 +234,22 @@ def causal(name):
     }
 
 
-def job(name):
-    from vlm_lens.remote import checkpoints
-    from vlm_lens.model.feeding import Options
-    from vlm_lens.model.run import reduce
-    from vlm_lens.model.run import reducers_of
+def unfinished(name):
+    """A folder whose finished probe was being replaced by another, which stopped at its third sample."""
+
+    def norm(x, ctx):
+        return x.norm(dim=-1).mean()
+
+    def stopping():
+        yield from tiny_photos[:2]
+        raise KeyboardInterrupt
 
     model = load()
-    reducers = reducers_of(model, {"cka": vl.probes.CKA(), "each": vl.probes.Fourier(reduce="none")})
-    states = reduce(model, samples(), reducers, Options(groupby="task", progress=False)).states
-    record = {"digests": ["0" * 32], "dtype": "torch.float32", "states": states, "exported": False}
-    checkpoints.save(Path(f"{name}.safetensors"), record)
-    return describe_state(record)
+    tiny_photos = [vl.Sample(vl.testing.photo(8, 8, seed=i), PROMPT, id=str(i)) for i in range(3)]
+    found = model.probe(tiny_photos, vl.probe(SITES[0])(norm), out=name, progress=False)
+    with contextlib.suppress(KeyboardInterrupt):
+        model.probe(stopping(), vl.probe(SITES[1])(norm), out=name, overwrite=True, progress=False)
+    return {"finished": describe_result(found["norm"]), "partial": model.partial["norm"].data.values.tolist()}
 
 
 def small_study(name):
@@ -271,7 +267,7 @@ def small_study(name):
 
 MAKERS = {
     f.__name__: f
-    for f in (inputs, training, results, result, sweep, transport, study, causal, job, small_study)
+    for f in (inputs, training, results, result, sweep, transport, study, causal, unfinished, small_study)
 }
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -39,7 +39,7 @@ def fit(
     dry_run: options.DryRun = False,
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
-    """Fit a transport, with which the lens reads patches as words. It needs no labels."""
+    """Fit a transport, with which the lens reads patches as words. It needs no labels. Run it again to resume."""
     from vlm_lens.data.preflight import checked_samples
     from vlm_lens.lens.fit import fit_transport
     from vlm_lens.lens.methods import require_known
@@ -57,28 +57,24 @@ def fit(
     where = options.remote_settings(remote or dry_run, remote_set)
     with reserve(out, overwrite=overwrite) as output:
         hooked = options.load_model(model, dtype, device, untiled, remote=where)
-        chosen = options.site_list(sites)
+        settings: dict[str, Any] = {
+            "method": method,
+            "sites": options.site_list(sites),
+            "prompt": prompt,
+            "sweeps": sweeps,
+            "seed": seed,
+            "batch_size": batch_size,
+            "skip_unreadable": skip_unreadable,
+        }
         if output.processes.is_main:
             options.print_first_sample(hooked, samples)
         if dry_run:
             from vlm_lens.dry_run import fit_transport as estimate
 
-            print(estimate(hooked, samples, method, chosen, sweeps=sweeps, skip_unreadable=skip_unreadable))
+            print(estimate(hooked, samples, **settings))
             return
         transport = fit_transport(
-            hooked,
-            samples,
-            method,
-            chosen,
-            prompt=prompt,
-            sweeps=sweeps,
-            seed=seed,
-            batch_size=batch_size,
-            skip_unreadable=skip_unreadable,
-            out=out,
-            overwrite=overwrite,
-            rank=rank,
-            half=half,
+            hooked, samples, out=out, overwrite=overwrite, rank=rank, half=half, **settings
         )
         if output.processes.is_main:
             options.print_skipped(transport.meta)

@@ -34,7 +34,7 @@ def probe(
     dry_run: options.DryRun = False,
     skip_unreadable: options.SkipUnreadable = False,
 ) -> None:
-    """CKA, Fourier, PCA and attention mass, in one pass over the photos."""
+    """CKA, Fourier, PCA and attention mass, in one pass over the photos. Run it again to resume."""
     from vlm_lens.data.preflight import checked_samples
     from vlm_lens.data.samples import sample_name
     from vlm_lens.probes.standard import standard_probes
