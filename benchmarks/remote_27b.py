@@ -49,7 +49,7 @@ def main():
     task = make_task(client, make_plan(model.sites, {"study": Counts(group, {})}))
     batches = (model.prepare(image) for image in islice(cycle(images), preset.heldout_photos))
     parcels = Waiting(batches).within(room_for_samples(preset.remote, 8 * d * d), preset.heldout_photos)
-    request = shipping.request(
+    request = shipping.make_request(
         client.traced, client.layout, task, {"batches": [parcel.packed for parcel in parcels]}
     )
     print(f"A job of {len(parcels)} photos is {len(request) / 1e6:.0f} MB; peak {peak()}")

@@ -196,7 +196,7 @@ def dissect(
 def _probe_cost(model: HookedVLM, plan: Plan, sample: Sample, photos: Photos, notes: list[str]) -> StageCost:
     assert isinstance(model.runner, RemoteRunner)
     client = model.runner.client
-    carried = len(shipping.compressed(make_task(client, plan)))
+    carried = len(shipping.serialise(make_task(client, plan)))
     each = photos.a_job(client.settings, carried)
     if plan.follows_reply:  # an answer would take the reply's place
         sample = replace(sample, answer=None)

@@ -16,7 +16,7 @@ from nnsight.intervention.serialization import loads
 
 import vlm_lens as vl
 from vlm_lens.errors import TravelError
-from vlm_lens.remote.shipping import compressed
+from vlm_lens.remote.shipping import serialise
 from vlm_lens.storage.fingerprints import fingerprint
 
 PACKAGE = Path(vl.__file__).parent
@@ -39,7 +39,7 @@ seen, total = [], torch.zeros(1)
 
 
 def dumps(value):
-    return zstandard.decompress(compressed(value))
+    return zstandard.decompress(serialise(value))
 
 
 @dataclass

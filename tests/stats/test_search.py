@@ -212,9 +212,9 @@ def test_tensors_stay_within_the_budget(find, sizes, times):
 def test_the_torch_path_travels_by_value():
     from nnsight.intervention.serialization import loads
 
-    from vlm_lens.remote.shipping import compressed
+    from vlm_lens.remote.shipping import serialise
 
-    sent = zstandard.decompress(compressed([search]))
+    sent = zstandard.decompress(serialise([search]))
     assert not any(name in sent for name in (b"numba", b"numpy"))
     arrived, problem = loads(sent)[0], make(11)
     assert arrived is not search

@@ -57,7 +57,8 @@ class Source:
     """A function's text, and the outside values that it names. Making one checks that it can travel."""
 
     def __init__(self, function: FunctionType) -> None:
-        self.function, self.code = function, function.__code__
+        self.function = function
+        self.code = function.__code__
         self.text, self.line = read_text(self.code)
         self.tree, suspects = _parsed(self.text)
         cells = zip(self.code.co_freevars, function.__closure__ or (), strict=True)
@@ -74,9 +75,11 @@ class Source:
         parents = {child: node for node in ast.walk(self.tree) for child in ast.iter_child_nodes(node)}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Name) and node.id == name:
-                chain, outer = list[str](), parents[node]
+                chain = []
+                outer = parents[node]
                 while isinstance(outer, ast.Attribute):
-                    chain, outer = [*chain, outer.attr], parents[outer]
+                    chain.append(outer.attr)
+                    outer = parents[outer]
                 yield node, chain
 
     def refuse(self, node: ast.AST, problem: str) -> TravelError:
@@ -123,7 +126,8 @@ def _changed(node: ast.AST) -> str:
 
 def check_methods(kind: type, called: tuple[str, ...] = CALLED) -> None:
     """For an object of the user's that is sent: it mustn't keep results on itself, as the server has a copy."""
-    waiting, seen = list(called), set(called)
+    waiting = list(called)
+    seen = set(called)
     while waiting:
         method = inspect.getattr_static(kind, waiting.pop(), None)
         if not isinstance(method, FunctionType) or method.__module__.startswith("vlm_lens."):
@@ -136,7 +140,8 @@ def check_methods(kind: type, called: tuple[str, ...] = CALLED) -> None:
                 advice = "Keep it in the state, or if it is only a cache, begin its name with _"
                 raise source.refuse(node, f"changes `{name}` on the server's copy only. {advice}")
         helpers = {chain[0] for _, chain in source.attributes("self") if chain} - seen
-        waiting, seen = [*waiting, *helpers], seen | helpers
+        waiting += helpers
+        seen |= helpers
 
 
 def check_class(kind: type) -> None:
@@ -185,7 +190,8 @@ def _parsed(text: str) -> tuple[ast.AST, list[ast.AST]]:
     # Decorators, defaults and annotations have been evaluated here, or never are.
     functions = (ast.FunctionDef, ast.Lambda, ast.AsyncFunctionDef)
     own = next(node for node in ast.walk(tree) if isinstance(node, functions))
-    own.args.defaults, own.args.kw_defaults = [], []
+    own.args.defaults = []
+    own.args.kw_defaults = []
     vars(own).pop("decorator_list", None)
     for node in ast.walk(tree):
         for field in ("annotation", "returns"):

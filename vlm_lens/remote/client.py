@@ -33,7 +33,9 @@ class Client:
     """`jobs`, `bytes_up` and `bytes_down` count what it has sent and received."""
 
     def __init__(self, model: Any, adapter: Adapter, settings: Remote, revision: str | None = None) -> None:
-        self.model, self.adapter, self.settings = model, adapter, settings
+        self.model = model
+        self.adapter = adapter
+        self.settings = settings
         name = adapter.config.name_or_path
         self.server = None if settings.host == LOCAL else Server(settings, name, revision)
         self.jobs = self.bytes_up = self.bytes_down = 0
@@ -59,7 +61,8 @@ class Client:
 
     @property
     def layout(self) -> dict[str, Any]:
-        adapter, embedding = self.adapter, self.model.get_input_embeddings()
+        adapter = self.adapter
+        embedding = self.model.get_input_embeddings()
         names = [name for name in adapter.sequence_inputs if name != "input_ids"]
         return {
             "head": adapter.head,
@@ -75,8 +78,9 @@ class Client:
     def call(self, task: Any, work: Any) -> Any:
         """What `task.run(served, work)` returns on the server."""
         traced = self.traced
-        blob = shipping.request(traced, self.layout, task, work)
-        self.jobs, self.bytes_up = self.jobs + 1, self.bytes_up + len(blob)
+        blob = shipping.make_request(traced, self.layout, task, work)
+        self.jobs += 1
+        self.bytes_up += len(blob)
         if self.server:
             env = {"attn_implementation": traced.attn_implementation}  # or the last user's choice would stand
             tree, tensors = self.server.run(blob, env)

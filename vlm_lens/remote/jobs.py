@@ -31,7 +31,7 @@ class Parcel:
     def __init__(self, batch: Batch) -> None:
         self.packed: Packed = ({name: pack(x) for name, x in batch.inputs.items()}, batch.samples)
         # Both ends hold a job uncompressed, so even blank photos must count for something.
-        self.bytes = max(len(shipping.compressed(self.packed)), size_of(self.packed[0]) // 3)
+        self.bytes = max(len(shipping.serialise(self.packed)), size_of(self.packed[0]) // 3)
         self.samples = len(batch)
 
 
@@ -49,9 +49,11 @@ class Waiting:
 
     def within(self, size: float, count: float) -> list[Parcel]:
         """As many as fit both limits, and at least one."""
-        taken, size = 1, size - self.first(1)[0].bytes
+        taken = 1
+        size -= self.first(1)[0].bytes
         while taken < count and len(self.first(taken + 1)) > taken and self.parcels[taken].bytes <= size:
-            taken, size = taken + 1, size - self.parcels[taken].bytes
+            size -= self.parcels[taken].bytes
+            taken += 1
         return self.parcels[:taken]
 
 
@@ -78,7 +80,7 @@ class Jobs:
         self.task = make_task(client, plan)
         self.waiting = Waiting(batches)
         self.export = export
-        self.carried = len(shipping.compressed(self.task))  # which also checks that it can travel
+        self.carried = len(shipping.serialise(self.task))  # which also checks that it can travel
         self.whole = any(reader.reducer.one_job for reader in plan.readers.values())
         self.most = float("inf")  # batches a job
         self.jobs = 0
@@ -108,7 +110,8 @@ class Jobs:
                 if len(parcels) == 1 or self.whole:
                     advice = WHOLE if self.whole else "Use fewer sites or a smaller batch_size."
                     raise RemoteError(f"The job is too large for the server: {error} {advice}") from None
-                self.most, halved = len(parcels) // 2, True
+                self.most = len(parcels) // 2
+                halved = True
         if reply["batches"] < len(parcels):
             self.most = reply["batches"]  # so that the next job uploads no more than it will use
         elif not halved and len(parcels) == self.most and reply["seconds"] < self.settings.job_seconds / 2:

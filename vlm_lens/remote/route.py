@@ -49,9 +49,8 @@ def make_route(
             stop_at(site.module, site.side, order[site.name]).part = part
         if k.space == q.space and hasattr(model.get_submodule(path), adapter.inside.rotary_table):
             stop_at(f"{path}.{adapter.inside.rotary_table}", "output", order[v.name] + 0.5).part = "table"
-        if injector := next(
-            (s.injector for s in adapter.sites.values() if s.injector and s.module == path), None
-        ):
+        injectors = (site.injector for site in adapter.sites.values() if site.module == path)
+        if injector := next(filter(None, injectors), None):
             stop_at(injector, "output", order[z.name] - 0.5).part = "injected"
         stop_at(z.module, z.side, order[z.name]).spec = _describe_attention(model, adapter, wanted, q, k)
     for path, last in (keeps or {}).items():
@@ -69,7 +68,9 @@ def end_route_at(route: list[Stop], site: Site) -> None:
 def _describe_attention(
     model: nn.Module, adapter: Adapter, sites: list[Site], q: Site, k: Site
 ) -> AttentionSpec:
-    path, inside, d_head = sites[0].module, adapter.inside, q.width or 0
+    path = sites[0].module
+    inside = adapter.inside
+    d_head = q.width or 0
     module = model.get_submodule(path)
 
     def first(names: tuple[str, ...]) -> tuple[str, Any]:
@@ -83,8 +84,14 @@ def _describe_attention(
             weight = getattr(norm, "weight", None)  # its size tells a norm of each head from one of all
             norms[part] = (f"{path}.{name}", d_head if weight is None else weight.numel())
     cross = k.space != q.space
-    causal = q.space == "sequence" and not cross
-    scale, softcap = first(inside.scales)[1], first(inside.softcaps)[1]
     return AttentionSpec(
-        sites, d_head, norms, scale, softcap, causal, cross, inside.mask, None if cross else inside.rotary
+        sites,
+        d_head,
+        norms,
+        scale=first(inside.scales)[1],
+        softcap=first(inside.softcaps)[1],
+        causal=q.space == "sequence" and not cross,
+        cross=cross,
+        mask=inside.mask,
+        rotary=None if cross else inside.rotary,
     )

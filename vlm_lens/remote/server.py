@@ -42,7 +42,9 @@ class TooLarge(RemoteError):
 
 class Server:
     def __init__(self, settings: Remote, name: str, revision: str | None) -> None:
-        self.settings, self.name, self.revision = settings, name, revision
+        self.settings = settings
+        self.name = name
+        self.revision = revision
         self.host = (settings.host or nnsight.CONFIG.API.HOST).rstrip("/")
         self.tell: Callable[[str], Any] = lambda status: None
 
@@ -109,7 +111,8 @@ class Server:
         return f"nnsight.modeling.transformers.TransformersModel:{json.dumps(described)}"
 
     def _attempt(self, blob: bytes, key: str, env: dict[str, Any]) -> Any:
-        end, status = time.monotonic() + self.settings.deadline, Status.RECEIVED
+        end = time.monotonic() + self.settings.deadline
+        status = Status.RECEIVED
         address = f"ws{self.host.removeprefix('http')}/subscribe"
         # Subscribed, not polled: a stored status can be overwritten by an earlier one, and then never ends.
         with closing(websocket.create_connection(address, SILENCE, header=self._headers())) as updates:

@@ -41,16 +41,16 @@ class Shipper(serialization.CustomCloudPickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def request(model: Any, layout: dict[str, Any], task: Any, work: Any) -> bytes:
+def make_request(model: Any, layout: dict[str, Any], task: Any, work: Any) -> bytes:
     """The compressed body of a request whose saved `reply` is what `tasks.serve` returns."""
-    backend = _Serialise()
+    backend = _Capture()
     with model.session(backend=backend):
         reply = nnsight.save(serve(model, layout, task, work))  # noqa: F841
     return backend.blob
 
 
-def compressed(value: Any) -> bytes:
-    """By way of a nameless file: a job may be a gigabyte, and the server wants its length before its data."""
+def serialise(value: Any) -> bytes:
+    """Pickled and compressed, by way of a file: a job may be a gigabyte, and its length must come first."""
     result = io.BytesIO()
     with tempfile.SpooledTemporaryFile(2**24) as raw:
         try:
@@ -66,13 +66,13 @@ def compressed(value: Any) -> bytes:
     return result.getvalue()
 
 
-class _Serialise(Backend):  # type: ignore[misc]
+class _Capture(Backend):  # type: ignore[misc]
     blob = b""
 
     def __call__(self, tracer: Any) -> None:
         frame = tracer.info.frame
         block = serialization.reduce_block(tracer.node, frame.f_globals, dict(frame.f_locals))
-        self.blob = compressed((tracer, block))
+        self.blob = serialise((tracer, block))
 
 
 def _reduce_function(function: FunctionType) -> tuple[Any, ...]:
@@ -92,7 +92,8 @@ def _used_part(source: Source, name: str, value: Any) -> Any:
         return value
     part = SimpleNamespace()
     for node, chain in source.attributes(name):
-        found, holder = value, part
+        found = value
+        holder = part
         for attribute in chain:
             found = getattr(found, attribute)
             if not isinstance(found, ModuleType) or on_server(found.__name__):

@@ -11,6 +11,7 @@ import torch
 from jaxtyping import Bool, Float, Int, Real
 from torch import Tensor
 
+from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.stats.search.labels import float64_device, nonzero_entries
 
 BLOCK = 2048
@@ -27,9 +28,7 @@ def detector_fires(
     for start in range(0, len(features), BLOCK):
         block = features[start : start + BLOCK].detach().to(device).double()
         if not bool(block.isfinite().all()):
-            raise FloatingPointError(
-                "`features` holds NaN or infinity. Run the model in bfloat16 or float32."
-            )
+            raise NonFiniteError("`features` holds NaN or infinity. Run the model in bfloat16 or float32.")
         fires[start : start + BLOCK] = block @ rows.T >= threshold
     return fires
 
@@ -48,7 +47,7 @@ def fired_counts(
     `photo` gives each patch's photo, out of `photos`. Without it all patches belong to one.
     """
     if fires.shape != labelled.shape or area.shape != fires.shape[:1]:
-        raise ValueError(
+        raise InputError(
             "Expected detectors' firing and labelled as [patch, concept], and area [patch]; got "
             f"{[*fires.shape]}, {[*labelled.shape]} and {[*area.shape]}."
         )

@@ -16,6 +16,7 @@ import torch
 from jaxtyping import Float, Real
 from torch import Tensor
 
+from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.stats.search.bounds import HIGHEST, LOWEST
 from vlm_lens.stats.search.exact import Detectors
 from vlm_lens.stats.search.labels import Labels, float64_device
@@ -63,7 +64,7 @@ def choose_pool(
     and `slot` [concept, size] points into it. `edges` [row, bins] start at minus infinity.
     """
     if size < 1 or bins < 2:
-        raise ValueError(f"A pool needs size >= 1 and bins >= 2, not {size} and {bins}.")
+        raise InputError(f"A pool needs size >= 1 and bins >= 2, not {size} and {bins}.")
     mean = moments["mean"]
     present = moments["concept_pixels"] > 0
     covariance = moments["scatter"] / moments["pixels"].clamp(min=1e-300)
@@ -122,7 +123,7 @@ def pool_detectors(pool: dict[str, Tensor], histograms: dict[str, Tensor], *, to
     device = histograms["fired"].device
     token, slot, edges = (pool[name].to(device) for name in ("token", "slot", "edges"))
     if not 1 <= top <= token.shape[1]:
-        raise ValueError(f"`top` must be from 1 to the pool's size, {token.shape[1]}, not {top}.")
+        raise InputError(f"`top` must be from 1 to the pool's size, {token.shape[1]}, not {top}.")
     hit = histograms["intersection"].flip(2).cumsum(2)
     fired = histograms["fired"].flip(1).cumsum(1)[slot]
     iou, depth = (hit / (fired - hit + histograms["labelled"][:, None, None])).max(2)
@@ -138,5 +139,5 @@ def pool_detectors(pool: dict[str, Tensor], histograms: dict[str, Tensor], *, to
 
 def _finite(vectors: Tensor) -> Tensor:
     if not bool(vectors.isfinite().all()):
-        raise FloatingPointError("A vector holds NaN or infinity. Run the model in bfloat16 or float32.")
+        raise NonFiniteError("A vector holds NaN or infinity. Run the model in bfloat16 or float32.")
     return vectors

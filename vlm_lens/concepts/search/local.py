@@ -54,7 +54,7 @@ class LocalBackend(Backend):
                     frozen = group.choose(reading, features, splits, search, self.job.memory // 2, known)
                     del features
                     counts = self._count(group, reading, frozen)
-                except FloatingPointError as error:
+                except NonFiniteError as error:
                     raise NonFiniteError(f"At {reading.site}: {error}") from None
                 for arm in arms:
                     outcomes[arm] = detect.outcome(frozen[arm], counts[arm])

@@ -46,10 +46,11 @@ class HookJob:
         inputs = {name: unpack(x) for name, x in packed.items()}
         settings = work["generate"]
         for name, hooks in self.hooks.items():
-            self.passes |= {
-                plan: Pass(plan, samples, served.head) for plan in hooks if isinstance(plan, Plan)
-            }
-            self.idle |= {hook: name for hook in hooks if not isinstance(hook, Plan)}
+            for hook in hooks:
+                if isinstance(hook, Plan):
+                    self.passes[hook] = Pass(hook, samples, served.head)
+                else:
+                    self.idle[hook] = name
         walk = Walk(served.model, self.route, samples, self.visit, lambda site: True)
 
         def logits(tracer: Any) -> Any:
@@ -68,7 +69,7 @@ class HookJob:
             result = served.reply(inputs, settings)
             # A reply chosen from NaN looks like any other, and only a second pass can see its logits.
             new = result[:: len(result) // len(samples), :-1]
-            again = {**served.extended(inputs, new), "logits_to_keep": result.shape[1]}
+            again = {**served.append_reply(inputs, new), "logits_to_keep": result.shape[1]}
             finite(served.forward(again, logits), "The model's output")
         for engine in self.passes.values():
             engine.check(work["unreached"])
@@ -83,17 +84,15 @@ class HookJob:
         hooks = self.hooks.get(site.name, ())
         x = x.clone() if hooks else x  # so that an edit in place is seen, and sent on
         for hook in hooks:
-            new = (
-                self.passes[hook].visit(site, x, step)
-                if isinstance(hook, Plan)
-                else self._call(hook, site, x, step)
-            )
+            new = self._call(hook, site, x, step)
             x = x if new is None else new
         if site.name in self.cached:
             self.cache[site.name] = x.to("cpu", copy=True)
         return x if hooks else None
 
     def _call(self, hook: Any, site: Site, x: Tensor, step: int) -> Any:
+        if isinstance(hook, Plan):
+            return self.passes[hook].visit(site, x, step)
         point = self.points[site.name]
         version = x._version
         point.ctx["step"] = step

@@ -52,19 +52,14 @@ class Recomputed:
                 path, width = spec.norms[name]
                 x = model.get(path)(x.unflatten(-1, (-1, width))).flatten(-2).to(x.device)
             # Keys of cross-attention may come a tile at a time.
-            parts[name] = x.reshape(len(seen["q"]), -1, x.shape[-1] // spec.d_head, spec.d_head).transpose(
-                1, 2
-            )
+            heads = x.shape[-1] // spec.d_head
+            parts[name] = x.reshape(len(seen["q"]), -1, heads, spec.d_head).transpose(1, 2)
         angles = seen.pop("table", None) or seen["call"].get(spec.rotary)
         if angles is not None:
             parts.update({name: _rotate(parts[name], *angles) for name in "qk"})
         if injected := seen.pop("injected", None):
-            parts.update(
-                {
-                    name: torch.cat([x.to(parts[name]), parts[name]], 2)
-                    for name, x in zip("kv", injected, strict=True)
-                }
-            )
+            for name, x in zip("kv", injected, strict=True):
+                parts[name] = torch.cat([x.to(parts[name]), parts[name]], 2)
         self.query = parts["q"]
         self.key = parts["k"]
         self.value = parts["v"]
@@ -93,11 +88,8 @@ class Recomputed:
         if "query" in sites:
             edited = walk.feed_step(sites["query"], query.transpose(1, 2), step)
         if "key" in sites:
-            key = walk.feed_step(
-                sites["key"],
-                self.key[:, :, self.injected + start : self.injected + end].transpose(1, 2),
-                step,
-            )
+            new_keys = self.key[:, :, self.injected + start : self.injected + end]
+            key = walk.feed_step(sites["key"], new_keys.transpose(1, 2), step)
             if key is not None and key.requires_grad:
                 raise SiteError(f"A server can't give gradients at {sites['key'].name}. Read hook_k instead.")
         attention = self._attention(query if edited is None else edited.transpose(1, 2), start, end)
@@ -129,6 +121,5 @@ def _rotate(x: Float[Tensor, "batch head pos d_head"], cos: Tensor, sin: Tensor)
     if cos.ndim not in (2, 3) or cos.shape[-2:] != x.shape[-2:]:
         return x  # a rotation of another kind, which `verify` then refuses
     first, second = x.chunk(2, -1)
-    return x * cos.to(x.device).unsqueeze(-3) + torch.cat([-second, first], -1) * sin.to(x.device).unsqueeze(
-        -3
-    )
+    turned = torch.cat([-second, first], -1)
+    return x * cos.to(x.device).unsqueeze(-3) + turned * sin.to(x.device).unsqueeze(-3)

@@ -123,7 +123,7 @@ class Served:
             one["begin_suppress_tokens"] = None if step else given.get("begin_suppress_tokens")
             is_last = step == settings["max_new_tokens"] - 1
             one["forced_eos_token_id"] = given.get("forced_eos_token_id") if is_last else None
-            scores = self.generate(self.extended(inputs, new), {**settings, **one}, next_scores)
+            scores = self.generate(self.append_reply(inputs, new), {**settings, **one}, next_scores)
             if settings["do_sample"]:
                 token = torch.multinomial(scores.softmax(-1), 1, generator=random)
             else:
@@ -137,9 +137,9 @@ class Served:
 
     def eos(self, settings: dict[str, Any]) -> list[int]:
         eos = settings.get("eos_token_id", self.layout["generation"].get("eos_token_id"))
-        return [] if eos is None else [eos] if isinstance(eos, int) else list(eos)
+        return [eos] if isinstance(eos, int) else list(eos or ())
 
-    def extended(self, inputs: dict[str, Any], new: Int[Tensor, "batch token"]) -> dict[str, Any]:
+    def append_reply(self, inputs: dict[str, Any], new: Int[Tensor, "batch token"]) -> dict[str, Any]:
         """The inputs for a prompt and these tokens of its reply."""
         return append_tokens(inputs, new, self.layout["reply_fill"])
 

@@ -121,7 +121,9 @@ class Reduce:
             walk.forward(new.shape[1])
             engine.finish(states, served.replies(new, settings))
 
-        served.forward(served.extended(inputs, new[:, :-1]), follow, stop=True)  # the last token never enters
+        served.forward(
+            served.append_reply(inputs, new[:, :-1]), follow, stop=True
+        )  # the last token never enters
 
     def _start_walk(self, served: Served, engine: Pass) -> Walk:
         return Walk(served.model, self.routes[engine.plan], engine.samples, engine.visit, engine.writes)

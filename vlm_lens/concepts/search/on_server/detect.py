@@ -15,6 +15,7 @@ from jaxtyping import Float, Int, Real
 from torch import Tensor
 
 from vlm_lens.concepts.search.on_server.split import Layout, Split, place
+from vlm_lens.errors import NonFiniteError
 from vlm_lens.stats.search.exact import Detectors, Leaders, Ranking, tie_margin
 from vlm_lens.stats.search.labels import Labels, float64_device, nonzero_entries
 
@@ -101,7 +102,7 @@ def _scores(
             vectors @ features[start : start + BLOCK].to(vectors.device).double().T
         )
     if not bool(scores.isfinite().all()):
-        raise FloatingPointError("A patch's score is NaN or infinite. Run the model in bfloat16 or float32.")
+        raise NonFiniteError("A patch's score is NaN or infinite. Run the model in bfloat16 or float32.")
     return scores.T
 
 
