@@ -83,6 +83,7 @@ nav:
       - A small study: paradigm-study.md
   - Reference:
       - Architecture: architecture.md
+      - Changelog: CHANGELOG.md
       - Installing and developing: developing.md
       - Benchmarks: benchmarks.md
       - Devices: devices.md

@@ -45,9 +45,9 @@ def test_an_example_uses_only_public_names_and_is_listed(path):
     "source",
     [
         "from vlm_lens.engine.forward_pass import Pass",
-        "import vlm_lens.hooks",
+        "import vlm_lens.engine",
         "from . import sink_tokens",
-        "vl.edits.changes.Block",
+        "vl.edits.on_server.changes.Scale",
         "ctx.patches._groups",
         "model.no_such_method()",
     ],

@@ -1,4 +1,4 @@
-"""MkDocs hooks for the pages that come from elsewhere: the README, the notebooks and the commands' help."""
+"""MkDocs hooks for the pages that come from elsewhere: the README, changelog, notebooks and the commands' help."""
 
 import logging
 import re
@@ -20,8 +20,9 @@ def on_config(config):
 
 
 def on_files(files, config):
-    readme = (DOCS.parent / "README.md").read_text(encoding="utf-8")
-    files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
+    for source, page in {"README.md": "index.md", "CHANGELOG.md": "CHANGELOG.md"}.items():
+        text = (DOCS.parent / source).read_text(encoding="utf-8")
+        files.append(File.generated(config, page, content=text.replace("](docs/", "](")))
 
 
 def on_page_markdown(markdown, page, **_):

@@ -55,7 +55,7 @@ def test_a_reply_chosen_from_nan_is_refused(gemma, photos):
 def test_empty_cells_are_no_answer_and_zero_is_one(gemma, photos):
     batch = gemma.prepare_batch(pd.DataFrame({"image": photos[:2], "answer": ["a cat", None]}))
     assert batch.mask("answer").sum(-1).tolist() == [5, 0]
-    assert gemma.prepare(photos[0], "How many?", answer=0).mask("answer").sum() == 1
+    assert gemma.prepare_batch([vl.Sample(photos[0], "How many?", 0)]).mask("answer").sum() == 1
 
 
 def test_columns_are_not_taken_for_one_sample(gemma, photos):

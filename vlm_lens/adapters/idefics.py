@@ -87,7 +87,7 @@ class Idefics(Adapter):
         return self.completed("\n".join(turns))
 
     def completed(self, text: str) -> str:
-        bos = self.processor.tokenizer.bos_token
+        bos = self._bos
         text = text.removeprefix(bos).replace(AROUND, "")
         return bos + re.sub(" *<image> *", f"{AROUND}<image>{AROUND}", text).replace(AROUND * 2, AROUND)
 

@@ -6,6 +6,7 @@ from .directions import project_out as project_out
 from .directions import swap_words as swap_words
 from .filters import high_pass as high_pass
 from .filters import low_pass as low_pass
+from .on_server.selections import Selection as Selection
 from .pathways import block_attention as block_attention
 from .pathways import scale_gates as scale_gates
 from .recording import Recording as Recording
@@ -16,4 +17,3 @@ from .regions import fired as fired
 from .regions import mask as mask
 from .regions import patches as patches
 from .regions import random_like as random_like
-from .selections import Selection as Selection

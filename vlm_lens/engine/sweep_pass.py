@@ -148,13 +148,14 @@ class SweepPlan(Plan):
         self, stages: list[Plan], cells: list[tuple[int, int, list[str]]], space: str | None, batch_size: int
     ) -> None:
         clean = stages[0]
-        Plan.__init__(self, {"sweep": Reader(clean.readers["score"].reducer, [])}, [], [], clean.final)
+        score = clean.readers["score"].reducer
+        Plan.__init__(self, {"sweep": Reader(score, [])}, [], [], clean.final)
         self.stages = stages
         self.cells = cells
         self.space = space
         self.batch_size = batch_size
         self.needs_grad = clean.needs_grad
-        self.sums_spellings = clean.readers["score"].reducer.given is None
+        self.sums_spellings = isinstance(score, Score) and score.given is None
 
     @property
     def defining(self) -> Any:
