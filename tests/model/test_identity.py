@@ -393,7 +393,7 @@ def test_a_weight_under_another_name_makes_another_model(change):
     else:
         model.hf_model.model.multi_modal_projector = torch.nn.Linear(24, 32)
     with pytest.raises(vl.errors.InputError, match="only one of them has the weight"):
-        model.check_edits([edit])
+        model._check_edits([edit])
 
 
 def test_a_result_says_that_a_torch_hook_was_on():

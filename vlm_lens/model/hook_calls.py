@@ -35,7 +35,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
 
     hf_model: Any
     edits: tuple[Edit, ...] = ()  # those of the open `with model.edited(...)` blocks
-    make_partial: Callable[[], Any] | None = None  # gives `partial`
+    _make_partial: Callable[[], Any] | None = None  # gives `partial`
 
     def __init__(self, hf_model: nn.Module, adapter: Adapter) -> None:
         super().__init__()
@@ -201,7 +201,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
     def _enable_hook(self, name: Selector, hook: Callable[..., Any], dir: str) -> None:
         self.add_hook(name, hook, dir=dir, level=self.context_level)
 
-    def check_edits(self, edits: Iterable[Edit]) -> None:
+    def _check_edits(self, edits: Iterable[Edit]) -> None:
         """Refuses any that holds another model's vectors."""
         made_for = [(edit.name, edit.identity) for edit in edits if edit.identity]
         identity = self.identity if made_for else {}
@@ -221,7 +221,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         for selector, hook in fwd_hooks:
             if not isinstance(hook, PassHook):
                 call.require_reached(selector)
-        self.check_edits(added := as_edits(edits))
+        self._check_edits(added := as_edits(edits))
         editing = edit_hooks([*self.edits, *added], call.batch) if self.edits or added else []
         call.hooks = [*editing, *fwd_hooks, *bwd_hooks]
         with (

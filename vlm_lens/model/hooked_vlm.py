@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import get_worker_info
 
 from vlm_lens.adapters.base import Adapter
-from vlm_lens.adapters.batch import Batch
+from vlm_lens.adapters.batch import Batch, Prepared
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample
 from vlm_lens.engine.edit import as_edits, plan_edits
 from vlm_lens.errors import InputError
@@ -68,6 +68,10 @@ class HookedVLM(Hookable):
             data, prompt, answer=answer, columns=columns, image_folder=image_folder
         )
         return self._placed(batch)
+
+    def collate(self, items: list[Prepared]) -> Batch:
+        """Joins samples that are prepared already, such as some of `batch.prepared`."""
+        return self._placed(self.adapter.collate(items))
 
     def _placed(self, batch: Batch) -> Batch:
         """On the model's device. A DataLoader's worker can't use a GPU, so its batches move when they are run."""
@@ -140,7 +144,7 @@ class HookedVLM(Hookable):
     @property
     def partial(self) -> Any:
         """What the latest `probe` or `sweep` had measured when an interrupt or an error stopped it, or None."""
-        return self.make_partial and self.make_partial()
+        return self._make_partial and self._make_partial()
 
     # Edits
 
@@ -152,7 +156,7 @@ class HookedVLM(Hookable):
         if not added:
             raise InputError("Give at least one edit: with model.edited(vl.edits.ablate(model)).")
         plan_edits(added, self.sites)  # refuses a wrong site now
-        self.check_edits(added)
+        self._check_edits(added)
         try:
             self.edits = (*outer, *added)
             yield self
@@ -228,7 +232,7 @@ class HookedVLM(Hookable):
     def forget(self) -> None:
         """Frees what is kept of recent photos, and `partial`."""
         self._towers.forget()
-        self.make_partial = None
+        self._make_partial = None
 
     def __repr__(self) -> str:
         adapter = self.adapter

@@ -158,7 +158,7 @@ def check_options(model: Hookable, options: Options, more_edits: Iterable[Edit] 
             "This can't run inside `with model.edited(...)`: what it makes would pass for the unedited model's. "
             "Run it outside the block."
         )
-    model.check_edits([*options.edits, *more_edits])
+    model._check_edits([*options.edits, *more_edits])
 
 
 def run_key(model: Hookable, work: Any, options: Options) -> str:
@@ -240,7 +240,7 @@ def carry_out(
     checkpoints = Checkpoints(kept) if kept else None
     loop = RunLoop(model.runner, model.adapter, plan, options, checkpoints, processes)
     if present:
-        model.make_partial = None
+        model._make_partial = None
     try:
         with out_of_memory(options.label.lower(), LOWER):
             part = loop.run(samples, total, export)
@@ -255,7 +255,7 @@ def carry_out(
     except BaseException as error:
         if present and (done := loop.partial()):
             stopped = type(error).__name__
-            model.make_partial = cache(
+            model._make_partial = cache(
                 lambda: present(Run(model, plan, options, exported(done, plan), identity, hooks, stopped))
             )
             error.add_note(f"`model.partial` has the result for the first {len(done.samples)} sample(s).")
