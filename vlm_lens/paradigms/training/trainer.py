@@ -77,7 +77,7 @@ def _listing_unusable(out: Path) -> Iterator[None]:
         if len(error.problems) <= MOST_NAMED:
             raise
         write_text(out / "unusable.txt", "\n".join(error.problems))
-        raise InputError(f"{error}. All are in {out / 'unusable.txt'}.") from None
+        raise InputError(f"{error} All are in {out / 'unusable.txt'}.") from None
 
 
 def _train_stage(
