@@ -7,6 +7,8 @@ from functools import cache
 import griffe
 
 ROW = re.compile(r"(\S+(?:,? \S+){0,3}) {2,}(\S.*)")
+SECTION = re.compile(r"(Args|Attributes|Raises|Returns|Yields):")
+ENTRY = re.compile(r"    ([\w*][\w*., ]*): (.*)")
 
 
 class Reference(griffe.Extension):
@@ -36,20 +38,26 @@ def bare_attributes(cls):
 
 
 def as_markdown(paragraph):
-    """Lines of "name  meaning" become a table, and an indented paragraph stays as it is."""
+    """Lines of "name  meaning", and Google-style sections, become tables. An indented paragraph stays as it is."""
     lines = paragraph.splitlines()
     if paragraph.startswith(" "):
         return f"```text\n{textwrap.dedent(paragraph)}\n```"
-    if not lines or not ROW.match(lines[0]):
-        return escaped(paragraph)
+    if lines and (section := SECTION.fullmatch(lines[0])):
+        if section[1] in ("Returns", "Yields") or not ENTRY.match(lines[1]):
+            return f"**{lines[0]}** {escaped(' '.join(line.strip() for line in lines[1:]))}"
+        return table(section[1], lines[1:], ENTRY)
+    return table("Name", lines, ROW) if lines and ROW.match(lines[0]) else escaped(paragraph)
+
+
+def table(title, lines, pattern):
     rows = []
     for line in lines:
-        if row := ROW.match(line):
+        if row := pattern.match(line):
             rows.append(list(row.groups()))
         else:
             rows[-1][1] += " " + line.strip()
     body = (f"| `{name}` | {escaped(meaning)} |" for name, meaning in rows)
-    return "\n".join(["| Name | Meaning |", "|---|---|", *body])
+    return "\n".join([f"| {title} | Meaning |", "|---|---|", *body])
 
 
 def escaped(text):
