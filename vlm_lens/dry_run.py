@@ -155,7 +155,9 @@ def dissect(
         settings=settings,
     )
     if isinstance(data, Preset):
-        fitting, heldout, concepts = data.fit_photos, data.heldout_photos, data.concepts
+        fitting = data.fit_photos
+        heldout = data.heldout_photos
+        concepts = data.concepts
         images = [sample.images for sample in example_photos()]
     else:
         if skip_unreadable or skip_copies:
@@ -221,7 +223,8 @@ def _probe_cost(model: HookedVLM, plan: Plan, sample: Sample, photos: Photos, no
 
 
 def _fit_costs(fit: FitPlan, remote: Remote, photos: Photos) -> list[StageCost]:
-    d, found = fit.model.adapter.d_model, []
+    d = fit.model.adapter.d_model
+    found = []
     if sweeps := fit.jacobian():
         widths = sum(fit.model.sites[site].width or 0 for site in sweeps.sites)
         sampled = min(SAMPLED_PATCHES, photos.number * photos.cells)

@@ -166,7 +166,7 @@ def test_two_processes(root, model, data, plain, copy, tmp_path):
         for process in both:
             process.kill()
     assert [process.returncode for process in both] == [0, 0], outputs
-    assert "5/5" in outputs[0].rpartition("Reading photos")[2][:80]  # its share of the nine
+    assert "4/4" in outputs[0].rpartition("Reading photos")[2][:80]  # its share of the nine
     alone = vl.dissect(model, data, copy, causal=True, causal_photos=2, **QUICK)
     assert_same(vl.load_study(tmp_path), alone)
     pd.testing.assert_frame_equal(vl.load_study(tmp_path).causal_trials, alone.causal_trials, atol=1e-4)

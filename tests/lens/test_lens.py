@@ -156,7 +156,7 @@ def test_fit_then_look_on_the_command_line(photos, tmp_path, capsys):
     assert "blend transport, fitted on 3 photos" in said
     assert '"named": ["zebra"]' in page.read_text(encoding="utf-8")
     for arguments, cause in [
-        (fit, "--overwrite"),
+        ([*fit, "--prompt", "Another?"], "--overwrite"),
         ([*fit, "--overwrite", "--method", "lasso"], "no method 'lasso'"),
         ([*look, "--sites", "blocks.0.hook_mlp_out"], "no map for"),
         ([*look[:-1], page], "damaged"),

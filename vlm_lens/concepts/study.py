@@ -182,7 +182,10 @@ class Study:
                 self.plot_causal().savefig(scratch, dpi=130)
         write_text(out / folder.PAGE, self.to_html())
         document = {
-            **{"vlm_lens": KIND, "format": FORMAT, "meta": self.meta, "gallery": self._gallery},
+            "vlm_lens": KIND,
+            "format": FORMAT,
+            "meta": self.meta,
+            "gallery": self._gallery,
             "tables": {name: {c: _encoded(t[c].tolist()) for c in t} for name, t in self._tables.items()},
             "draws": [_encoded(row) for row in self._draws.tolist()],
         }
@@ -232,7 +235,8 @@ def load_study(path: PathLike) -> Study:
     """Reads the folder that `vl.dissect` or `Study.save` wrote."""
     out = Path(path).expanduser()
     out = out.parent if out.name == folder.STUDY else out
-    found, file = holds(out), out / folder.STUDY
+    found = holds(out)
+    file = out / folder.STUDY
     if not find_current(file).is_file():
         hint = f"It holds {found}." if found else "Check the path."
         if folder.is_begun(out):

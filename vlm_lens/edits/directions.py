@@ -186,7 +186,8 @@ def word_readers(
     ids = [word if isinstance(word, tuple) else (word,) for word in words]
     # The first layer of self-attention, since those of cross-attention don't run without a photo.
     layer = next(site.layer for site in model.sites.values() if site.keys == "sequence")
-    reducer, outer = Readers(f"blocks.{layer}.hook_resid_pre", ids, centred), model.edits
+    reducer = Readers(f"blocks.{layer}.hook_resid_pre", ids, centred)
+    outer = model.edits
     try:
         model.edits = ()
         run = reduce(model, [Sample(None, "a")], {"words": reducer}, Options(progress=False))

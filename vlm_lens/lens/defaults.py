@@ -6,18 +6,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.errors import InputError, TransportError
 from vlm_lens.lens import methods
 from vlm_lens.lens.fit import fit_transport
 from vlm_lens.lens.transport import Transport, load_transport
+from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import difference, label
 from vlm_lens.storage.files import PathLike
-
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
 
 SHIPPED = Path(__file__).parent / "shipped"
 Source = Literal["given", "shipped", "default"]

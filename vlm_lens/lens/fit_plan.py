@@ -9,22 +9,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt
-from vlm_lens.errors import InputError, TransportError
+from vlm_lens.errors import InputError
 from vlm_lens.lens import methods
-from vlm_lens.lens.on_server.affine import PARTS, Affine
+from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.lens.on_server.jacobian import Sweeps
 from vlm_lens.lens.on_server.records import Records
 from vlm_lens.lens.on_server.sums import Sums
 from vlm_lens.lens.transport import Transport, describe
+from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.remote.estimate import in_groups
-
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
 
 State = dict[str, Tensor]
 
@@ -87,13 +85,11 @@ class FitPlan:
 
     # Stage 1
 
-    @property
-    def stored_sites(self) -> list[str]:
-        """The sites in a record: those asked for, and those that targets are made of."""
-        return [site.name for site in self.model.sites.select([*self.sites, *self._target_sites()])]
-
-    def records(self) -> Records:
-        return self._records(self.stored_sites)
+    def records(self, sites: Iterable[str] | None = None) -> Records:
+        """The reducer that keeps these sites, by default all the plan's, and what targets are made of."""
+        names = [*(self.sites if sites is None else sites), *self._roles().values(), *self.sources()]
+        values = methods.value_paths(self.model) if "smooth.values" in self._needs() else []
+        return Records(dict.fromkeys(names), values)
 
     def jacobian(self) -> Sweeps | None:
         """The reducer that takes gradients, if any method needs them."""
@@ -118,8 +114,7 @@ class FitPlan:
         jacobians = {}
         if self.sources() and (sweeps := self.jacobian()):
             jacobians = sweeps.standardised(gradients)
-        records = self._records([*self.jobs, *self._target_sites()])
-        return Sums(records, self.jobs, self._roles(), jacobians, self.settings)
+        return Sums(self.records(self.jobs), self.jobs, self._roles(), jacobians, self.settings)
 
     def transports(self, gradients: State, solved: State) -> dict[str, Transport]:
         """By method. `solved` is what `sums(...).export` gave."""
@@ -142,11 +137,7 @@ class FitPlan:
             return Affine()
         if not self._regressed(method, site):
             return Affine(weight=jacobians[site])
-        if f"{method}/{site}/weight" not in solved:
-            raise TransportError(f"The regression for {method!r} at {site} hasn't been solved.")
-        fitted = Affine(
-            **{part: solved[key] for part in PARTS if (key := f"{method}/{site}/{part}") in solved}
-        )
+        fitted = Affine.from_tensors(solved, f"{method}/{site}")
         return fitted.then(jacobians[self._differentiated(site)]) if method == "jacobian" else fitted
 
     def _settings(self, method: str) -> dict[str, Any]:
@@ -182,13 +173,6 @@ class FitPlan:
 
     def _roles(self) -> dict[str, str]:
         roles = {"anchor": methods.anchor(self.model)} if "jacobian" in self._needs() else {}
-        return (
-            {**roles, "final": self.model.adapter.final_site.name} if self._needs() - {"jacobian"} else roles
-        )
-
-    def _target_sites(self) -> list[str]:
-        return [*self._roles().values(), *self.sources()]
-
-    def _records(self, sites: list[str]) -> Records:
-        values = methods.value_paths(self.model) if "smooth.values" in self._needs() else []
-        return Records(dict.fromkeys(sites), values)
+        if self._needs() - {"jacobian"}:
+            roles["final"] = self.model.adapter.final_site.name
+        return roles

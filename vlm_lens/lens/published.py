@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -15,12 +15,10 @@ from vlm_lens.errors import FileFormatError, TransportError
 from vlm_lens.lens.methods import is_last
 from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.lens.transport import Transport, describe
+from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import Identity, label
 from vlm_lens.model.memory import is_out_of_memory
 from vlm_lens.storage.files import PathLike
-
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
 
 STATED = (
     "model_name",

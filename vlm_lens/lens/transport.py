@@ -14,7 +14,7 @@ from torch import Tensor
 
 from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError, VLMLensError
-from vlm_lens.lens.on_server.affine import PARTS, Affine
+from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.model.identity import SIZES, difference, field_difference, shortened
 from vlm_lens.storage.files import PathLike, read_tensors, to_json, versions, write_tensors
 from vlm_lens.storage.outputs import Earlier, Output, claim
@@ -189,10 +189,7 @@ def load_transport(path: PathLike) -> Transport:
         raise FileFormatError(f"{path} is a torch file. If it is a Jacobian lens, use vl.load_jacobian_lens.")
     tensors, header = read_tensors(path, "transport", FORMAT)
     try:
-        maps = {
-            site: Affine(**{part: tensors[key] for part in PARTS if (key := f"{site}/{part}") in tensors})
-            for site in header["sites"]
-        }
+        maps = {site: Affine.from_tensors(tensors, site) for site in header["sites"]}
         transport = Transport(maps, header["method"], header["scoring"], header["meta"])
         difference(transport.meta["model"], transport.meta["model"])
         d_model = transport.meta["model"]["d_model"]

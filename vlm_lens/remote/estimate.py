@@ -102,7 +102,7 @@ def in_groups(items: Iterable[T], fits: Callable[[list[T]], bool]) -> list[list[
 
 
 def readable(size: float) -> str:
-    unit, scale = ("GB", 1e9) if size >= 1e9 else ("MB", 1e6) if size >= 1e6 else ("kB", 1e3)
+    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if size >= pair[1]), ("kB", 1e3))
     return f"{size / scale:,.1f} {unit}"
 
 
@@ -122,7 +122,9 @@ class _NoiseHead(Head):
 def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
     """The states, and the bytes that were held while making them. `model` is a `HookedVLM`."""
     plan = Plan(plan.readers, [], plan.sites, plan.final, plan.generate, plan.groupby)
-    head, states, largest = _head(model), States(), 0
+    head = _head(model)
+    states = States()
+    largest = 0
     engine = Pass(plan, [sample], head)
     steps = plan.generate["max_new_tokens"] if plan.generate else 1
     with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(plan.needs_grad):
@@ -141,7 +143,8 @@ def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
 
 def size_after(reducer: Any, state: Any, samples: int) -> int:
     """By merging the state with itself: a mean stays as it is, a list doubles, a bounded sample levels off."""
-    count, size = 1, size_of(state)
+    count = 1
+    size = size_of(state)
     while count < samples:
         state = reducer.merge(state, state)
         doubled = size_of(state)
@@ -149,7 +152,8 @@ def size_after(reducer: Any, state: Any, samples: int) -> int:
             break
         if 2 * count >= samples or doubled > LARGE:
             return size + (doubled - size) * (samples - count) // count
-        count, size = 2 * count, doubled
+        count *= 2
+        size = doubled
     return size
 
 

@@ -88,10 +88,15 @@ class CausalTest:
                     found[Variant(site, edit, n)][1] if status == TESTED else nan for n in draws
                 )
                 yield {
-                    **{"concept": question.concept, "photo": question.photo.id, "site": site, "edit": edit},
-                    **{"status": status, "fired": len(detector.fired)},
+                    "concept": question.concept,
+                    "photo": question.photo.id,
+                    "site": site,
+                    "edit": edit,
+                    "status": status,
+                    "fired": len(detector.fired),
                     "baseline": found[Variant(site, DIRECTION, 0)][0],
-                    **{"effect": own, "control": sum(controls) / len(controls)},
+                    "effect": own,
+                    "control": sum(controls) / len(controls),
                 }
 
     def has_thumbnails(self) -> bool:

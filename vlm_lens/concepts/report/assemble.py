@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 import torch
@@ -20,11 +20,9 @@ from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import BAR, NO_CONTROL
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.concepts.study import Study
+from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import token_text
 from vlm_lens.model.hooked_vlm import HookedVLM
-
-if TYPE_CHECKING:
-    from vlm_lens.lens.transport import Transport
 
 FEW_PHOTOS = 30
 SEARCHES = {

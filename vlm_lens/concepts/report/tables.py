@@ -172,18 +172,23 @@ class Scores:
         difference, low, high = mean_interval(mean_over(gain, self.common))
         against = b.transport if b.control == NO_CONTROL else b.control
         return {
-            **{"site": where, "transport": a.transport, "against": against, "upsample": a.upsample},
-            **{"difference": difference, "low": low, "high": high},
-            **{
-                "wins": int((gain[0, self.common] > 0).sum()),
-                "losses": int((gain[0, self.common] < 0).sum()),
-            },
+            "site": where,
+            "transport": a.transport,
+            "against": against,
+            "upsample": a.upsample,
+            "difference": difference,
+            "low": low,
+            "high": high,
+            "wins": int((gain[0, self.common] > 0).sum()),
+            "losses": int((gain[0, self.common] < 0).sum()),
         }
 
     def _means(self, iou: Float[Tensor, "draw concept"]) -> dict[str, Any]:
         mean, low, high = mean_interval(mean_over(iou, self.common))
         return {
-            **{"heldout_iou": mean, "heldout_low": low, "heldout_high": high},
+            "heldout_iou": mean,
+            "heldout_low": low,
+            "heldout_high": high,
             "concepts": int(iou[0, self.common].isfinite().sum()),
             "all_iou": float(iou[0].nanmean()),
             "all_concepts": int(iou[0].isfinite().sum()),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Int
@@ -13,9 +13,7 @@ from torch import Tensor
 
 from vlm_lens.errors import InputError
 from vlm_lens.lens.words import Spelling, spell
-
-if TYPE_CHECKING:
-    from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.model.hooked_vlm import HookedVLM
 
 # COCO's bookkeeping, as in "tree-merged", "sky-other-merged" and "door-stuff".
 SUFFIXES = re.compile(r"(-(merged|other|stuff))+$")

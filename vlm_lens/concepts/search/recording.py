@@ -26,7 +26,9 @@ def record_photos(job: Job, fit: FitRun) -> None:
     """Runs the photos that the store lacks. The fit's gradients are taken on the same forward pass."""
     batches = list(_missing(job, fit))
     job.store.require_space(_bytes_to_write(job, fit, batches))
-    mine = job.processes.share(batches)
+    mine: list[PhotoBatch] = []
+    for kind in (False, True):  # shared apart, since gradients cost far more
+        mine += job.processes.share([batch for batch in batches if batch.takes_gradients is kind])
     options = Options(batch_size=job.batch_size, progress=False)
     sweeps = fit.pending.jacobian()
     with job.bar("Reading photos", sum(len(batch.photos) for batch in mine), "photo") as bar:

@@ -23,6 +23,11 @@ class Affine:
     def __init__(self, **parts: Tensor) -> None:
         self.parts = parts
 
+    @staticmethod
+    def from_tensors(tensors: dict[str, Tensor], prefix: str) -> Affine:
+        """From those that are named PREFIX/PART."""
+        return Affine(**{part: tensors[key] for part in PARTS if (key := f"{prefix}/{part}") in tensors})
+
     def __call__(self, x: Float[Tensor, "*token d_in"]) -> Float[Tensor, "*token d_model"]:
         parts = {name: part.to(x.device, torch.float32) for name, part in self.parts.items()}
         with torch.autocast(x.device.type, enabled=False):

@@ -144,8 +144,7 @@ class Sums(Reducer):
         return self._tune(fitted, state, site) if method == "tuned" else fitted
 
     def _tune(self, start: Affine, state: State, site: str) -> Affine:
-        if self.head is None:
-            raise TransportError("'tuned' trains through the model's head, so it must be solved beside it.")
+        assert self.head
         x, final = (state[KEPT + name].float() for name in (site, self.roles["final"]))
         rows = x.isfinite().all(-1)
         settings = self.settings["tuned"]
