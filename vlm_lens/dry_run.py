@@ -12,8 +12,9 @@ from itertools import islice
 from typing import Any
 
 from vlm_lens.adapters.sites import Selector
+from vlm_lens.concepts.causal.trials import causal_note, causal_stages
 from vlm_lens.concepts.presets import Preset
-from vlm_lens.concepts.search.budget import Budget, causal_note, causal_stages
+from vlm_lens.concepts.search.budget import Budget
 from vlm_lens.concepts.search.remote import map_bytes, search_note
 from vlm_lens.concepts.settings import make_arms
 from vlm_lens.concepts.study_plan import Source, plan_study

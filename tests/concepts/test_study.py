@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import vlm_lens as vl
-from vlm_lens.concepts.report.intervals import drawn_iou, interval, mean_interval, resample
+from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, resample
 from vlm_lens.concepts.search.layout import around, make_layout, subdivide
 from vlm_lens.concepts.search.names import own_names
 from vlm_lens.concepts.search.on_server.detect import PENALTY

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import vlm_lens as vl
-from vlm_lens.concepts.report.intervals import resample, resample_copies
+from vlm_lens.concepts.intervals import resample, resample_copies
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

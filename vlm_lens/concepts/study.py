@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vlm_lens.concepts import folder
 from vlm_lens.concepts.apply import Detections, apply_detectors, known_concept
-from vlm_lens.concepts.report.intervals import mean_interval
+from vlm_lens.concepts.intervals import mean_interval
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError

@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 
 from vlm_lens.concepts.causal.questions import CROWDED, DIRECTION, PATCHES, SILENT, TESTED, Causal
-from vlm_lens.concepts.report.intervals import interval, resample
+from vlm_lens.concepts.intervals import interval, resample
 from vlm_lens.concepts.settings import Settings
 
 FEWEST_PHOTOS = 5  # for an interval; that of one photo would have no width

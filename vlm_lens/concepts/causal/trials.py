@@ -1,4 +1,4 @@
-"""The causal test's passes through the model. Every effect is kept in the store as soon as it is known."""
+"""The causal test's passes through the model, and their cost on a server. Each effect is stored once it is known."""
 
 from __future__ import annotations
 
@@ -32,6 +32,9 @@ from vlm_lens.edits.making import made
 from vlm_lens.edits.recording import record
 from vlm_lens.engine.edit import Edit
 from vlm_lens.lens.transport import Transport
+from vlm_lens.model.hooked_vlm import HookedVLM
+from vlm_lens.remote.estimate import CODE_BYTES, Photos, StageCost
+from vlm_lens.remote.settings import Remote
 from vlm_lens.storage.fingerprints import digest
 
 
@@ -205,3 +208,29 @@ class CausalTest:
     def _missing(self, question: Question) -> list[Variant]:
         held = self._held(question)
         return [variant for variant in self._variants(question) if self._key(question, variant) not in held]
+
+
+def causal_stages(
+    model: HookedVLM, remote: Remote, causal: Causal, fit: Photos, heldout: int, concepts: int
+) -> list[StageCost]:
+    """At most: as if every concept counted, and were in enough photos. Each question uploads its photo."""
+    vectors = sum(4 * (model.sites[site].width or 0) for site in causal.sites)
+    variants = 1 + causal.draws
+    questions = concepts * min(causal.photos, heldout)
+    asked = fit._replace(bytes_each=fit.bytes_each + vectors)
+    words = 4 * concepts * len(causal.sites) * model.adapter.d_model
+    stages = [
+        fit._replace(number=min(fit.number, MEAN_PHOTOS)).stage("Causal test", remote, 0, 3 * vectors, 0),
+        StageCost("Causal test", 1, CODE_BYTES, words, 0),
+    ]
+    for start in range(0, questions, REMOTE_QUESTIONS):
+        some = asked._replace(number=min(REMOTE_QUESTIONS, questions - start))
+        stages.append(some.stage("Causal test", remote, 2 * vectors, 0, 0, 8 * variants * len(causal.sites)))
+    return stages
+
+
+def causal_note(causal: Causal, heldout: int, concepts: int) -> str:
+    return (
+        f"The causal test asks at most {concepts * min(causal.photos, heldout):,} questions, each with one whole "
+        f"pass and {2 * (1 + causal.draws) * len(causal.sites)} from an edited site on."
+    )

@@ -1,1 +1,1 @@
-"""From a study's outcomes to its tables, intervals and examples."""
+"""From a study's outcomes to its tables and examples."""

@@ -11,8 +11,8 @@ import torch
 
 from vlm_lens.concepts.causal import effects
 from vlm_lens.concepts.causal.trials import CausalTest
+from vlm_lens.concepts.intervals import mean_over
 from vlm_lens.concepts.report.gallery import Gallery
-from vlm_lens.concepts.report.intervals import mean_over
 from vlm_lens.concepts.report.tables import Scores
 from vlm_lens.concepts.search.backend import Job, Outcomes
 from vlm_lens.concepts.search.names import own_names

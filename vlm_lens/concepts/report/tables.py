@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from vlm_lens.concepts.report.intervals import drawn_iou, interval, mean_interval, mean_over, resample_copies
+from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, mean_over, resample_copies
 from vlm_lens.concepts.search.layout import labelled_pixels
 from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import (

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from vlm_lens.concepts.causal.questions import MEAN_PHOTOS, REMOTE_QUESTIONS, Causal
 from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm, readings
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.remote.estimate import CODE_BYTES, Photos, StageCost, in_groups
@@ -112,29 +111,3 @@ class Budget:
         return (
             self._heads(group) + 4 * patches * (widths + max(d, *map(self._width, group))) + self.search_bytes
         )
-
-
-def causal_stages(
-    model: HookedVLM, remote: Remote, causal: Causal, fit: Photos, heldout: int, concepts: int
-) -> list[StageCost]:
-    """At most: as if every concept counted, and were in enough photos. Each question uploads its photo."""
-    vectors = sum(4 * (model.sites[site].width or 0) for site in causal.sites)
-    variants = 1 + causal.draws
-    questions = concepts * min(causal.photos, heldout)
-    asked = fit._replace(bytes_each=fit.bytes_each + vectors)
-    words = 4 * concepts * len(causal.sites) * model.adapter.d_model
-    stages = [
-        fit._replace(number=min(fit.number, MEAN_PHOTOS)).stage("Causal test", remote, 0, 3 * vectors, 0),
-        StageCost("Causal test", 1, CODE_BYTES, words, 0),
-    ]
-    for start in range(0, questions, REMOTE_QUESTIONS):
-        some = asked._replace(number=min(REMOTE_QUESTIONS, questions - start))
-        stages.append(some.stage("Causal test", remote, 2 * vectors, 0, 0, 8 * variants * len(causal.sites)))
-    return stages
-
-
-def causal_note(causal: Causal, heldout: int, concepts: int) -> str:
-    return (
-        f"The causal test asks at most {concepts * min(causal.photos, heldout):,} questions, each with one whole "
-        f"pass and {2 * (1 + causal.draws) * len(causal.sites)} from an edited site on."
-    )
