@@ -90,4 +90,4 @@ def test_shares_are_consecutive_and_nearly_equal():
     shares = []
     for processes.rank in range(3):
         shares.append(processes.share(list(range(7))))
-    assert shares == [[0, 1], [2, 3], [4, 5, 6]]
+    assert shares == [[0, 1, 2], [3, 4], [5, 6]]

@@ -112,16 +112,18 @@ def test_a_runs_page_is_renewed_only_from_that_run():
 
 def test_a_page_goes_with_its_run_and_only_then():
     page = Path("results-1/index.html")
-    results("norm").write_html(page)
+    new = results("norm")
+    other = results("cka")
+    new.write_html(page)
     vl.load_results("results-1").save("results-1")
     assert page.exists()
-    results("cka").save("results-1", overwrite=True)
+    other.save("results-1", overwrite=True)
     assert not page.exists()
-    (new := results("norm")).write_html(page, overwrite=True)  # drawn first, and saved after
+    new.write_html(page, overwrite=True)  # drawn first, and saved after
     new.save("results-1", overwrite=True)
     assert page.exists()
     page.write_text("my own")
-    results("cka").save("results-1", overwrite=True)
+    other.save("results-1", overwrite=True)
     assert page.read_text() == "my own"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -46,8 +47,9 @@ class Processes:
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         """This process's block of a list that all have made alike, from files that none may touch till then."""
         self.wait()
-        start = len(items) * self.rank // self.count
-        return items[start : len(items) * (self.rank + 1) // self.count]
+        start = math.ceil(len(items) * self.rank / self.count)
+        end = math.ceil(len(items) * (self.rank + 1) / self.count)
+        return items[start:end]
 
     def on_main(self, work: Callable[[], Item]) -> Item:
         """Once all have got here, the main process does the work, and all get its answer or its error."""

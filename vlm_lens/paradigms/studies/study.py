@@ -87,7 +87,8 @@ def score(model: HookedVLM, data: Path) -> dict[str, Any]:
     photos = [data / record["image"] for record in records]
     scores: dict[str, Any] = {"accuracy": {}, "control": {}, "pictures": len(records)}
     for kind, question in pictures.QUESTIONS.items():
-        replies, answers = _ask(model, photos, question), np.array([r["answers"][kind] for r in records])
+        replies = _ask(model, photos, question)
+        answers = np.array([r["answers"][kind] for r in records])
         scores["accuracy"][kind] = float((replies == answers).mean())
         scores["control"][kind] = float((np.roll(replies, -1) == answers).mean())  # the question is the same
     return scores
@@ -118,7 +119,8 @@ def probe(model: HookedVLM, data: Path) -> Any:
 
 
 def _ask(model: HookedVLM, photos: list[Path], question: str) -> Any:
-    processor, replies = model.processor, []
+    processor = model.processor
+    replies = []
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
     text = processor.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)
     for start in range(0, len(photos), BATCH):
@@ -160,5 +162,6 @@ def _config(folder: Path, variant: str, seed: int, steps: int | None) -> dict[st
     first, second = config["stages"]
     first["data"] = second["data"] = folder / "data" / "train.json"
     if steps:
-        first["steps"], second["steps"] = min(first["steps"], steps), steps
+        first["steps"] = min(first["steps"], steps)
+        second["steps"] = steps
     return {**config, "variant": variant, "seed": seed, "out": folder / variant}

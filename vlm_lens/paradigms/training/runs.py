@@ -10,7 +10,8 @@ from typing import Any
 from vlm_lens.errors import FileFormatError
 from vlm_lens.storage import files
 
-RUN, SCORES = "run.json", "scores.json"
+RUN = "run.json"
+SCORES = "scores.json"
 FORMAT = 1
 
 

@@ -123,7 +123,8 @@ class StageTrainer(Trainer):  # type: ignore[misc]
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:  # type: ignore[has-type]
             model = self.model if model is None else model
-            decayed, groups = set(self.get_decay_parameter_names(model)), dict[tuple[str, bool], list[Any]]()
+            decayed = set(self.get_decay_parameter_names(model))
+            groups = dict[tuple[str, bool], list[Any]]()
             for name, weight in model.named_parameters():
                 if weight.requires_grad:
                     groups.setdefault((part_of(name), name in decayed), []).append(weight)
@@ -169,7 +170,8 @@ class StageTrainer(Trainer):  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """The Trainer would remove older checkpoints before this one is known to be whole."""
-        folder, limit = Path(self.args.output_dir), self.args.save_total_limit
+        folder = Path(self.args.output_dir)
+        limit = self.args.save_total_limit
         checkpoint = folder / f"checkpoint-{self.state.global_step}"
         if (checkpoint / progress.SAVED).exists():  # the one that a run was resumed from, at its last step
             return
