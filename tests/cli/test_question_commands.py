@@ -8,8 +8,8 @@ from conftest import SMOLVLM
 from markupsafe import escape
 
 import vlm_lens as vl
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.cli import main, options
-from vlm_lens.model.hooked_vlm import HookedVLM
 
 COCO = Path(__file__).parents[3] / "shared/coco-sample"
 
@@ -18,13 +18,13 @@ COCO = Path(__file__).parents[3] / "shared/coco-sample"
 def shown(monkeypatch):
     """The text of every sample that a run gives the model."""
     texts = []
-    collate = HookedVLM.collate
+    collate = Adapter.collate
 
-    def listen(model, items):
+    def listen(adapter, items):
         texts.extend(item.text for item in items)
-        return collate(model, items)
+        return collate(adapter, items)
 
-    monkeypatch.setattr(HookedVLM, "collate", listen)
+    monkeypatch.setattr(Adapter, "collate", listen)
     return texts
 
 
