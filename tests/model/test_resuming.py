@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -174,6 +175,54 @@ def test_a_fingerprint_sees_all_that_a_function_names():
     ]
     assert len(set(variants)) == len(variants)
     assert made("helper(x)", scale=2, unused=5) == variants[0]
+    assert made("x.mean()", mean=1) == made("x.mean()", mean=2)
+    assert made("cached(x)", cached=cache(lambda x: x)) != made("cached(x)", cached=cache(lambda x: -x))
+
+
+def test_a_fingerprint_follows_the_users_own_modules(tmp_path, monkeypatch):
+    (tmp_path / "inner_helpers.py").write_text("SCALE = 1")
+    (tmp_path / "outer_helpers.py").write_text("import inner_helpers")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def probe(x):
+        import outer_helpers
+
+        return x * outer_helpers.inner_helpers.SCALE
+
+    before = fingerprint(probe)
+    assert probe(1) == 1 and fingerprint(probe) == before
+    sys.modules["inner_helpers"].SCALE = 2
+    assert fingerprint(probe) != before
+
+
+def test_overwrite_resumes_an_unfinished_run_and_repeats_a_finished_one(model, tmp_path, calls, monkeypatch):
+    options = {"out": tmp_path / "out", "overwrite": True}
+    stop(monkeypatch, 9, runs.probe, model, iter(runs.SAMPLES), **options)
+    calls()
+    for expected in 2, 10:
+        runs.probe(model, iter(runs.SAMPLES), **options)
+        assert calls() == expected
+
+
+def test_more_questions_about_finished_photos_make_another_run(model, tmp_path, calls, monkeypatch):
+    stop(monkeypatch, 6, runs.probe, model, out=tmp_path / "out", limit=7)
+    with pytest.raises(InputError, match="another number of samples"):
+        runs.probe(model, out=tmp_path / "out")
+
+
+def test_a_mended_presentation_keeps_the_work(model, tmp_path, calls):
+    class Norms(vl.Probe):
+        def reducer(self, model):
+            return vl.probe(runs.SITE)(runs.norm).reducer(model)
+
+        def present(self, state, run):
+            return state["mistyped"]
+
+    with pytest.raises(KeyError):
+        model.probe(runs.SAMPLES, Norms(), out=tmp_path / "out")
+    Norms.present = lambda self, state, run: state["value"]
+    model.probe(runs.SAMPLES, Norms(), out=tmp_path / "out")
+    assert calls() == len(runs.SAMPLES)
 
 
 def launch(folder, *kinds, **environment):

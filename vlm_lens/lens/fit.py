@@ -136,7 +136,7 @@ def fit_transport(
         with unchanged(), _kept_passes(model, call) as folder:
             return fit(folder)
     with unchanged(), claim(out, run_key(model, call, options), overwrite=overwrite) as output:
-        if not output.finished:
+        if overwrite or not output.finished:
             output.processes.on_main(partial(_save, fit(output.work), output, rank, half))
     return load_transport(out)
 

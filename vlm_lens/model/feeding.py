@@ -122,6 +122,10 @@ class Feeder:
         elif seen.fault is None:
             self._names[seen.name] += 1
 
+    def samples_showing(self, photo: str, sample: Sample) -> int | None:
+        """How many samples of this one's group show that photo, if it can be known beforehand."""
+        return self._photo_counts().get((photo, self._group(sample))) if photo else None
+
     def batches(self, samples: Iterable[tuple[Sample, str]], part: Part, shared: bool) -> Iterator[Batch]:
         """From samples with their digests. Each is noted in `part` as it is prepared."""
         # Sampling draws for a whole batch at once, which would tie a reply to its neighbours.
@@ -155,6 +159,7 @@ class Feeder:
             return []
         self._check(items)
         seen = self._note(items, digest, self._copies_elsewhere(sample) if shared else 0)
+        seen.photo_samples = self.samples_showing(seen.photo, sample)
         if self.options.previews and len(part.seen) < MAX_PREVIEWS:
             seen.previews = [preview(photo) for photo in items[0].photos]
         is_first = part.first_sample is None
@@ -163,7 +168,7 @@ class Feeder:
         part.seen.append(seen)
         for item in items:
             item.tokens.id = seen.id
-            item.tokens.photo_samples = self._photo_counts().get((seen.photo, self._group(sample)))
+            item.tokens.photo_samples = seen.photo_samples
         for item, effects in zip(items, self.begun.pop(digest, ()), strict=False):
             item.tokens.begun = effects
         return items

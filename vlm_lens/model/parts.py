@@ -30,6 +30,7 @@ class Seen:
         passes: How many times it is run. A sweep runs each spelling of an answer.
         key: Of its pixels and text.
         photo: Equal for samples that show the same photos.
+        photo_samples: How many samples of the run and group show them, if that was known.
         answers: Its forced answer, in each spelling.
         previews: Small copies of its photos, for the first few samples.
     """
@@ -41,6 +42,7 @@ class Seen:
     passes: int = 0
     key: int = 0
     photo: str = ""
+    photo_samples: int | None = None
     visual_tokens: int = 0
     answers: list[str] = field(default_factory=list)
     previews: list[Any] | None = None

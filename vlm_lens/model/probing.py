@@ -186,9 +186,13 @@ def run_probes(
         return Results({name: found[name] for name in named if name in found})
 
     options = replace(options, previews=any(one.wants_photos for one in named.values()))
+    presenters = [getattr(one.present, "__func__", one.present) for one in named.values()]
+    settings = [one.settings() for one in named.values()]
     with unchanged():
         plans = plan_probes(model, data, named, options)
-        results: Results = measure(model, plans, data, options, present, in_order, out, overwrite, named)
+        results: Results = measure(
+            model, plans, data, options, present, in_order, out, overwrite, presenters, settings
+        )
     return results
 
 

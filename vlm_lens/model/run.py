@@ -11,6 +11,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from vlm_lens.data.previews import Preview
 from vlm_lens.data.samples import Sample
 from vlm_lens.engine.edit import Edit, plan_edits
@@ -30,7 +32,7 @@ from vlm_lens.results import store
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.storage.checkpoints import Checkpoints
-from vlm_lens.storage.files import versions
+from vlm_lens.storage.files import to_json, versions
 from vlm_lens.storage.fingerprints import fingerprint
 from vlm_lens.storage.outputs import Output
 from vlm_lens.storage.processes import Processes
@@ -161,7 +163,7 @@ def check_options(model: Hookable, options: Options, more_edits: Iterable[Edit] 
     model._check_edits([*options.edits, *more_edits])
 
 
-def run_key(model: Hookable, work: Any, options: Options) -> str:
+def run_key(model: Hookable, work: Any, options: Options, ignored: Sequence[Any] = ()) -> str:
     """Equal for calls that would give the same numbers from the same samples. `work` is their plans, say."""
     identity = summarise(model.hf_model, model.adapter)
     if identity["hooks"]:  # code on the model may depend on anything, so no other run is like this one
@@ -177,10 +179,15 @@ def run_key(model: Hookable, work: Any, options: Options) -> str:
         name: [handle.user_hook for handle in point.fwd_hooks] for name, point in model.hook_dict.items()
     }
     where = model.remote and repr(model.runner)  # which has the host even if NDIF_HOST gave it
-    known = [model, model.hf_model, adapter, model.processor, model.tokenizer]
-    return fingerprint(
-        [identity["hash"], where, view, hooks, work, options.answer, versions()["vlm-lens"]], known
-    )
+    device = model.runner.device.type
+    autocast = torch.is_autocast_enabled(device) and str(torch.get_autocast_dtype(device))
+    run = [identity["hash"], autocast, where, view, hooks, work, options.answer, versions()["vlm-lens"]]
+    return fingerprint(run, [*_parts_of(model), *ignored])
+
+
+def _parts_of(model: Hookable) -> list[Any]:
+    """What a probe may name, and the model's identity and settings account for."""
+    return [model, model.hf_model, model.adapter, model.processor, model.tokenizer]
 
 
 def _processor_settings(model: Hookable) -> list[str]:
@@ -290,14 +297,19 @@ def measure(
     as_returned: Callable[[dict[str, Result]], Any],
     out: PathLike | None,
     overwrite: bool,
-    presented_as: Any,
+    presenters: Sequence[Any],
+    settings: Any,
 ) -> Any:
     """Runs each plan over the data, and returns what `as_returned` makes of all their results, by name.
 
-    `presented_as` is whatever shapes the results, beside the plans. It tells one run from another too.
+    Args:
+        presenters: The functions that `present` calls. They may be mended without losing the checkpoints.
+        settings: What else shapes the results. Saved results serve only if these and the presenters are the same.
     """
     found: dict[str, Result] = {}
-    work = [[plan.defining for plan in plans], presented_as]
+
+    def key() -> str:
+        return run_key(model, [plan.defining for plan in plans], options, presenters)
 
     def run_plans(output: Output | None) -> list[Run]:
         runs = []
@@ -321,32 +333,33 @@ def measure(
     if out is None:
         run_plans(None)
         return as_returned(found)
-    with store.claim_results(out, run_key(model, work, options), overwrite=overwrite) as output:
-        if overwrite and isinstance(data, Iterator):  # it couldn't be read again if its samples were others
-            output.take_over("its samples can't be compared")
-        if output.finished and (saved := _saved_results(model, data, options, output)):
-            return as_returned(saved)
+    shown = fingerprint([presenters, to_json(settings)], _parts_of(model))
+    with store.claim_results(out, key(), overwrite=overwrite) as output:
+        if output.finished and not overwrite:
+            return as_returned(_saved_results(model, data, options, output, shown))
+        if output.finished:
+            output.take_over("it is finished")
         try:
             runs = run_plans(output)
         finally:
-            output.also_known_as(
-                run_key(model, work, options)
-            )  # a probe may have counted or cached as it ran
+            output.also_known_as(key())  # a probe may have counted or cached as it ran
+        digest = fingerprint([shown, [one.digest for one in runs[0].part.seen]])
         for result in found.values():
-            result.meta["samples_digest"] = fingerprint([one.digest for one in runs[0].part.seen])
+            result.meta["samples_digest"] = digest
         returned = as_returned(found)
         store.publish(returned, output)
     return returned
 
 
-def _saved_results(model: Hookable, data: Any, options: Options, output: Output) -> dict[str, Result] | None:
-    """The results of the same call, if its samples were these too."""
+def _saved_results(
+    model: Hookable, data: Any, options: Options, output: Output, shown: str
+) -> dict[str, Result]:
+    """The results of the same call. They are refused if its samples weren't these too."""
     saved = {name: Result(name=name, **fields) for name, fields in store.read(output.path)[0].items()}
     samples, _ = read_data(model.adapter, data, options)
-    digest = fingerprint([sample_digest(model.adapter, sample) for sample in samples])
+    digest = fingerprint([shown, [sample_digest(model.adapter, sample) for sample in samples]])
     if any(result.meta.get("samples_digest") != digest for result in saved.values()):
-        output.take_over("it had other samples")
-        return None
+        output.take_over("it had other samples, or presented them otherwise")
     for result in saved.values():
         warn_of_notes(result)
     return saved

@@ -70,7 +70,7 @@ class RunLoop:
         mine = self._share(done)
         feeder = Feeder(self.adapter, self.plan, self.options, samples)
         feeder.begun = dict(part.begun for part in self.parts if part.begun)
-        numbered = self._verified(samples, done)
+        numbered = self._verified(samples, done, feeder)
         shown = self.options.progress and (not self.processes or self.processes.is_main)
         size = self.total if mine is None else len(done) + len(mine)
         with tqdm(
@@ -197,7 +197,9 @@ class RunLoop:
             raise InputError("To share an iterator between processes, give its length as limit=.")
         return set(self.processes.share([number for number in range(self.total) if number not in done]))
 
-    def _verified(self, samples: Iterable[Sample], done: dict[int, Seen]) -> Iterable[tuple[int, Sample]]:
+    def _verified(
+        self, samples: Iterable[Sample], done: dict[int, Seen], feeder: Feeder
+    ) -> Iterable[tuple[int, Sample]]:
         """The samples with their numbers. A list is checked against what is done before any work starts."""
         closed = any(part.exported for part in self.parts)
 
@@ -211,6 +213,11 @@ class RunLoop:
                     raise OtherSamplesError(f"its sample {count} was not the same")
                 if seen and seen.fault and not self.options.skip_unreadable:
                     raise OtherSamplesError("it skipped unreadable samples")
+                # A mean has let go of a photo after what was then its last sample.
+                if seen and seen.photo_samples not in (None, feeder.samples_showing(seen.photo, sample)):
+                    raise OtherSamplesError(
+                        f"another number of samples showed the photo of its sample {count}"
+                    )
                 yield count - 1, sample
             if done and max(done) >= count:
                 raise OtherSamplesError("it had more samples")

@@ -78,7 +78,7 @@ def run_sweep(
         plan, columns = plan_sweep(model, settings, options)
         shape = [list(settings.named), isinstance(settings.edits, Mapping), settings.by]
         result: Result = measure(
-            model, [plan], data, options, present, itemgetter("sweep"), out, overwrite, shape
+            model, [plan], data, options, present, itemgetter("sweep"), out, overwrite, (), shape
         )
     return result
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import hashlib
+import importlib.util
 import json
 import site
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -34,6 +35,7 @@ def fingerprint(value: Any, known: Iterable[Any] = ()) -> str:
     """Changes with anything that `value` holds, and with the code of users' functions and all that those name.
 
     Installed code counts by its name alone. So do the objects in `known`, which the caller accounts for otherwise.
+    A path counts by its name, and not by what the file holds.
     """
     return _Hasher(known).of(value)[:20]
 
@@ -76,6 +78,8 @@ class _Hasher:
             return _code_parts(value)
         if isinstance(value, property | staticmethod | classmethod):
             return [value.fget if isinstance(value, property) else value.__func__]
+        if hasattr(type(value), "cache_info"):  # from functools.cache, whose pickle is only its name
+            return [value.__wrapped__]
         with suppress(Exception):  # a lock or an open file, say, holds no setting
             reduced = value.__reduce_ex__(4)
             return [list(part) if isinstance(part, Iterator) else part for part in reduced]
@@ -88,7 +92,9 @@ def _code_parts(value: Any) -> list[Any]:
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, ModuleType):
-        return [value.__name__, None if _is_installed(value.__name__) else _source(value)]
+        # What it holds now, since its file may have changed without a reload.
+        held = {} if _is_installed(value.__name__) else vars(value)
+        return [value.__name__, {name: part for name, part in held.items() if not name.startswith("__")}]
     parts: list[Any] = [value.__qualname__]
     if isinstance(value, FunctionType):
         parts += [_content(cell) for cell in value.__closure__ or ()]
@@ -96,13 +102,27 @@ def _code_parts(value: Any) -> list[Any]:
         return [value.__module__, *parts]
     if isinstance(value, type):
         return [*parts, value.__bases__, {k: v for k, v in vars(value).items() if k not in CLASS_BOOKKEEPING}]
-    named = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
-    return [*parts, value.__code__, value.__defaults__, value.__kwdefaults__, named]
+    names = _arguments(value.__code__, ("LOAD_GLOBAL", "LOAD_NAME"))
+    named = {name: value.__globals__[name] for name in names if name in value.__globals__}
+    imported = [_own_module(name) for name in _arguments(value.__code__, ("IMPORT_NAME",))]
+    return [*parts, value.__code__, value.__defaults__, value.__kwdefaults__, named, imported]
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one)]
-    return [*code.co_names, *inner]
+def _arguments(code: CodeType, operations: tuple[str, ...]) -> list[str]:
+    """Of these operations, in the code and the functions within it."""
+    inner = [
+        name for one in code.co_consts if isinstance(one, CodeType) for name in _arguments(one, operations)
+    ]
+    return [step.argval for step in dis.get_instructions(code) if step.opname in operations] + inner
+
+
+def _own_module(name: str) -> ModuleType | None:
+    """A module that a function imports as it runs, unless it is installed. It may not have run yet."""
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(name.partition(".")[0])
+        if spec and spec.has_location and not str(spec.origin).startswith(INSTALLED):
+            return importlib.import_module(name)
+    return None
 
 
 def _content(cell: Any) -> Any:
@@ -117,8 +137,3 @@ def _is_installed(name: str | None) -> bool:
     return package != "__main__" and str(getattr(sys.modules.get(package), "__file__", "")).startswith(
         INSTALLED
     )
-
-
-def _source(module: ModuleType) -> bytes | None:
-    file = getattr(module, "__file__", None)
-    return Path(file).read_bytes() if file else None
