@@ -39,7 +39,7 @@ from vlm_lens.remote import shipping
 from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, StageCost, readable, rehearse, size_after
 from vlm_lens.remote.jobs import make_task
 from vlm_lens.remote.settings import Remote
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 
 __all__ = ["dissect", "fit_transport", "probe"]
 

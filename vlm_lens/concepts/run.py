@@ -37,7 +37,8 @@ from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import summarise
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.state import unchanged
-from vlm_lens.storage.files import PathLike, versions
+from vlm_lens.storage.atomic import PathLike
+from vlm_lens.storage.files import versions
 from vlm_lens.storage.fingerprints import digest
 from vlm_lens.storage.processes import Processes
 

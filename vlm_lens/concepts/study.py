@@ -21,8 +21,8 @@ from vlm_lens.concepts.store import map_hash
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
-from vlm_lens.storage.atomic import find_current
-from vlm_lens.storage.files import PathLike, atomic, holds, read_json, to_json, write_csv, write_text
+from vlm_lens.storage.atomic import PathLike, atomic, find_current
+from vlm_lens.storage.files import holds, read_json, to_json, write_csv, write_text
 from vlm_lens.viz.depth import causal_plot, depth_plot, series_name
 from vlm_lens.viz.explorer import explorer
 from vlm_lens.viz.style import Figure, short_names

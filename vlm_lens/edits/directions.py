@@ -33,7 +33,7 @@ from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.run import reduce
 from vlm_lens.model.state import unchanged
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 
 Word = str | int  # or a token's id
 NAMES = {"project": "project_out", "add": "add_word", "swap": "swap_words"}

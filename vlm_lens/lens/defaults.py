@@ -15,7 +15,7 @@ from vlm_lens.lens.fit import fit_transport
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import difference, label
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 
 SHIPPED = Path(__file__).parent / "shipped"
 Source = Literal["given", "shipped", "default"]

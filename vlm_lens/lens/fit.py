@@ -27,8 +27,8 @@ from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.parts import OWN_PROMPTS
 from vlm_lens.model.run import run_key
 from vlm_lens.model.state import unchanged
+from vlm_lens.storage.atomic import PathLike
 from vlm_lens.storage.checkpoints import Checkpoints
-from vlm_lens.storage.files import PathLike
 from vlm_lens.storage.outputs import Output, claim
 from vlm_lens.storage.processes import Processes
 

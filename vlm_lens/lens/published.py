@@ -18,7 +18,7 @@ from vlm_lens.lens.transport import Transport, describe
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import Identity, label
 from vlm_lens.model.memory import is_out_of_memory
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 
 STATED = (
     "model_name",

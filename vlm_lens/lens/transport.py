@@ -16,7 +16,8 @@ from vlm_lens.data.samples import Prompt
 from vlm_lens.errors import FileFormatError, InputError, TransportError, VLMLensError
 from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.model.identity import SIZES, difference, field_difference, shortened
-from vlm_lens.storage.files import PathLike, read_tensors, to_json, versions, write_tensors
+from vlm_lens.storage.atomic import PathLike
+from vlm_lens.storage.files import read_tensors, to_json, versions, write_tensors
 from vlm_lens.storage.outputs import Earlier, Output, claim
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from vlm_lens.model.probing import Probe
 from vlm_lens.probes.on_server.lens import PLACES, LensReducer
 from vlm_lens.results.build import measured
 from vlm_lens.results.result import Result
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 
 if TYPE_CHECKING:
     from vlm_lens.model.hooked_vlm import HookedVLM

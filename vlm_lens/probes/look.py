@@ -12,7 +12,7 @@ from vlm_lens.lens.transport import Transport
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.state import unchanged
 from vlm_lens.probes.lens import Lens
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 from vlm_lens.viz.look import LookPage
 
 APPEARING = 1000

@@ -7,7 +7,8 @@ from pathlib import Path
 from vlm_lens.errors import InputError
 from vlm_lens.results import store
 from vlm_lens.results.result import Result
-from vlm_lens.storage.files import MARKS, PathLike, holds
+from vlm_lens.storage.atomic import PathLike
+from vlm_lens.storage.files import MARKS, holds
 from vlm_lens.storage.outputs import PAGE, write_page
 from vlm_lens.viz.html import report
 

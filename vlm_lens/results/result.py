@@ -11,7 +11,7 @@ import xarray as xr
 from vlm_lens.data.previews import Preview
 from vlm_lens.errors import InputError
 from vlm_lens.results import store
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 from vlm_lens.viz.averages import average
 from vlm_lens.viz.html import result_html
 

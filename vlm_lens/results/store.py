@@ -15,16 +15,8 @@ import torch
 import xarray as xr
 
 from vlm_lens.errors import FileFormatError, VLMLensError
-from vlm_lens.storage.files import (
-    MARKS,
-    PathLike,
-    holds,
-    open_tensors,
-    read_tensors,
-    to_json,
-    write_csv,
-    write_tensors,
-)
+from vlm_lens.storage.atomic import PathLike
+from vlm_lens.storage.files import MARKS, holds, open_tensors, read_tensors, to_json, write_csv, write_tensors
 from vlm_lens.storage.outputs import PAGE, Earlier, Output, claim
 from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.html import is_drawn_from, is_report

@@ -15,9 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlm_lens import limits
 from vlm_lens.errors import FileFormatError
-from vlm_lens.storage.atomic import PathLike as PathLike
-from vlm_lens.storage.atomic import atomic as atomic
-from vlm_lens.storage.atomic import find_current
+from vlm_lens.storage.atomic import PathLike, atomic, find_current
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlm_lens.errors import InputError
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 from vlm_lens.storage.outputs import write_page
 from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.html import templates

@@ -23,8 +23,8 @@ from vlm_lens.paradigms.training import runs
 from vlm_lens.results import store
 from vlm_lens.results.collection import load_results
 from vlm_lens.results.result import Result
-from vlm_lens.storage.atomic import find_current
-from vlm_lens.storage.files import PathLike, atomic, read_labels, write_csv, write_text
+from vlm_lens.storage.atomic import PathLike, atomic, find_current
+from vlm_lens.storage.files import read_labels, write_csv, write_text
 from vlm_lens.storage.outputs import PAGE, Earlier, claim
 from vlm_lens.viz.html import templates
 

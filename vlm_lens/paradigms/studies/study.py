@@ -24,8 +24,8 @@ from vlm_lens.paradigms.training.conversations import read_records
 from vlm_lens.paradigms.training.recipe import SHIPPED, read_recipe
 from vlm_lens.paradigms.training.trainer import train
 from vlm_lens.probes import CKA, PCA, AttentionMass, Fourier, Gates
-from vlm_lens.storage.atomic import full_disk
-from vlm_lens.storage.files import PathLike, read_labels, write_csv
+from vlm_lens.storage.atomic import PathLike, full_disk
+from vlm_lens.storage.files import read_labels, write_csv
 from vlm_lens.storage.outputs import Earlier, claim
 
 VARIANTS = ("in-ct", "lw-at", "lw-gc", "lw-gc-4", "hybrid")

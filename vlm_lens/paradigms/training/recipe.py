@@ -21,7 +21,7 @@ from pydantic import (
 from vlm_lens.data.paths import locate
 from vlm_lens.data.text import read_lines
 from vlm_lens.errors import InputError
-from vlm_lens.storage.files import PathLike
+from vlm_lens.storage.atomic import PathLike
 
 SHIPPED = Path(__file__).parent / "configs"
 Count = Annotated[int, Field(ge=1)]

@@ -31,8 +31,8 @@ from vlm_lens.paradigms.training.conversations import (
 )
 from vlm_lens.paradigms.training.cost import cost, standard_input
 from vlm_lens.paradigms.training.recipe import SHIPPED, Recipe, Stage, read_recipe
-from vlm_lens.storage.atomic import PARTIAL, flush_folder, full_disk
-from vlm_lens.storage.files import PathLike, write_text
+from vlm_lens.storage.atomic import PARTIAL, PathLike, flush_folder, full_disk
+from vlm_lens.storage.files import write_text
 
 LESS_MEMORY = (
     "Lower the stage's device_batch_size, which leaves the result as it is, or set "
