@@ -13,7 +13,7 @@ LOWEST_TESTS := checkpoints cli copies data_coco data_download deep_photos famil
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-docs test-wheel test-lowest test-remote lint docs bench record-api
+.PHONY: install demo test test-slow test-docs test-wheel test-lowest test-remote lint docs bench record-api
 
 install: $(INSTALLED)
 
@@ -27,7 +27,10 @@ demo: $(INSTALLED)
 
 # The models are tiny, so two processes of one thread beat one of two.
 test: $(INSTALLED)
-	$(PYTEST) -n 2 --dist loadfile -m 'not remote and not wheel' $(DOC_TESTS:%=--ignore %)
+	$(PYTEST) -n 2 --dist loadfile -m 'not remote and not wheel and not slow' $(DOC_TESTS:%=--ignore %)
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 test-docs: $(INSTALLED)
 	$(PYTEST) -n 2 --dist worksteal -m 'not remote' $(DOC_TESTS)
@@ -41,7 +44,7 @@ test-lowest: $(INSTALLED)
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable '.[peft]'
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint constraints.txt hypothesis pytest pytest-xdist
 	LOWEST_VERSIONS=1 PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 \
-		--dist loadfile --disable-warnings -m 'not remote and not real' $(foreach name,$(LOWEST_TESTS),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
+		--dist loadfile --disable-warnings -m 'not remote and not real and not slow' $(foreach name,$(LOWEST_TESTS),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 
 # The server has no network, so the real model is fetched first.
 test-remote: $(INSTALLED)

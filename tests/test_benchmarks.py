@@ -65,6 +65,7 @@ def test_help_imports_no_heavy_library():
     assert output.count("Usage:") > 8 and "typer" in loaded and not loaded & HEAVY
 
 
+@pytest.mark.slow
 def test_every_peer_gives_our_numbers():
     pytest.importorskip("ckatorch")
     found = json.loads(run("-c", AGREEMENT, cwd=RUN.parent).splitlines()[-1])

@@ -18,6 +18,7 @@ def smolvlm2():
     return vl.load("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", untiled=True, device_map="cpu")
 
 
+@pytest.mark.slow
 def test_tiled_boxes_agree_with_the_oracle(smolvlm):
     tiled = vl.wrap(smolvlm.hf_model, smolvlm.processor, processor_kwargs=TWO_TILES)
     patches = tiled.prepare(vl.testing.photo(700, 300)).patches("blocks.0.hook_visual")[0]
@@ -29,6 +30,7 @@ def test_tiled_boxes_agree_with_the_oracle(smolvlm):
 
 
 @pytest.mark.skipif(not BOTTLES.exists(), reason="needs the video in ../shared/inputs")
+@pytest.mark.slow
 def test_smolvlm2_reads_a_video(smolvlm2):
     batch = smolvlm2.prepare(vl.Video(BOTTLES, frames=2), "What objects are on the table?")
     said = smolvlm2.tokenizer.decode(batch.inputs["input_ids"][batch.mask("prompt")])

@@ -124,6 +124,7 @@ def test_only_one_of_two_commands_writes(command, plain, tmp_path, monkeypatch, 
     assert printed.out.count("Wrote") == 1 and "Another run is writing" in printed.err
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_commands_and_their_refusals(plain, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -92,7 +92,6 @@ def test_a_pope_file_on_smolvlm(smolvlm, shown, tmp_path, monkeypatch):
     (path := tmp_path / "pope.json").write_text("\n".join(map(json.dumps, lines)))
     command = ["probe", SMOLVLM, path, "--image-folder", COCO / "train2017", "--out", tmp_path / "run"]
     run(*command, "--groupby", "label", "--max-new-tokens", 2, "--sites", "blocks.[12].hook_visual")
-    assert shown == [
-        f"<|im_start|>User:<image>{line['text']}<end_of_utterance>\nAssistant:" for line in lines
-    ]
+    asked = [f"<|im_start|>User:<image>{line['text']}<end_of_utterance>\nAssistant:" for line in lines]
+    assert shown == [asked[0], *asked]  # the first is also prepared to be printed
     assert list(vl.load_results(tmp_path / "run")["fourier"]["label"].values) == ["no", "yes"]

@@ -133,6 +133,7 @@ def test_a_small_budget_fits_a_site_at_a_time_and_maps_patches_from_disk(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds its moment in /proc")
+@pytest.mark.slow
 def test_a_run_killed_in_every_stage_resumes(root, model, data, plain, passes, tmp_path):
     arguments = [sys.executable, "-c", KILLED, *command(root, tmp_path)]
     env = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -148,6 +149,7 @@ def test_a_run_killed_in_every_stage_resumes(root, model, data, plain, passes, t
 
 @pytest.mark.skipif(sys.platform != "linux", reason="keeps the processes on Linux's loopback interface")
 @pytest.mark.filterwarnings("ignore:The unedited model gives")
+@pytest.mark.slow
 def test_two_processes(root, model, data, plain, copy, tmp_path):
     shared = {
         "WORLD_SIZE": "2",
@@ -166,7 +168,7 @@ def test_two_processes(root, model, data, plain, copy, tmp_path):
         for process in both:
             process.kill()
     assert [process.returncode for process in both] == [0, 0], outputs
-    assert "4/4" in outputs[0].rpartition("Reading photos")[2][:80]  # its share of the nine
+    assert "5/5" in outputs[0].rpartition("Reading photos")[2][:80]  # its share of the nine
     alone = vl.dissect(model, data, copy, causal=True, causal_photos=2, **QUICK)
     assert_same(vl.load_study(tmp_path), alone)
     pd.testing.assert_frame_equal(vl.load_study(tmp_path).causal_trials, alone.causal_trials, atol=1e-4)

@@ -68,6 +68,7 @@ def assert_same(one, other):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and keeps to Linux's loopback interface")
+@pytest.mark.slow
 def test_a_killed_fit_resumes_and_two_processes_share_one(gemma, folder, passes, tmp_path):
     env = {
         "MASTER_ADDR": "127.0.0.1",

@@ -88,6 +88,7 @@ def test_the_stand_in_catches_mistakes(mistake):
 
 @every_case
 @pytest.mark.parametrize("where", ["mps", "two GPUs"])
+@pytest.mark.slow
 def test_on_stand_ins(same_on_stand_in, where, case):
     same_on_stand_in("gemma3", where, case)
 

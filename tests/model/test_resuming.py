@@ -231,6 +231,7 @@ def launch(folder, *kinds, **environment):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_killed_run_resumes_in_another_process(model, tmp_path, calls, kind):
     killed = launch(tmp_path, kind, KILL_AT="9")
     errors = killed.communicate()[1]
@@ -241,6 +242,7 @@ def test_a_killed_run_resumes_in_another_process(model, tmp_path, calls, kind):
     assert_same(resumed, KINDS[kind](model))
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_run(model, tmp_path, calls):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -224,6 +224,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(inputs, trained, tmp_pat
     assert len(rates.steps) == 2
 
 
+@pytest.mark.slow
 def test_two_processes_train_what_one_does(inputs, tmp_path):
     """With text-only records, so that one process may have no picture while the other has."""
     records = json.loads((inputs / "train.json").read_text())[:2] + [talk("what is it", "red ring")] * 6

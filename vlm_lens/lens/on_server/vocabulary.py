@@ -22,11 +22,15 @@ def row_moments(
     rows: Float[Tensor, "vocab d"], scales: Float[Tensor, " d"]
 ) -> tuple[Float[Tensor, " d"], Float[Tensor, "d d"]]:
     """The rows' mean, and their covariance with each feature scaled, in the dtype and on the device of `scales`."""
+
+    def moved(chunk: Tensor) -> Tensor:
+        return chunk.to(scales.device).to(scales.dtype)  # in two steps, since MPS has no float64
+
     chunks = rows.split(2**15 // scales.element_size())
-    mean = torch.stack([chunk.to(scales).sum(0) for chunk in chunks]).sum(0) / len(rows)
+    mean = torch.stack([moved(chunk).sum(0) for chunk in chunks]).sum(0) / len(rows)
     scatter = scales.new_zeros(len(scales), len(scales))
     for chunk in chunks:
-        centred = (chunk.to(scales) - mean) * scales
+        centred = (moved(chunk) - mean) * scales
         scatter += centred.T @ centred
     return mean, scatter / len(rows)
 
