@@ -35,6 +35,7 @@ HALF_PRECISION = (
 )
 Entry = tuple[str, dict[str, Tensor]]  # a sample's id, and what one pass measured
 MUCH_LIKELIER = math.log(10)
+NEVER_SAID = math.log(1e-3)  # a spelling below this is no more the model's own than any other
 
 
 @dataclass
@@ -226,7 +227,7 @@ def spelling_notes(samples: list[list[Entry]], answers: list[list[str]], tokeniz
         if "first" not in (fields := entries[0][1]):
             continue
         given = max(float(other["first"]) for _, other in entries)
-        if float(fields["respelt"]) > given + MUCH_LIKELIER:
+        if float(fields["respelt"]) > max(given + MUCH_LIKELIER, NEVER_SAID):
             found.append(
                 (spelt[0], given, tokenizer.decode([int(fields["respelt_id"])]), float(fields["respelt"]))
             )
