@@ -1,13 +1,10 @@
-"""Vocabulary items as text, and words as vocabulary items."""
+"""Words as vocabulary items."""
 
 from __future__ import annotations
 
-import re
-import unicodedata
-from collections.abc import Iterable
-from functools import cache
 from typing import Any, NamedTuple
 
+from vlm_lens.adapters.vocabulary import token_text as token_text
 from vlm_lens.errors import InputError
 
 
@@ -20,25 +17,6 @@ class Spelling(NamedTuple):
 
     ids: tuple[int, ...]
     text: str
-
-
-def token_text(tokenizer: Any, ids: Iterable[Any]) -> list[str]:
-    r"""Each item with its leading space. Stray bytes read as \xNN, and control characters as escapes.
-
-    The text is otherwise as the vocabulary has it, so pages, plots and tables must still escape it.
-    """
-    special = getattr(tokenizer, "added_tokens_decoder", {})
-    backend = getattr(tokenizer, "backend_tokenizer", None)
-    byte_level = "ByteLevel" in repr(getattr(backend, "decoder", None))
-    texts = []
-    for number in map(int, ids):
-        piece = tokenizer.convert_ids_to_tokens(number) if number >= 0 else ""
-        if piece is None:  # heads are often padded beyond the tokenizer
-            piece = f"<id {number}>"
-        elif number not in special or re.fullmatch("▁+|<0x..>", piece):
-            piece = _bytes(piece, byte_level).decode("utf-8", errors="backslashreplace")
-        texts.append("".join(map(_visible, piece)))
-    return texts
 
 
 def spell(tokenizer: Any, word: str) -> list[Spelling]:
@@ -59,24 +37,3 @@ def spell(tokenizer: Any, word: str) -> list[Spelling]:
         raise InputError(f"This model's vocabulary can't spell {word!r}. Choose another word.")
     fewest = min(map(len, found))
     return [Spelling(ids, text) for ids, text in found.items() if len(ids) == fewest]
-
-
-def _bytes(piece: str, byte_level: bool) -> bytes:
-    if byte_level and all(character in _alphabet() for character in piece):
-        return bytes(_alphabet()[character] for character in piece)
-    if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
-        return bytes.fromhex(byte[1])
-    return piece.replace("▁", " ").encode()
-
-
-@cache
-def _alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write printable bytes as themselves, and the others as code points from 256."""
-    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
-
-
-def _visible(character: str) -> str:
-    hidden = unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return character.encode("unicode_escape").decode() if hidden else character
