@@ -15,7 +15,7 @@ from vlm_lens.model.run import reduce
 from vlm_lens.results.build import measured
 from vlm_lens.stats import repeats
 from vlm_lens.viz.averages import average
-from vlm_lens.viz.curves import groups
+from vlm_lens.viz.groups import groups
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

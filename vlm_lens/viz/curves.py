@@ -2,191 +2,230 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from matplotlib import colormaps, colors
+from matplotlib import colors
 from matplotlib.cm import ScalarMappable
-from matplotlib.ticker import MaxNLocator
 
+from vlm_lens.errors import InputError
 from vlm_lens.stats.fourier import as_cutoff
-from vlm_lens.viz.averages import average
+from vlm_lens.viz.canvas import Canvas
 from vlm_lens.viz.drawable import Drawable
-from vlm_lens.viz.style import Figure, legend, line, panels, plain, site_axis
+from vlm_lens.viz.groups import Group, Panel, draw_panels, entitle, groups, series_of
+from vlm_lens.viz.sharing import DASHES, MOST_CURVES, Series, Shared, draw_curves, draw_maps
+from vlm_lens.viz.style import SEQUENTIAL, plain, site_axis
 
 MOST_FIELDS = 6
 GATE_FIELDS = {"gate": "gate", "relative_norm": "update's norm / stream's norm"}
+GATE_KINDS = {"attention": "attn_out", "MLP": "mlp_out"}
+Show = str | Sequence[str] | None
 
 
-def values(result: Drawable) -> Figure:
+def values(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    show: Show = None,
+    together: bool | None = None,
+    label: str | None = None,
+    vmin: float | None = None,
+    vmax: float | None = None,
+) -> Any:
     """One panel a field: a curve for one axis, and a heat map for two. Further axes are averaged."""
-    parts = groups(result)
-    fields = [str(name) for name, array in parts[0][1].items() if array.dtype.kind in "biuf"]
-    fields = [
-        name
-        for name in fields
-        if not any(name == f"{other}_{end}" for other in fields for end in ("sem", "count"))
-    ]
-    figure, axes = panels(len(parts), max(len(fields[:MOST_FIELDS]), 1))
-    for row, (title, data) in zip(axes, parts, strict=True):
-        for ax, name in zip(row, fields, strict=False):
-            label = plain(result.name if name == "value" and result.name else name)
-            _any_array(ax, data[name], data.get(f"{name}_sem"), label)
-            ax.set_title(title)
-    return figure
+    parts = groups(result, label)
+    fields = [str(name) for name, array in parts[0].data.items() if array.dtype.kind in "biuf"]
+    derived = {f"{name}_{end}" for name in fields for end in ("sem", "count")}
+    fields = sorted((name for name in fields if name not in derived), key=lambda name: name != result.main)
+    if not fields:
+        canvas.panels(1, 1, 5.2, 1)[0].set_axis_off()
+        return canvas.finish("This result has no numbers to draw. .to_pandas() lists it.")
 
-
-def _any_array(ax: Any, array: xr.DataArray, error: xr.DataArray | None, label: str) -> None:
-    if array.ndim > 2:
-        array, label = (
-            array.mean(array.dims[2:]),
-            f"{label}, mean over {plain(', '.join(map(str, array.dims[2:])))}",
-        )
-    if array.ndim == 2:
-        image = ax.imshow(array.T, aspect="auto", origin="lower", interpolation="nearest")
-        ax.figure.colorbar(image, ax=ax, label=label)
-    else:
-        line(ax, np.atleast_1d(array), None if error is None else np.atleast_1d(error))
-        ax.set_ylabel(label if error is None else f"{label} (mean ± s.e.)")
-    for axis, dim in zip((ax.xaxis, ax.yaxis), array.dims, strict=False):
-        if str(dim).endswith("site"):
-            site_axis(axis, array[dim].values)
+    def draw(field: str, ax: Any, shown: list[Group]) -> None:
+        name = plain(result.name if field == "value" and result.name else field)
+        if parts[0].data[field].ndim < 2:
+            draw_curves(ax, canvas, series_of(shown, field), name)
         else:
-            axis.set_label_text(plain(dim))
-            axis.set_major_locator(MaxNLocator(integer=True))
+            further = parts[0].data[field].dims[2:]
+            name += f", mean over {plain(', '.join(map(str, further)))}" * bool(further)
+            scale = canvas.scale([part.data[field].mean(further) for part in parts], vmin=vmin, vmax=vmax)
+            draw_maps(
+                ax, canvas, [Series(one.name, one.data[field].mean(further)) for one in shown], name, scale
+            )
+        entitle(ax, shown)
+
+    panels = {field: Panel(partial(draw, field)) for field in fields}
+    draw_panels(canvas, parts, panels, show, together, most=MOST_FIELDS)
+    return canvas.finish()
 
 
-def cka(result: Drawable, vmin: float | None = None) -> Figure:
-    parts = groups(result)
+def cka(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    together: bool | None = None,
+    label: str | None = None,
+    vmin: float | None = None,
+    vmax: float = 1,
+) -> Any:
+    parts = groups(result, label)
     settings = result.meta.get("settings", {})
-    figure, axes = panels(1, len(parts), 5.4, 4.5)
-    lowest = min(float(data["cka"].fillna(1).min()) for _, data in parts)
+    lowest = min(float(part.data["cka"].fillna(1).min()) for part in parts)
     vmin = min(np.floor(lowest * 10) / 10, 0.9) if vmin is None else vmin
-    for ax, (title, data) in zip(axes[0], parts, strict=True):
-        image = ax.imshow(data["cka"], origin="lower", vmin=vmin, vmax=1, interpolation="nearest")
-        site_axis(ax.xaxis, data["other_site"].values)
-        site_axis(ax.yaxis, data["site"].values)
-        ax.set_title(title or f"{' and '.join(settings.get('tokens', ['all']))} tokens")
-    figure.colorbar(
-        image, ax=axes[0], label=f"linear CKA ({'unbiased' if settings.get('unbiased') else 'biased'})"
-    )
-    return figure
+    scale = canvas.scale([], signed=False, vmin=vmin, vmax=vmax)
+    name = f"linear CKA ({'unbiased' if settings.get('unbiased') else 'biased'})"
+
+    def draw(ax: Any, shown: list[Group]) -> None:
+        draw_maps(ax, canvas, [Series(one.name, one.data["cka"].T) for one in shown], name, scale, "equal")
+        entitle(ax, shown, f"{' and '.join(settings.get('tokens', ['all']))} tokens")
+
+    draw_panels(canvas, parts, {"cka": Panel(draw)}, None, together, (5.4, 4.5))
+    return canvas.finish()
 
 
-def fourier(result: Drawable) -> Figure:
-    parts = groups(result)
-    figure, axes = panels(len(parts), 2, sharey="col")
-    for (left, right), (title, data) in zip(axes, parts, strict=True):
-        sites = data["site"].values
-        line(left, data["score"], data.get("score_sem"))
-        site_axis(left.xaxis, sites)
-        left.set(
-            title=f"{title or 'Highest frequency against lowest'}\n{_sides(data)}",
-            ylabel="relative log amplitude (mean ± s.e.)",
-        )
-        shades = ScalarMappable(colors.Normalize(0, max(len(sites) - 1, 1)), colormaps["viridis"])
-        for by_side in data["curve"].transpose("side", "site", "frequency"):
+def fourier(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    show: Show = None,
+    together: bool | None = None,
+    label: str | None = None,
+) -> Any:
+    def score(ax: Any, shown: list[Group]) -> None:
+        draw_curves(ax, canvas, series_of(shown, "score"), "relative log amplitude")
+        entitle(ax, shown, "Highest frequency against lowest", _sides(ax, shown))
+
+    def spectrum(ax: Any, shown: list[Group]) -> None:
+        data = shown[0].data
+        sites = data["site"].to_numpy()
+        shades = ScalarMappable(colors.Normalize(0, max(len(sites) - 1, 1)), canvas.cmap or SEQUENTIAL)
+        cutoffs = np.asarray(as_cutoff(data["frequency"]))  # older files have no such coordinate
+        for by_side in data["curve"].transpose("side", "site", "frequency").to_numpy():
             for depth, curve in enumerate(by_side):
-                curve = curve.dropna("frequency")
-                cutoffs = as_cutoff(curve["frequency"])  # older files have no such coordinate
-                right.plot(cutoffs, curve, color=shades.to_rgba(np.array(depth)), lw=1, marker=".")
-        right.set(
-            title="Spectrum",
-            xlabel="cycles a token (the filters' cutoff)",
-            ylabel="relative log amplitude",
-            xlim=(0, as_cutoff(1)),
-        )
-        right.grid(alpha=0.25)
-        site_axis(figure.colorbar(shades, ax=right).ax.yaxis, sites, most=7)
-    return figure
+                known = ~np.isnan(curve)
+                ax.plot(cutoffs[known], curve[known], color=shades.to_rgba(np.array(depth)), lw=1, marker=".")
+        ax.set(xlabel="cycles a token (the filters' cutoff)", ylabel="relative log amplitude")
+        ax.set_xlim(0, as_cutoff(1))
+        ax.grid(alpha=0.25)
+        entitle(ax, shown, "Spectrum")
+        site_axis(ax.figure.colorbar(shades, ax=ax).ax.yaxis, sites, most=7)
+
+    panels = {"score": Panel(score), "spectrum": Panel(spectrum, shared=False)}
+    draw_panels(canvas, groups(result, label), panels, show, together)
+    return canvas.finish()
 
 
-def _sides(data: xr.Dataset) -> str:
-    """Scores depend on their grids' size, so a panel says which it rests on."""
-    sides = data["curve"].dropna("side", how="all")["side"].to_numpy()
-    return f"grids of side {sides[0]}" if len(sides) == 1 else f"grids of sides {sides[0]} to {sides[-1]}"
+def _sides(ax: Any, parts: list[Group]) -> str:
+    """Scores depend on their grids' size, so a panel says which it rests on, over all the runs that it shows."""
+    sides = Shared.on(ax).notes
+    for part in parts:
+        sides.update(part.data["curve"].dropna("side", how="all")["side"].to_numpy().tolist())
+    if len(sides) > 1:
+        return f"grids of sides {min(sides)} to {max(sides)}"
+    return f"grids of side {min(sides)}" if sides else ""
 
 
-def attention_mass(result: Drawable) -> Figure:
-    parts = groups(result)
-    several = parts[0][1].sizes["image"] > 1
-    figure, axes = panels(len(parts), 3 if several else 2, 5.6, sharey="col")
-    for row, (title, data) in zip(axes, parts, strict=True):
-        shown = {
-            name: line(row[0], data["mass"][:, i], _column(data, "mass_sem", i), color=f"C{i}")
-            for i, name in enumerate(data["segment"].values)
-            if data["mass"][:, i].any()
-        }
-        legend(row[0], list(shown.values()), list(shown), loc="upper left", bbox_to_anchor=(1, 1))
-        site_axis(row[0].xaxis, data["site"].values, most=8)
-        row[0].set(
-            title=title or "Mean over the reply", ylabel="attention mass (mean ± s.e.)", ylim=(0, 1.02)
-        )
-        _any_array(row[1], data["by_step"].sel(segment="image"), None, "mass on the image segment")
-        row[1].set(title="On the image, token by token", ylabel="generated token")
-        if several:
-            lines = [
-                line(row[2], data["by_image"][:, i], _column(data, "by_image_sem", i))
-                for i in data["image"].values
-            ]
-            legend(row[2], lines, [f"image {i}" for i in data["image"].values])
-            site_axis(row[2].xaxis, data["site"].values)
-            row[2].set(title="By image", ylabel="attention mass (mean ± s.e.)")
-    return figure
+def attention_mass(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    show: Show = None,
+    together: bool | None = None,
+    label: str | None = None,
+    segment: str | None = None,
+) -> Any:
+    """Every segment's curve, or only that of `segment`. Groups that share axes show one, by default the image."""
+    parts = groups(result, label)
+    segments = result.dataset["segment"].to_numpy().tolist()
+    if segment not in (None, *segments):
+        raise InputError(f"This result has no segment {segment!r}. It has {', '.join(segments)}.")
+    one = segment or ("image" if "image" in segments else segments[0])
+    place = segments.index(one)
+
+    def mass(ax: Any, shown: list[Group]) -> None:
+        if segment or len(shown) > 1:
+            draw_curves(ax, canvas, series_of(shown, "mass", segment=place), plain(f"mass on {one}"))
+        else:
+            _draw_segments(ax, canvas, shown[0], label)
+        if ax.lines:
+            ax.set_ylim(0, 1.02)
+        entitle(ax, shown, "Mean over the reply")
+
+    def by_step(ax: Any, shown: list[Group]) -> None:
+        scale = canvas.scale([part.data["by_step"].isel(segment=place) for part in parts])
+        draw_maps(ax, canvas, series_of(shown, "by_step", segment=place), plain(f"mass on {one}"), scale)
+        ax.set(title="Token by token", ylabel="generated token")
+
+    def by_image(ax: Any, shown: list[Group]) -> None:
+        images = shown[0].data["image"].to_numpy()
+        series = [
+            series_of(shown, "by_image", image=i)[0]._replace(name=f"image {name}")
+            for i, name in enumerate(images)
+        ]
+        draw_curves(ax, canvas, series, "attention mass")
+        ax.set_title("By image")
+
+    panels = {"mass": Panel(mass), "by_step": Panel(by_step, shared=False)}
+    if result.dataset.sizes["image"] > 1:
+        panels["by_image"] = Panel(by_image, shared=False)
+    draw_panels(canvas, parts, panels, show, together, (5.6, 3.8))
+    return canvas.finish()
 
 
-def gates(result: Drawable) -> Figure:
-    parts = groups(result)
-    figure, axes = panels(len(parts), len(GATE_FIELDS))
-    for row, (title, data) in zip(axes, parts, strict=True):
-        sites = [str(site) for site in data["site"].to_numpy()]
-        blocks = list(dict.fromkeys(site.rpartition(".")[0] + "." for site in sites))
-        for ax, (field, label) in zip(row, GATE_FIELDS.items(), strict=True):
-            curves = {}
-            for name, ending in (("attention", "attn_out"), ("MLP", "mlp_out")):
-                values = np.full((2, len(blocks)), np.nan)
-                for i, site in enumerate(sites):
-                    if site.endswith(ending):
-                        column = blocks.index(site.rpartition(".")[0] + ".")
-                        values[:, column] = data[field][i], data[f"{field}_sem"][i]
-                curves[name] = line(ax, *values)
+def _draw_segments(ax: Any, canvas: Canvas, part: Group, run: str | None) -> None:
+    """Roles keep their colours, so runs on the same axes differ in their dashes."""
+    names = part.data["segment"].to_numpy().tolist()
+    dashes = DASHES[Shared.on(ax).runs % len(DASHES)]
+    series = []
+    styles = []
+    for place, (name, colour) in enumerate(zip(names, canvas.role_colours(names), strict=True)):
+        (found,) = series_of([part], "mass", segment=place)
+        if found.mean.any():
+            series.append(found._replace(name=f"{run}, {name}" if run else name))
+            styles.append({"color": colour, "ls": dashes})
+    draw_curves(ax, canvas, series, "attention mass", styles)
+    if ax.get_legend() and not canvas.given:
+        ax.get_legend().set(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def gates(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    show: Show = None,
+    together: bool | None = None,
+    label: str | None = None,
+) -> Any:
+    def draw(field: str, ax: Any, shown: list[Group]) -> None:
+        kinds = [(number, kind) for number in range(len(shown)) for kind in GATE_KINDS]
+        every = series_of(shown, field)
+        series = [
+            _of_kind(every[number], kind, named=len(shown) > 1 or bool(label)) for number, kind in kinds
+        ]
+        colours = canvas.colours(len(shown), len(Shared.on(ax).curves) // len(GATE_KINDS))
+        styles = [{"color": colours[number], "ls": DASHES[kind == "MLP"]} for number, kind in kinds]
+        draw_curves(ax, canvas, series, GATE_FIELDS[field], styles if len(shown) <= MOST_CURVES else None)
+        if ax.lines:
             ax.axhline(0, color="black", lw=0.6)
-            ax.set(ylabel=label, title=title)
-            site_axis(ax.xaxis, blocks)
-            legend(ax, list(curves.values()), list(curves))
-    return figure
+        entitle(ax, shown)
+
+    panels = {field: Panel(partial(draw, field)) for field in GATE_FIELDS}
+    draw_panels(canvas, groups(result, label), panels, show, together)
+    return canvas.finish()
 
 
-def groups(result: Drawable) -> list[tuple[str, xr.Dataset]]:
-    """Each group's title and means. A per-sample result is averaged here, with standard errors."""
-    data = result.dataset
-    field = result.meta.get("groupby")
-    if field not in data.coords or not data[field].ndim:
-        return [("", _averaged(data))]
-    labels = data[field].to_numpy().tolist()
-    dim = data[field].dims[0]
-    parts = {
-        label: data.isel({dim: np.array([x == label for x in labels])}) for label in dict.fromkeys(labels)
-    }
-    return [
-        (plain(f"{field} = {label}"), _averaged(part.squeeze(field) if field in part.dims else part))
-        for label, part in parts.items()
-    ]
+def _of_kind(series: Series, kind: str, named: bool) -> Series:
+    """The gates of one kind, by block."""
+    sites = [str(site) for site in series.mean["site"].to_numpy()]
+    blocks = list(dict.fromkeys(site.rpartition(".")[0] + "." for site in sites))
+    mine = [site for site in sites if site.endswith(GATE_KINDS[kind])]
 
+    def by_block(array: xr.DataArray) -> xr.DataArray:
+        chosen = array.sel(site=mine).assign_coords(site=[site.rpartition(".")[0] + "." for site in mine])
+        return chosen.reindex(site=blocks)
 
-def _averaged(data: xr.Dataset) -> xr.Dataset:
-    if "sample" not in data.dims:
-        return data
-    arrays = {}
-    for name, array in data.items():
-        if "sample" not in array.dims:
-            arrays[name] = array
-        elif array.dtype.kind in "biuf":
-            found = average(array)
-            arrays |= {name: found.mean, f"{name}_sem": found.error}
-    return xr.Dataset(arrays)
-
-
-def _column(data: xr.Dataset, name: str, index: int) -> xr.DataArray | None:
-    return data[name][:, index] if name in data else None
+    error = None if series.error is None else by_block(series.error)
+    return Series(f"{series.name}, {kind}" if named else kind, by_block(series.mean), error)

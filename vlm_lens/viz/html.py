@@ -22,6 +22,7 @@ EXPLANATIONS = {
     "lens": "The words that each patch reads as, after its transport to the last layer.",
     "sweep": "How much an edit changes the answer's log-probability. Below zero, or red, it makes it less likely.",
 }
+PLOTLY = {"displaylogo": False, "showSendToCloud": False}  # that button would upload the chart
 
 
 @cache
@@ -43,9 +44,7 @@ def report(results: Mapping[str, Drawable], title: str, remarks: Sequence[str] =
         sections.append(section := _section(result))
         if result.kind == "pca":
             figure = result.plot(interactive=True)
-            section["live"] = figure.to_html(
-                full_html=False, include_plotlyjs=not scripts, config={"displaylogo": False}
-            )
+            section["live"] = figure.to_html(full_html=False, include_plotlyjs=not scripts, config=PLOTLY)
             scripts = True
     meta = next((result.meta for result in results.values()), {})
     page = templates().get_template("report.html")

@@ -11,10 +11,12 @@ from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Bbox
 
 from vlm_lens.errors import InputError
+from vlm_lens.viz.canvas import Canvas
 from vlm_lens.viz.drawable import Drawable
+from vlm_lens.viz.fonts import add_fallbacks, fallbacks
 from vlm_lens.viz.lens_views import ShownPhoto, transport_caption, views
-from vlm_lens.viz.overlay import draw
-from vlm_lens.viz.style import Figure, panels, plain, short_names
+from vlm_lens.viz.overlay import HEAT, draw
+from vlm_lens.viz.style import plain, short_names
 
 COLUMNS = 3
 MOST_VIEWS = 4
@@ -23,7 +25,15 @@ FONT_SIZES = (6.0, 9.0)
 LONGEST_WORD = 14
 
 
-def plot(result: Drawable, sites: str | Sequence[str] | None = None, word: str | None = None) -> Figure:
+def plot(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    sites: str | Sequence[str] | None = None,
+    word: str | None = None,
+    vmin: float | None = None,
+    vmax: float | None = None,
+) -> Any:
     """A panel for each view and site: by default the first few views, and sites spread over the depth.
 
     `word` draws a heat map of a word given to `Lens(words=...)`. `result.sel(sample=...)` picks other photos.
@@ -31,58 +41,57 @@ def plot(result: Drawable, sites: str | Sequence[str] | None = None, word: str |
     if not (every := views(result)):
         if word is not None:
             raise InputError("A heat map needs placed tokens and a photo, which only the first samples keep.")
-        return _listing(result, sites)
-    shown = every[:MOST_VIEWS]
+        return _listing(result, canvas, sites)
     names = list(every[0].data["site"].to_numpy())
     short = dict(zip(names, short_names(names), strict=True))
-    chosen = _chosen_sites(names, sites, MOST_SITES if len(shown) == 1 else COLUMNS)
+    asked = 1 if sites is None else len(choose_sites(names, sites, 1))
+    shown = every[: max(canvas.most(MOST_VIEWS * asked) // asked, 1)]
+    room = canvas.most(MOST_SITES if len(shown) == 1 else COLUMNS * len(shown)) // len(shown)
+    chosen = choose_sites(names, sites, room)
     cells = [(view, site) for view in shown for site in chosen]
     columns = min(len(chosen), COLUMNS) if len(chosen) > 1 else min(len(shown), COLUMNS)
     shapes = [np.clip(view.photo["height"] / view.photo["width"], 0.3, 1.5) for view, _ in cells]
     rows = [max(shapes[start : start + columns]) for start in range(0, len(cells), columns)]
     height = 0.6 + sum(0.9 + 5.0 * shape for shape in rows)  # inches, with room for titles and labels
-    figure, axes = panels(len(rows), columns, 5.6, height / len(rows), height_ratios=rows)
+    axes = canvas.panels(len(cells), columns, 5.6, height / len(rows), height_ratios=rows)
     heat = [None if word is None else _log_probability(view, site, word) for view, site in cells]
-    scale = {} if word is None else _scale(np.concatenate([x for x in heat if x is not None]))
-    for ax, (view, site), values in zip(axes.flat, cells, heat, strict=False):
+    scale = (
+        {} if word is None else _scale(canvas, np.concatenate([x for x in heat if x is not None]), vmin, vmax)
+    )
+    for ax, (view, site), values in zip(axes, cells, heat, strict=True):
         drawn = draw(ax, view.photo, view.boxes, values, **scale)
         ax.set_title(plain(f"{view.title[-44:]} at {short[site]}"), fontsize="medium")
-    for ax in axes.flat[len(cells) :]:
-        ax.remove()
-    if word is not None:
-        label = plain(f"log10 probability of {word!r}")
-        figure.colorbar(drawn, ax=list(axes.flat[: len(cells)]), label=label, shrink=0.7, extend="min")
+        if word is not None:
+            canvas.colourbar(drawn, ax, plain(f"log10 probability of {word!r}"), shrink=0.7, extend="min")
     part = f"; the first {len(shown)} of {len(every)} views" if len(every) > len(shown) else ""
     key = "V: vision block, proj: projector, L: language layer"
-    figure.suptitle(plain(transport_caption(result) + part) + "\n" + key, fontsize="medium")
+    figure = canvas.finish(plain(transport_caption(result) + part) + "\n" + key)
     if word is None:
         figure.draw_without_rendering()  # the words' sizes depend on the panels'
-        figure.set_layout_engine("none")
-        for ax, (view, site) in zip(axes.flat, cells, strict=False):
+        if not canvas.given:
+            figure.set_layout_engine("none")
+        for ax, (view, site) in zip(axes, cells, strict=True):
             _write_words(ax, view, site)
+            add_fallbacks(ax)
     return figure
 
 
-def _listing(result: Drawable, sites: str | Sequence[str] | None) -> Figure:
+def _listing(result: Drawable, canvas: Canvas, sites: str | Sequence[str] | None) -> Any:
     """Each site's commonest first words, where there is no photo to write them on."""
     table = result.to_pandas()
     table = table[table["rank"] == table["rank"].min()]
-    names = _chosen_sites(list(table["site"].unique()), sites, len(table))
-    figure, axes = panels(1, 1, 10, 0.8 + 0.25 * len(names))
+    names = choose_sites(list(table["site"].unique()), sites, len(table))
+    (ax,) = canvas.panels(1, 1, 10, 0.8 + 0.25 * len(names))
     for row, (site, short) in enumerate(zip(names, short_names(names), strict=True)):
         counts = table[table["site"] == site]["word"].value_counts().head(6)
         words = ", ".join(f"“{word[:LONGEST_WORD]}” {count}" for word, count in counts.items())
-        axes[0, 0].text(
-            0, 1 - (row + 0.5) / len(names), plain(f"{short}: {words}"), va="center", size="small"
-        )
-    axes[0, 0].set_axis_off()
-    figure.suptitle(
-        plain(f"Commonest first words, with counts: {transport_caption(result)}"), fontsize="medium"
-    )
-    return figure
+        ax.text(0, 1 - (row + 0.5) / len(names), plain(f"{short}: {words}"), va="center", size="small")
+    ax.set_axis_off()
+    return canvas.finish(plain(f"Commonest first words, with counts: {transport_caption(result)}"))
 
 
-def _chosen_sites(names: list[str], sites: str | Sequence[str] | None, most: int) -> list[str]:
+def choose_sites(names: list[str], sites: str | Sequence[str] | None, most: int) -> list[str]:
+    """The `sites` that the user asked for, or else up to `most` that are spread over the depth."""
     if sites is None:
         return (
             names if len(names) <= most else [names[int((i + 0.5) * len(names) / most)] for i in range(most)]
@@ -100,9 +109,10 @@ def _log_probability(view: ShownPhoto, site: str, word: str) -> np.ndarray:
     return np.asarray(np.log10(probability.clip(min=1e-30)))
 
 
-def _scale(values: np.ndarray) -> dict[str, Any]:
+def _scale(canvas: Canvas, values: np.ndarray, vmin: float | None, vmax: float | None) -> dict[str, Any]:
     """From the lower quartile up, since most patches are far from any one word."""
-    return {"vmin": np.nanquantile(values, 0.25), "vmax": np.nanmax(values)}
+    lowest = float(np.nanquantile(values, 0.25)) if vmin is None else vmin
+    return canvas.scale(values, signed=False, vmin=lowest, vmax=vmax, sequential=HEAT)
 
 
 def _write_words(ax: Any, view: ShownPhoto, site: str) -> None:
@@ -144,4 +154,5 @@ def _fitted(word: str, room: float) -> tuple[str, float]:
 def _width(text: str) -> float:
     """In points, at a font size of 1."""
     drawn = plain(text).replace(r"\$", "$")
-    return float(text_to_path.get_text_width_height_descent(drawn, FontProperties(size=10), False)[0]) / 10
+    font = FontProperties(family=[*FontProperties().get_family(), *fallbacks(drawn)], size=10)
+    return float(text_to_path.get_text_width_height_descent(drawn, font, False)[0]) / 10

@@ -8,27 +8,47 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import Float
+from matplotlib import colormaps
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import Normalize
+from matplotlib.colors import Colormap, ListedColormap, Normalize
 from matplotlib.patches import Patch
 
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.previews import open_preview
 from vlm_lens.errors import InputError
-from vlm_lens.viz.style import Figure, panels, plain
+from vlm_lens.viz.canvas import Canvas, PlotOptions
+from vlm_lens.viz.style import plain
 
 UNSEEN: dict[str, Any] = {"facecolor": (0.2, 0.2, 0.2, 0.6), "edgecolor": "white", "hatch": "///", "lw": 0}
 MOST_COLUMNS = 4
+HEAT = "plasma"
+FAINTEST = 0.12  # of the strongest value's opacity, so that a low value still differs from a missing one
 
 
 def overlay(
     batch: Any, site: str, values: Any = None, *, sample: int = 0, label: str = "", **options: Any
-) -> Figure:
-    """A panel for each photo, thumbnail and video frame of one sample, on one colour scale.
+) -> Any:
+    """Values drawn on the photo: a panel for each photo, thumbnail and video frame of one sample, on one scale.
 
-    `values` has a number for each row of `batch.boxes(site)[sample]`; without it the boxes are outlined.
-    `label` names the colour bar, and `options` are those of `draw`.
+    Values on both sides of zero get a diverging map centred there. The colours fade towards the lowest value, or
+    towards zero, so that the photo stays visible.
+
+    Args:
+        batch: From `model.prepare`.
+        site: Whose tokens the values belong to.
+        values: A number for each row of `batch.boxes(site)[sample]`. Without them the boxes are outlined.
+        sample: Which of the batch's samples.
+        label: The colour bar's.
+        **options: `ax`, `cmap`, `title` and `figsize`, as for every plot; `vmin` and `vmax`; `alpha`, the opacity
+            of the strongest value; `words`, one for each token, and their `fontsize`.
+
+    Returns:
+        The matplotlib figure.
+
+    Raises:
+        InputError: The tokens have no place in a photo, or `values` has another length.
     """
+    canvas = Canvas(**{name: options.pop(name) for name in PlotOptions.__annotations__ if name in options})
     patches = batch.patches(site)[sample]
     item = batch.prepared[sample]
     placed = patches.placed.numpy()
@@ -37,31 +57,43 @@ def overlay(
         raise InputError(f"The tokens at {site} have no place in a photo, so they can't be drawn over one.")
     if values is not None:
         values = _one_each(_array(values), len(patches), "values")
-        shown = values[placed & np.isfinite(values)]
-        options = ({"vmin": shown.min(), "vmax": shown.max()} if len(shown) else {}) | options
+        limits = {name: options.pop(name) for name in ("vmin", "vmax") if name in options}
+        options |= canvas.scale(values[placed], sequential=HEAT, **limits)
     if words is not None:
         words = _one_each(np.array(words, dtype=object), len(patches), "words")
     keys = np.stack([patches.image, patches.frame, patches.overview], -1)
     views = np.unique(keys[placed], axis=0)
-    columns = min(len(views), MOST_COLUMNS)
+    if (
+        len(views) > len(canvas.given) > 0
+    ):  # thumbnails are the first to go, since tiles cover the same pixels
+        views = views[[not view[2] or (views[:, :2] == view[:2]).all(-1).sum() == 1 for view in views]]
     (width, height) = item.tokens.sizes[0]
-    figure, axes = panels(-(-len(views) // columns), columns, 4.4, 1.1 + 3.6 * min(height / width, 1.5))
-    figure.set_layout_engine("compressed")
-    for ax, (image, frame, overview) in zip(axes.flat, views, strict=False):
+    axes = photo_panels(canvas, len(views), MOST_COLUMNS, 4.4, height / width)
+    for ax, (image, frame, overview) in zip(axes, views, strict=True):
         mine = (keys == (image, frame, overview)).all(-1)
         chosen = [None if given is None else given[mine] for given in (values, words)]
         photo = item.photos[image] if frame < 0 else item.videos[image].frames[frame]
-        alone = (views[:, :2] == (image, frame)).all(-1).sum() == 1  # a thumbnail may see what its tiles miss
-        style: dict[str, Any] = {"words": chosen[1], "hatched": "never seen" if alone else "not in this view"}
+        others = (
+            placed & ~mine & (keys[:, :2] == (image, frame)).all(-1)
+        )  # a thumbnail may see what tiles miss
+        style: dict[str, Any] = {
+            "words": chosen[1],
+            "hatched": "not in this view" if others.any() else "never seen",
+        }
         drawn = draw(ax, photo, patches.boxes[mine], chosen[0], **style | options)
         title = f"image {image}" if frame < 0 else f"video {image}, frame {frame}"
         ax.set_title(title + ", thumbnail" * int(overview), fontsize="medium")
-    for ax in axes.flat[len(views) :]:
-        ax.remove()
-    if values is not None:
-        figure.colorbar(drawn, ax=list(axes.flat[: len(views)]), label=plain(label), shrink=0.8)
-    figure.suptitle(plain(site), fontsize="medium")
-    return figure
+        if values is not None:
+            canvas.colourbar(drawn, ax, plain(label), shrink=0.8)
+    return canvas.finish(plain(site))
+
+
+def photo_panels(canvas: Canvas, count: int, columns: int, width: float, shape: float) -> list[Any]:
+    """Axes for photos whose height is `shape` times their width."""
+    axes = canvas.panels(count, columns, width, 1.0 + 0.82 * width * min(shape, 1.5))
+    if not canvas.given:
+        canvas.figure.set_layout_engine("compressed")
+    return axes
 
 
 def draw(
@@ -71,10 +103,10 @@ def draw(
     values: Any = None,
     *,
     words: Sequence[Any] | np.ndarray | None = None,
-    cmap: str = "inferno",
+    cmap: str | Colormap = HEAT,
     vmin: float | None = None,
     vmax: float | None = None,
-    alpha: float = 0.6,
+    alpha: float = 0.75,
     fontsize: float = 6,
     hatched: str = "never seen",
 ) -> PolyCollection:
@@ -96,10 +128,10 @@ def draw(
         drawn = PolyCollection(_corners(boxes[order]), facecolor="none", edgecolor="white", lw=0.5, alpha=0.7)
     else:
         numbers = _one_each(_array(values), len(boxes), "values")[order]
-        drawn = PolyCollection(
-            _corners(boxes[order]), cmap=cmap, norm=Normalize(vmin, vmax), alpha=alpha, lw=0
-        )
-        drawn.set_array(np.ma.masked_invalid(numbers))
+        norm = Normalize(vmin, vmax)
+        norm.autoscale_None(np.ma.masked_invalid(numbers))
+        drawn = PolyCollection(_corners(boxes[order]), cmap=fading(cmap, norm, alpha), norm=norm, lw=0)
+        drawn.set(array=np.ma.masked_invalid(numbers), antialiased=False)  # or seams show between the boxes
     ax.add_collection(drawn)
     if words is not None:
         backing = {"facecolor": "black", "alpha": 0.5, "lw": 0, "pad": 0.6}
@@ -115,6 +147,17 @@ def draw(
     ax.set(xlim=(0, width), ylim=(height, 0), xlabel="x (pixels)", ylabel="y (pixels)")
     ax.tick_params(labelsize="small")
     return drawn
+
+
+def fading(cmap: str | Colormap, norm: Normalize, alpha: float) -> Colormap:
+    """The colour map, nearly clear at zero if the scale crosses it, and otherwise at its lower end."""
+    colours = colormaps.get_cmap(cmap)
+    places = np.linspace(0, 1, 256)
+    crosses = norm.scaled() and norm.vmin < 0 < norm.vmax  # type: ignore[operator]
+    strength = np.abs(places - (float(norm(0.0)) if crosses else 0))
+    faded = colours(places)
+    faded[:, 3] = alpha * (FAINTEST + (1 - FAINTEST) * (strength / strength.max()) ** 0.75)
+    return ListedColormap(faded, colours.name)
 
 
 def unseen(boxes: Any, size: tuple[int, int]) -> Float[np.ndarray, "gap 4"]:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
+from vlm_lens.errors import InputError
 from vlm_lens.viz import curves, lens, pca, sweep
 from vlm_lens.viz.averages import PHOTO
+from vlm_lens.viz.canvas import Canvas, PlotOptions
 from vlm_lens.viz.drawable import Drawable
+from vlm_lens.viz.layers import LAYERS
 
+# Each takes the result, a `Canvas` and options of its own, and returns `canvas.finish()`.
 PLOTS: dict[str, Callable[..., Any]] = {
     "cka": curves.cka,
     "fourier": curves.fourier,
@@ -18,12 +23,22 @@ PLOTS: dict[str, Callable[..., Any]] = {
     "lens": lens.plot,
     "sweep": sweep.plot,
 }
-OPTIONAL_AXES = {"pca": ("site",), "lens": ("site", "rank", "transport"), "sweep": ("site", "edit", "patch")}
+OPTIONAL_AXES = {
+    "pca": ("site",),
+    "lens": ("site", "rank", "transport"),
+    "sweep": ("site", "edit", "patch"),
+}
 
 
 def plot(result: Drawable, **options: Any) -> Any:
     # A part chosen with `sel` may lack an axis that its kind's plot needs, so it is drawn as plain values.
     cut = {name for name, labels in result.dataset.coords.items() if not labels.ndim}
-    whole = not cut - {"sample", PHOTO, result.meta.get("groupby"), *OPTIONAL_AXES.get(result.kind, ())}
+    optional = ("sample", PHOTO, result.meta.get("groupby"), *OPTIONAL_AXES.get(result.kind, ()))
+    whole = not cut - {*optional, *LAYERS.values()}
     draw = PLOTS.get(result.kind, curves.values) if whole else curves.values
-    return draw(result, **options)
+    shared = list(PlotOptions.__annotations__)
+    own = list(signature(draw).parameters)[2:]
+    if unknown := [name for name in options if name not in (*shared, *own)]:
+        raise InputError(f"This plot has no option {unknown[0]!r}. It has {', '.join([*shared, *own])}.")
+    canvas = Canvas(**{name: options.pop(name) for name in shared if name in options})
+    return draw(result, canvas, **options)

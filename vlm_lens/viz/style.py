@@ -1,4 +1,4 @@
-"""What all plots share: a figure that Jupyter shows, safe text, and sites as an axis."""
+"""What all plots share: a figure that Jupyter shows, colours, safe text, and sites as an axis."""
 
 from __future__ import annotations
 
@@ -6,19 +6,35 @@ import base64
 import io
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.figure import Figure as PlainFigure
+
+from vlm_lens.viz.fonts import add_fallbacks, family_with
 
 PREFIXES = {"blocks": "L", "vision_encoder": "V", "vision_projector": "proj"}
 MEANINGS = {"L": "L: language layer", "V": "V: vision block", "p": "proj: projector"}
+SEQUENTIAL = "viridis"
+DIVERGING = "RdBu"  # red below zero and blue above, as in TransformerLens's tutorials
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+ROLE_COLOURS = {
+    "system": "#555555",
+    "template": "#e69f00",
+    "image": "#d55e00",
+    "text": "#0072b2",
+    "prompt": "#0072b2",
+    "answer": "#cc79a7",
+    "generated": "#009e73",
+}
 
 
 class Figure(PlainFigure):
     """Kept out of pyplot, which would show it twice in Jupyter and never free it."""
+
+    def draw(self, renderer: Any) -> None:
+        add_fallbacks(self)
+        super().draw(renderer)
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -37,17 +53,11 @@ def panels(
 
 
 def plain(text: Any) -> str:
-    """Text that matplotlib draws as it is: no maths, and escapes for what its font can't draw."""
+    """Text that matplotlib draws as it is: no maths, and escapes for what no installed font can draw."""
     shown = (
-        c if ord(c) in _glyphs() and c.isprintable() else c.encode("unicode_escape").decode()
-        for c in str(text)
+        c if c.isprintable() and family_with(c) else c.encode("unicode_escape").decode() for c in str(text)
     )
     return "".join(shown).replace("$", r"\$")
-
-
-@cache
-def _glyphs() -> frozenset[int]:
-    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())
 
 
 def short_names(sites: Iterable[Any]) -> list[str]:
@@ -65,14 +75,27 @@ def short_names(sites: Iterable[Any]) -> list[str]:
 
 def site_axis(axis: Any, sites: Iterable[Any], most: int = 11) -> None:
     """Labels `ax.xaxis` or `ax.yaxis`, on which the sites stand at 0, 1, 2 and so on."""
-    names = short_names(sites)
-    ticks = np.arange(0, len(names), -(-len(names) // most))
-    slanted = axis.axis_name == "x" and max(map(len, names)) > 5
-    axis.set_ticks(
-        ticks, [plain(names[i]) for i in ticks], **({"rotation": 45, "ha": "right"} if slanted else {})
-    )
+    short_site_axis(axis, short_names(sites), most)
+
+
+def short_site_axis(axis: Any, names: Sequence[str], most: int = 11) -> None:
+    """As `site_axis`, given the sites' short names."""
+    name_ticks(axis, names, most)
     meanings = dict.fromkeys(MEANINGS[name[0]] for name in names if name[0] in MEANINGS)
     axis.set_label_text(f"site ({', '.join(meanings)})" if 0 < len(meanings) < 3 else "site")
+
+
+def name_ticks(axis: Any, names: Sequence[Any], most: int = 11) -> None:
+    """Writes up to `most` of the names of what stands at 0, 1, 2 and so on."""
+    ticks = np.arange(0, len(names), -(-len(names) // most))
+    labels = [plain(shortened(names[i])) for i in ticks]
+    slanted = axis.axis_name == "x" and max(map(len, labels)) > 5
+    axis.set_ticks(ticks, labels, **({"rotation": 45, "ha": "right"} if slanted else {}))
+
+
+def shortened(text: Any, most: int = 32) -> str:
+    whole = str(text)
+    return whole if len(whole) <= most else whole[: most - 1] + "…"
 
 
 def line(ax: Any, mean: Any, error: Any = None, **options: Any) -> Any:

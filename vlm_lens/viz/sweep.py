@@ -13,29 +13,42 @@ import xarray as xr
 
 from vlm_lens.errors import InputError
 from vlm_lens.viz.averages import Average, average
+from vlm_lens.viz.canvas import Canvas
 from vlm_lens.viz.drawable import Drawable
-from vlm_lens.viz.overlay import draw
-from vlm_lens.viz.style import Figure, legend, line, panels, plain, short_names, site_axis
+from vlm_lens.viz.overlay import draw, photo_panels
+from vlm_lens.viz.sharing import Series, Shared, draw_curves
+from vlm_lens.viz.style import plain, short_names
 
 MOST_SITES = 8
 MOST_PANELS = 16
 COLUMNS = 4
 
 
-def plot(result: Drawable, sample: int | str = 0, sites: Sequence[str] | None = None) -> Figure:
+def plot(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    sample: int | str = 0,
+    sites: Sequence[str] | None = None,
+    label: str | None = None,
+) -> Any:
     """By patch, one `sample` (a number or an id) at some `sites`. Otherwise the mean over samples."""
-    figure = _on_photo(result, sample, sites) if "patch" in result.data.dims else _curves(result)
+    if "patch" in result.data.dims:
+        _on_photo(result, canvas, sample, sites)
+    else:
+        _curves(result, canvas, label)
     edits = list(result.meta["settings"]["edits"].values())
     method = result.meta["settings"]["method"]
     name = edits[0].removeprefix("Edit(").rpartition(" at ")[0] if len(edits) == 1 else ""
-    lines = textwrap.wrap(re.sub(r", [0-9a-f]{16}\b", "", name), int(11 * figure.get_figwidth()), max_lines=2)
+    lines = textwrap.wrap(
+        re.sub(r", [0-9a-f]{16}\b", "", name), int(11 * canvas.figure.get_figwidth()), max_lines=2
+    )
     shown = _one_sample(result.dataset, sample) if "patch" in result.data.dims else result.dataset
     baseline = shown["baseline"].to_numpy()
     own = result.meta["settings"]["objective"]
     level = f"{baseline.mean():.3g}" if own else f"p = {np.exp(baseline).mean():.2g}"
     lines.append(f"{method} effects; unedited{', on average,' * (baseline.size > 1)} {level}")
-    figure.suptitle("\n".join(map(plain, lines)), fontsize="medium")
-    return figure
+    return canvas.finish("\n".join(map(plain, lines)))
 
 
 def _label(result: Drawable) -> str:
@@ -46,27 +59,33 @@ def _label(result: Drawable) -> str:
     return plain(f"change in log p({answer})")
 
 
-def _curves(result: Drawable) -> Figure:
+def _curves(result: Drawable, canvas: Canvas, run: str | None) -> None:
     effect = result.data if "sample" in result.data.dims else result.data.expand_dims("sample")
     effect = effect if "edit" in effect.dims else effect.expand_dims("edit")
     found = average(effect)
     names = [str(name) for name in effect["edit"].to_numpy()] if "edit" in effect.coords else [""]
-    figure, ((ax,),) = panels(1, 1, 6.4, 4)
+    (ax,) = canvas.panels(1, 1, 6.4, 4)
     label = _label(result) + _describe_mean(found)
     if "site" in effect.dims:
-        lines = [line(ax, found.mean.isel(edit=i), found.error.isel(edit=i)) for i in range(len(names))]
-        site_axis(ax.xaxis, effect["site"].to_numpy())
+        series = [
+            Series(", ".join(filter(None, [run, name])), found.mean.isel(edit=i), found.error.isel(edit=i))
+            for i, name in enumerate(names)
+        ]
+        draw_curves(
+            ax,
+            canvas,
+            series,
+            label,
+            [{"color": c} for c in canvas.colours(len(names), len(Shared.on(ax).curves))],
+        )
         ax.axhline(0, color="grey", lw=0.8)
         ax.set_ylabel(label)
-        if any(names):
-            legend(ax, lines, names)
     else:
-        ax.barh(range(len(names)), found.mean, xerr=found.error.fillna(0))
+        ax.barh(range(len(names)), found.mean, xerr=found.error.fillna(0), color=canvas.colours(1)[0])
         ax.set_yticks(range(len(names)), [plain(name[:40]) for name in names])
         ax.axvline(0, color="grey", lw=0.8)
         ax.set_xlabel(label)
-        ax.invert_yaxis()
-    return figure
+        ax.yaxis.set_inverted(True)
 
 
 def _describe_mean(found: Average) -> str:
@@ -85,38 +104,35 @@ def _span(counts: xr.DataArray) -> str:
     return f"{fewest} to {most}" if fewest < most else str(most)
 
 
-def _on_photo(result: Drawable, sample: int | str, sites: Sequence[str] | None) -> Figure:
+def _on_photo(result: Drawable, canvas: Canvas, sample: int | str, sites: Sequence[str] | None) -> None:
     data = _one_sample(result.dataset, sample)
     photos = result.photos.get(str(data["sample"].item()), [])
     boxes = data["boxes"].to_numpy()
     keys = np.stack([data[n] for n in ("image", "frame", "overview")], -1)
     placed = ~np.isnan(boxes).any(-1)
     views: list[Any] = [tuple(view) for view in np.unique(keys[placed], axis=0)] if photos else []
-    shown = list(product(_cuts(data["effect"], sites), views or [None]))[:MOST_PANELS]
-    # One scale for all panels, with no change in its middle.
-    reach = max(float(np.abs(np.nan_to_num(effect)).max()) for (_, effect), _ in shown) or 1.0
+    cuts = _cuts(
+        data["effect"],
+        sites,
+        max(canvas.most(MOST_PANELS) // max(len(views), 1), 1) if canvas.given else MOST_SITES,
+    )
+    shown = list(product(cuts, views or [None]))[: canvas.most(MOST_PANELS)]
+    scale = canvas.scale([effect for (_, effect), _ in shown], signed=True)
+    reach = scale["vmax"]
     shape = min(photos[0]["height"] / photos[0]["width"], 1.5) if views else 0.6
-    columns = min(len(shown), COLUMNS)
-    width = 5.6 if len(shown) == 1 else 3.4
-    figure, axes = panels(-(-len(shown) // columns), columns, width, 0.9 + 0.8 * width * shape)
-    for ax, ((title, effect), view) in zip(axes.flat, shown, strict=False):
+    axes = photo_panels(canvas, len(shown), COLUMNS, 5.6 if len(shown) == 1 else 3.4, shape)
+    for ax, ((title, effect), view) in zip(axes, shown, strict=True):
         if view is None:  # the tokens have no place, or the photo wasn't kept
-            ax.bar(range(len(effect)), effect)
+            ax.bar(range(len(effect)), effect, color=canvas.colours(1)[0])
             ax.set(xlabel="patch", ylabel=_label(result), ylim=(-1.05 * reach, 1.05 * reach))
         else:
             mine = (keys == view).all(-1)
-            style: dict[str, Any] = {"cmap": "RdBu", "vmin": -reach, "vmax": reach, "alpha": 0.65}
-            drawn = draw(ax, photos[view[0]], boxes[mine], effect[mine], hatched="not in this view", **style)
+            drawn = draw(ax, photos[view[0]], boxes[mine], effect[mine], hatched="not in this view", **scale)
+            canvas.colourbar(drawn, ax, _label(result), shrink=0.85)
             title = ", ".join(filter(None, [title, _view_name(view) if len(views) > 1 else ""]))
         ax.set_title(plain(title), fontsize="medium")
         if len(shown) > 1 and view is not None:
             ax.set(xlabel="", ylabel="", xticks=[], yticks=[])
-    for ax in axes.flat[len(shown) :]:
-        ax.remove()
-    if views:
-        figure.set_layout_engine("compressed")
-        figure.colorbar(drawn, ax=list(axes.flat[: len(shown)]), label=_label(result), shrink=0.85)
-    return figure
 
 
 def _one_sample(data: xr.Dataset, sample: int | str) -> xr.Dataset:
@@ -128,12 +144,12 @@ def _one_sample(data: xr.Dataset, sample: int | str) -> xr.Dataset:
     return data.isel(sample=names.index(sample) if isinstance(sample, str) else sample)
 
 
-def _cuts(effect: xr.DataArray, sites: Sequence[str] | None) -> list[tuple[str, np.ndarray]]:
+def _cuts(effect: xr.DataArray, sites: Sequence[str] | None, most: int) -> list[tuple[str, np.ndarray]]:
     """Each edit's patches at each site that is shown, with a title."""
     at: dict[str, Any] = {"": {}}
     if "site" in effect.dims:
         every = effect["site"].to_numpy().tolist()
-        spread = np.unique(np.linspace(0, len(every) - 1, MOST_SITES).round().astype(int))
+        spread = np.unique(np.linspace(0, len(every) - 1, most).round().astype(int))
         chosen = [every[i] for i in spread] if sites is None else [sites] if isinstance(sites, str) else sites
         if unknown := [site for site in chosen if site not in every]:
             raise InputError(f"This sweep has no site {unknown[0]!r}. Its first is {every[0]!r}.")

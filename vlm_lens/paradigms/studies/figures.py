@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vlm_lens.paradigms.studies.summaries import by_group, gate_kinds, layers
 from vlm_lens.results.result import Result
-from vlm_lens.viz.pca import COLOURS, scatter
+from vlm_lens.viz.pca import MODALITIES, scatter
 from vlm_lens.viz.style import Figure, legend, panels, plain, site_axis
 
 CAPTIONS = {
@@ -113,7 +113,7 @@ def pca(entries: list[Entry]) -> Figure:
             ax.set_title(f"{curve.label}, {ax.get_title()}", fontsize="medium")
         for ax in row[len(chosen) :]:
             ax.set_axis_off()
-    legend(top.axes[0], dots, list(COLOURS))
+    legend(top.axes[0], dots, MODALITIES)
     left, right = bottom.subplots(1, 2)
     _draw(left, curves, lambda data: (data["centroid_cosine"], None), key=False)
     _draw(right, curves, lambda data: (data["principal_angle"].sel(angle=1), None))

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 
 from vlm_lens.results.result import Result
-from vlm_lens.viz.curves import groups
+from vlm_lens.viz.groups import groups
+from vlm_lens.viz.style import plain
 
 
 def summarise(results: Mapping[str, Result]) -> dict[str, float]:
@@ -24,7 +25,8 @@ def summarise(results: Mapping[str, Result]) -> dict[str, float]:
 def by_group(result: Result, language_only: bool = True) -> list[tuple[str, xr.Dataset]]:
     """Each group's means. Depth is compared within the language model, so other sites are left out."""
     parts = [
-        (title, data if "site" in data.dims else data.expand_dims("site")) for title, data in groups(result)
+        (plain(title), data if "site" in data.dims else data.expand_dims("site"))
+        for title, data in groups(result)
     ]
     kept = [site for site in parts[0][1]["site"].values if str(site).startswith("blocks.")]
     axes = {axis: kept for axis in ("site", "other_site") if axis in parts[0][1].dims}
