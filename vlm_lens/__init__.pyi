@@ -35,6 +35,8 @@ from .model.probing import Probe as Probe
 from .model.probing import probe as probe
 from .probes.look import look as look
 from .remote.settings import Remote as Remote
+from .results.activations.stored import Activations as Activations
+from .results.activations.stored import load_activations as load_activations
 from .results.collection import Results as Results
 from .results.collection import load_results as load_results
 from .results.result import Result as Result

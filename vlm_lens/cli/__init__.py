@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from vlm_lens import __version__
-from vlm_lens.cli import check, compare, demo, dissect, fit, look, probe, train
+from vlm_lens.cli import check, collect, compare, demo, dissect, fit, look, probe, train
 from vlm_lens.errors import VLMLensError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(probe.probe)
+app.command()(collect.collect)
 app.command()(look.look)
 app.command()(fit.fit)
 app.command()(dissect.dissect)

@@ -13,13 +13,17 @@ from torch.utils.data import get_worker_info
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch, Prepared
+from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample
 from vlm_lens.engine.edit import as_edits, plan_edits
+from vlm_lens.engine.plan import Kinds
 from vlm_lens.errors import InputError
+from vlm_lens.model.collecting import plan_collection, run_collect
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable, Hooks
 from vlm_lens.model.probing import run_probes
 from vlm_lens.model.sweeping import Sweep, run_sweep
+from vlm_lens.results.activations.stored import Activations
 from vlm_lens.results.collection import Results
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
@@ -145,6 +149,76 @@ class HookedVLM(Hookable):
     def partial(self) -> Any:
         """What the latest `probe` or `sweep` had measured when an interrupt or an error stopped it, or None."""
         return self._make_partial and self._make_partial()
+
+    # Activations
+
+    def collect(
+        self,
+        data: Any,
+        sites: Selector | Mapping[str, Kinds],
+        out: PathLike,
+        *,
+        tokens: Kinds = "all",
+        pool: str | None = None,
+        prompt: Prompt | None = None,
+        edits: Iterable[Any] = (),
+        generate: dict[str, Any] | None = None,
+        batch_size: int = 1,
+        limit: int | None = None,
+        progress: bool = True,
+        skip_unreadable: bool = False,
+        columns: Columns | None = None,
+        image_folder: Folder | None = None,
+        overwrite: bool = False,
+    ) -> Activations:
+        """Streams activations to disk in the model's precision, with an index of what each row is.
+
+        Each sample is on disk as soon as it is finished, and the same call resumes.
+
+        Args:
+            data: As for `probe`, or labelled data such as `vl.data.coco_panoptic` gives.
+            sites: A name, glob or list, or a dict from those to their own `tokens`.
+            out: The folder.
+            tokens: The kinds of token to keep, as for `vl.probe`.
+            pool: None keeps a row for each token, and "mean" one for each sample. "grid" keeps one for each of the
+                language model's visual tokens, onto which finer sites are averaged.
+            prompt: As for `probe`.
+            edits: As for `probe`.
+            generate: Settings for the reply, with `tokens="generated"`.
+            batch_size: As for `probe`.
+            limit: As for `probe`.
+            progress: As for `probe`.
+            skip_unreadable: As for `probe`.
+            columns: As for `probe`.
+            image_folder: As for `probe`.
+            overwrite: As for `probe`.
+
+        Returns:
+            What `vl.load_activations(out)` gives.
+
+        Raises:
+            SiteError: If a site is an attention pattern, or has none of these tokens in some sample.
+            InputError: If `out` holds another run.
+
+        Example:
+            ```python
+            stored = model.collect("photos/", "blocks.8.hook_resid_post", out="acts/", tokens="image")
+            ```
+        """
+        options = Options(
+            prompt=prompt,
+            edits=[*self.edits, *as_edits(edits)],
+            generate=generate,
+            batch_size=batch_size,
+            limit=limit,
+            progress=progress,
+            skip_unreadable=skip_unreadable,
+            columns=columns,
+            image_folder=image_folder,
+            label="Collecting",
+        )
+        plan = plan_collection(self, sites, tokens, pool, options)
+        return run_collect(self, data, plan, options, out, overwrite)
 
     # Edits
 

@@ -114,25 +114,30 @@ class Run:
     def annotated(self, result: Result) -> Result:
         """Names each sample's photo, adds the run's caveats to the result's notes, and warns of them all."""
         result.dataset = with_photos(result.dataset, {one.id: one.photo for one in self.samples})
+        result.notes.extend(self.caveats())
+        warn_of_notes(result)
+        return result
+
+    def caveats(self) -> list[str]:
+        notes = []
         if self.stopped:
             rest = ", of which the last may be unfinished" if self.plan.stages else ""
-            result.notes.append(
+            notes.append(
                 f"A partial result: {self.stopped} stopped it after {len(self.samples)} sample(s){rest}."
             )
         if skipped := self.skipped:
-            result.notes.append(
+            notes.append(
                 f"{len(skipped)} unreadable sample(s) were skipped, such as {next(iter(skipped))}. "
                 "meta['skipped'] lists them."
             )
         leftover = self.hooks if self.options.leftover_hooks is None else self.options.leftover_hooks
         if leftover:
-            result.notes.append(
+            notes.append(
                 f"Measured with hooks on at {leftover[0]}. model.reset_hooks() removes leftover ones."
             )
         if attached := self.identity["hooks"]:
-            result.notes.append(f"Measured with {attached[0]}.")
-        warn_of_notes(result)
-        return result
+            notes.append(f"Measured with {attached[0]}.")
+        return notes
 
 
 def warn_of_notes(result: Result) -> None:
@@ -226,6 +231,7 @@ def carry_out(
     folder: Path | None = None,
     take_over: Callable[[str], None] = lambda reason: None,
     present: Callable[[Run], Any] | None = None,
+    loop_type: type[RunLoop] = RunLoop,
 ) -> Run:
     """The finished run.
 
@@ -233,6 +239,7 @@ def carry_out(
         folder: For its checkpoints. Without one, a remote run keeps them in its runner's until it ends.
         take_over: Called with the reason before checkpoints of other samples are dropped. It may refuse.
         present: If the run stops early, `model.partial` is what this makes of the part that was done.
+        loop_type: For a run that keeps its finished samples in its own way.
     """
     identity = summarise(model.hf_model, model.adapter)
     hooks = list(model.list_hooks(dir="fwd"))
@@ -245,7 +252,7 @@ def carry_out(
         digests = [sample_digest(model.adapter, sample) for sample in first]
         kept = model.runner.checkpoints / run_key(model, [plan.defining, export, digests], options)
     checkpoints = Checkpoints(kept) if kept else None
-    loop = RunLoop(model.runner, model.adapter, plan, options, checkpoints, processes)
+    loop = loop_type(model.runner, model.adapter, plan, options, checkpoints, processes)
     if present:
         model._make_partial = None
     try:
@@ -258,7 +265,9 @@ def carry_out(
             raise InputError(
                 f"An unfinished run was of other data ({error}), and is dropped. Run again."
             ) from None
-        return carry_out(model, plan, data, options, export=export, folder=folder, present=present)
+        return carry_out(
+            model, plan, data, options, export=export, folder=folder, present=present, loop_type=loop_type
+        )
     except BaseException as error:
         if present and (done := loop.partial()):
             stopped = type(error).__name__

@@ -62,7 +62,7 @@ class RunLoop:
             OtherSamplesError: If a sample that the checkpoints cover has changed or gone.
         """
         self.total = total
-        self.parts = load_parts(self.checkpoints) if self.checkpoints else []
+        self.parts = self._load_parts()
         done = {
             number: seen for part in self.parts for number, seen in zip(part.numbers, part.seen, strict=True)
         }
@@ -189,6 +189,9 @@ class RunLoop:
 
     # The whole run
 
+    def _load_parts(self) -> list[Part]:
+        return load_parts(self.checkpoints) if self.checkpoints else []
+
     def _share(self, done: dict[int, Seen]) -> set[int] | None:
         """The numbers of this process's samples, or None for all that aren't done."""
         if not self.processes:
@@ -227,7 +230,7 @@ class RunLoop:
     def _finish(self, export: bool) -> Part:
         if self.processes and self.checkpoints:
             self.processes.wait()
-            self.parts = load_parts(self.checkpoints)
+            self.parts = self._load_parts()
             self.processes.wait()  # before any of them removes the files
         whole = join_parts(self.parts, self.plan)
         if whole.seen and not whole.samples:

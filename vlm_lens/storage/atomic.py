@@ -62,7 +62,7 @@ def atomic(path: PathLike) -> Iterator[Path]:
         scratch = target.with_name(f"{_unique()}{target.suffix}")
         try:
             yield scratch
-            _flush(scratch)
+            flush_file(scratch)
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
@@ -123,7 +123,7 @@ def find_current(path: Path) -> Path:
 def flush_folder(folder: Path) -> None:
     """For files that a library wrote: some file systems report a lack of room only now."""
     for name in files_under(folder):
-        _flush(folder / name)
+        flush_file(folder / name)
 
 
 def _staged(path: Path, part: str) -> Path:
@@ -131,7 +131,7 @@ def _staged(path: Path, part: str) -> Path:
     if staging := _staging.get():
         folder, stage = staging
         place = path.parent.resolve() / path.name
-        if place.is_relative_to(folder):
+        if place.is_relative_to(folder) and not place.is_relative_to(stage):
             return stage / part / place.relative_to(folder)
     return path
 
@@ -147,7 +147,7 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(Path(at, name).relative_to(folder) for at, _, names in os.walk(folder) for name in names)
 
 
-def _flush(path: Path) -> None:
+def flush_file(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

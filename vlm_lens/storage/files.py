@@ -27,6 +27,7 @@ MARKS = {
     "comparison.csv": "a comparison",
     "findings.csv": "a small study",
     "results.safetensors": "another run's results",
+    "activations.safetensors": "collected activations",
     "run.json": "a training run or an unfinished study",
 }
 
@@ -62,6 +63,11 @@ def read_labels(path: Path, columns: list[str]) -> set[tuple[str, ...]] | None:
 def _as_text(value: Any) -> Any:
     risky = isinstance(value, str) and (value[:1] in ("\t", "\r", "'") or value.lstrip()[:1] in tuple("=+-@"))
     return f"'{value}" if risky else value
+
+
+def storable_text(text: str) -> str:
+    """With lone surrogates written out, since UTF-8 has none. A file's name may hold them."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def to_json(value: Any) -> str:

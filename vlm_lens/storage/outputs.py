@@ -56,7 +56,7 @@ class Output:
         self.processes = processes
         self.finished = False
         self.keys: list[str] = []
-        self._earlier_files: Sequence[Path] = ()
+        self._earlier_files: set[Path] = set()
         self._all_work = _hidden(file, "work")
 
     @property
@@ -117,7 +117,7 @@ class Output:
         if self.file.exists():
             earlier = inspect(self.file)
             stored = read_run_keys(self.file)
-            self._earlier_files = earlier.files
+            self._earlier_files = set(earlier.files)
             finished = earlier.is_same or any(key in stored for key in keys)
             if finished:
                 keys += stored
@@ -208,6 +208,11 @@ def check_page(path: PathLike, overwrite: bool) -> None:
 def write_page(path: PathLike, html: str, overwrite: bool) -> None:
     check_page(path, overwrite)
     write_text(path, html)
+
+
+def is_unfinished(file: Path) -> bool:
+    """Whether a run has begun the output that has this main file, and not ended."""
+    return _has_checkpoints(_hidden(file, "work"))
 
 
 def check_writable(file: Path) -> None:

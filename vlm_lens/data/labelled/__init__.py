@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol, TypeAlias
@@ -189,6 +189,15 @@ class LabelledData:
         labels = {self.concepts[n]: mask == n for n in mask.unique().tolist() if n != VOID}
         return Sample(photo.image(), prompt, answer, photo.id, labels=labels)
 
+    def samples(self, split: Literal["fit", "heldout"] | None = None) -> LabelledSamples:
+        """The photos of one split, or of both, as data for `probe` and `collect`. They are read one at a time.
+
+        Each has its masks as `labels`, as from `sample`, and the metadata field `split`.
+        """
+        if split not in (None, "fit", "heldout"):
+            raise InputError(f"split is 'fit' or 'heldout', or None for both, not {split!r}.")
+        return LabelledSamples(self, [split] if split else ["fit", "heldout"])
+
     def subset(
         self, fit: int | None = None, heldout: int | None = None, *, seed: int = 0, cover: int = 5
     ) -> LabelledData:
@@ -288,6 +297,22 @@ class LabelledData:
         """A hash of the concept names and of every photo's id, pixels and mask, in order."""
         splits = [[(photo.id, *photo._hashes()) for photo in split] for split in (self.fit, self.heldout)]
         return hashlib.sha256(json.dumps([self.concepts, splits]).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class LabelledSamples:
+    """A stream that knows its length, and can be gone through again."""
+
+    data: LabelledData
+    splits: Sequence[str]
+
+    def __len__(self) -> int:
+        return sum(len(getattr(self.data, split)) for split in self.splits)
+
+    def __iter__(self) -> Iterator[Sample]:
+        for split in self.splits:
+            for photo in getattr(self.data, split):
+                yield replace(self.data.sample(photo), metadata={"split": split})
 
 
 def _refuse_copies(copies: Mapping[str, str]) -> None:

@@ -1,0 +1,1 @@
+"""Collected activations: their files, and reading them lazily."""
