@@ -37,7 +37,7 @@ def main(names):
     scripts = [SCRIPTS / f"{name}.py" for name in names] or sorted(SCRIPTS.glob("*.py"))
     drawers = [runpy.run_path(str(script))["draw"] for script in scripts]
     model = vl.load(MODEL, untiled=True, device_map="cpu")
-    photos = {sample.id: sample.images[0] for sample in vl.data.example_photos()}
+    photos = {sample.id: sample.images for sample in vl.data.example_photos()}
     for draw in drawers:
         for name, picture in draw(model, photos):
             save(picture, IMAGES / name)
