@@ -262,7 +262,8 @@ def _measure(model: HookedVLM, data: Any, options: Options) -> tuple[list[Sample
     number = min(size for size in (total, limit) if size is not None)
     if not (first := list(islice(samples, max(min(number, MEASURED), 0)))):
         raise InputError("There are no samples to plan for.")
-    return first, Photos.measure(model.adapter, first, number)
+    assert isinstance(model.runner, RemoteRunner)
+    return first, Photos.measure(model.adapter, first, number, model.runner.client)
 
 
 def _unread(photos: Photos) -> dict[str, str]:

@@ -115,7 +115,7 @@ def test_finished_passes_outlast_a_later_ones_failure(gemma, data, photos, tmp_p
     model.runner.checkpoints = tmp_path / "kept"
     client = model.runner.client
     assert model.runner.has_gradients
-    send = client.call
+    send = client.start
     options = {**OPTIONS, "sites": SITES[1], "transports": "identity", "controls": "none", "upsample": 1}
     for run in (
         lambda: vl.fit_transport(model, photos[:2], "blend", SITES, sweeps=1, progress=False),
@@ -129,7 +129,7 @@ def test_finished_passes_outlast_a_later_ones_failure(gemma, data, photos, tmp_p
             return send(*arguments)
 
         with monkeypatch.context() as patch, pytest.raises(RemoteError, match="has gone"):
-            patch.setattr(client, "call", only_one)
+            patch.setattr(client, "start", only_one)
             run()
         run()
         assert client.jobs == before + 2

@@ -3,6 +3,7 @@
 import errno
 import shutil
 import socket
+import threading
 from collections import Counter, defaultdict
 from functools import partial
 from itertools import count
@@ -18,6 +19,7 @@ import vlm_lens as vl
 from vlm_lens.cli import main
 from vlm_lens.engine.plain import flatten, size_of, unflatten, unpack
 from vlm_lens.errors import InputError, RemoteError
+from vlm_lens.model.run_loop import RunLoop
 from vlm_lens.remote.shipping import pack
 
 KEY = "11111111-2222-3333-4444-555555555555"
@@ -38,7 +40,8 @@ def running(name):
 
 @pytest.fixture
 def mock(running, name, tmp_path, monkeypatch):
-    running.listed, running.script, running.requests, running.pauses = [name], [], 0, []
+    running.reset()
+    running.pauses = []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr(nnsight.CONFIG.API, "HOST", running.host)
@@ -81,16 +84,17 @@ def test_an_interrupted_run_resumes_and_counts_no_photo_twice(mock, run, expecte
 
 
 @pytest.mark.parametrize("saved", [False, True], ids=["cache", "out"])
-def test_a_job_is_on_disk_before_the_next_is_sent(mock, name, photos, expected, tmp_path, monkeypatch, saved):
+def test_a_job_is_on_disk_while_the_next_runs(mock, name, photos, expected, tmp_path, monkeypatch, saved):
     """A kill saves nothing, so it leaves what this copies."""
-    work = mock.work
+    work, advance, jobs, finished = mock.work, RunLoop.advance, count(1), threading.Semaphore(0)
 
     def copy_and_work(outcome, blob):
-        if mock.requests == 3:
+        if next(jobs) == 3 and finished.acquire(timeout=60) and finished.acquire(timeout=60):
             shutil.copytree(tmp_path / "live", tmp_path / "killed")
         return work(outcome, blob)
 
     monkeypatch.setattr(mock, "work", copy_and_work)
+    monkeypatch.setattr(RunLoop, "advance", lambda *given: (advance(*given), finished.release()))
     monkeypatch.setattr("vlm_lens.storage.checkpoints.monotonic", partial(next, count()))  # a slow disk
     for folder in (tmp_path / "live", tmp_path / "killed"):
         model = vl.load(name, remote=vl.Remote(job_seconds=0, checkpoints=folder))

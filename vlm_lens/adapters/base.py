@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vlm_lens import limits
 from vlm_lens.adapters import answers
-from vlm_lens.adapters.batch import Batch, Prepared, pad_and_join
+from vlm_lens.adapters.batch import Batch, Prepared
 from vlm_lens.adapters.blocks import SIGLIP, Block, language_block
 from vlm_lens.adapters.geometry import Size
 from vlm_lens.adapters.inside import Inside
@@ -26,7 +26,7 @@ from vlm_lens.adapters.prompting import Prompting, Written
 from vlm_lens.adapters.prompts import token_roles
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens, append_tokens
+from vlm_lens.adapters.tokens import ANSWER, IMAGE, Patches, Tokens, append_tokens, pad_and_join
 from vlm_lens.data.photos import load_photo, pixel_hash
 from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample, as_samples, file_names
 from vlm_lens.data.video import Clip, Video

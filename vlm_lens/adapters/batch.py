@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from vlm_lens.adapters.sites import Sites
-from vlm_lens.adapters.tokens import Patches, Tokens, role_mask
+from vlm_lens.adapters.tokens import Patches, Tokens, pad_and_join, role_mask
 from vlm_lens.data.video import Clip
 from vlm_lens.errors import SiteError
 
@@ -99,17 +99,3 @@ class Batch:
             f"Batch({len(self)} sample(s), {count} {kind}(s), {self.roles.shape[1]} positions, "
             f"{visual} visual tokens)"
         )
-
-
-def pad_and_join(tensors: list[Tensor], left: bool = False, value: int = 0) -> Tensor:
-    """Concatenate on the first axis, padding the others at their ends, or the second at its start."""
-    if len(tensors) == 1:  # a copy of the pixels would be a tenth of a run's peak memory
-        return tensors[0]
-    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
-    padded = []
-    for tensor in tensors:
-        gaps = [(0, full - size) for full, size in zip(shape, tensor.shape[1:], strict=True)]
-        if left:
-            gaps[0] = (gaps[0][1], 0)
-        padded.append(torch.nn.functional.pad(tensor, [n for gap in gaps[::-1] for n in gap], value=value))
-    return torch.cat(padded)

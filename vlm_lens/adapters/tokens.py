@@ -185,3 +185,17 @@ def append_tokens(
         later = positions[..., -1:] + 1 + torch.arange(new.shape[1])
         longer["position_ids"] = torch.cat([positions, later], -1)
     return longer
+
+
+def pad_and_join(tensors: list[Tensor], left: bool = False, value: int = 0) -> Tensor:
+    """Concatenate on the first axis, padding the others at their ends, or the second at its start."""
+    if len(tensors) == 1:  # a copy of the pixels would be a tenth of a run's peak memory
+        return tensors[0]
+    shape = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
+    padded = []
+    for tensor in tensors:
+        gaps = [(0, full - size) for full, size in zip(shape, tensor.shape[1:], strict=True)]
+        if left:
+            gaps[0] = (gaps[0][1], 0)
+        padded.append(torch.nn.functional.pad(tensor, [n for gap in gaps[::-1] for n in gap], value=value))
+    return torch.cat(padded)

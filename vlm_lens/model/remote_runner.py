@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -26,10 +26,11 @@ from vlm_lens.model.state import state_of
 from vlm_lens.remote.client import Client
 from vlm_lens.remote.jobs import Jobs
 from vlm_lens.remote.on_server.hook_job import HookJob, Point
+from vlm_lens.remote.on_server.pixels import OtherPixelsError
 from vlm_lens.remote.on_server.tasks import Greet
+from vlm_lens.remote.parcels import bytes_of
 from vlm_lens.remote.route import end_route_at, make_route
-from vlm_lens.remote.settings import Remote
-from vlm_lens.remote.shipping import pack
+from vlm_lens.remote.settings import Remote, with_budget
 from vlm_lens.storage.interrupts import uninterrupted
 
 NO_BACKWARD = "Backward hooks can't run on a server. Use a probe with needs_grad=True, on a trusted one."
@@ -51,6 +52,7 @@ class RemoteRunner:
         self.model = model
         self.adapter = adapter
         self.points = points
+        remote = with_budget(remote, sum(weight.numel() for weight in model.parameters()))
         self.remote: Remote | None = remote
         self.client = Client(model, adapter, remote, revision)
         self.checkpoints = remote.folder if self.client.server else None
@@ -83,11 +85,13 @@ class RemoteRunner:
         if plan.needs_grad and not self.client.server:
             require_gradients(self.model)
         with self._as_served(), frozen(self.model, plan.needs_grad):
-            for reply, passes in Jobs(self.client, plan, batches, tally.may_export, tally.tell):
-                with uninterrupted():
-                    tally.states.update(plan.merge(tally.states, reply["states"]))
-                    tally.exported = reply["exported"]
-                    tally.advance(passes)
+            jobs = Jobs(self.client, plan, batches, tally.may_export, tally.tell)
+            with closing(iter(jobs)) as replies:  # so that an error here ends the upload ahead
+                for reply, passes in replies:
+                    with uninterrupted():
+                        tally.states.update(plan.merge(tally.states, reply["states"]))
+                        tally.exported = reply["exported"]
+                        tally.advance(passes)
 
     def forward(self, call: Call, cache: Cache | None = None) -> Tensor:
         if cache and cache.metric:
@@ -119,19 +123,24 @@ class RemoteRunner:
         if call.stop:
             end_route_at(route, call.stop)
         points = {name: Point(sites[name], self.points[name].ctx) for name in hooks}
-        packed = {name: pack(x) for name, x in {**call.batch.inputs, **call.inputs}.items()}
         work = {
-            "batch": (packed, call.batch.samples),
             "generate": generate,
             "seed": int(torch.randint(2**62, ())) if generate and generate["do_sample"] else 0,
             "stop": call.stop and call.stop.name,
             "unreached": sorted(call.unreached),
         }
         with self._as_served():
-            reply = self.client.call(HookJob(route, hooks, points, set(cached)), work)
+            reply = self._call(HookJob(route, hooks, points, set(cached)), work, call)
         for name, ctx in reply["ctx"].items():
             self.points[name].ctx.update(ctx)
         return reply
+
+    def _call(self, job: HookJob, work: dict[str, Any], call: Call) -> Any:
+        parcel = self.client.packer().pack(call.batch, call.inputs)
+        try:
+            return self.client.call(job, {**work, "batch": parcel.packed}, bytes_of([parcel]))
+        except OtherPixelsError:  # after which the client packs no files
+            return self._call(job, work, call)
 
     @contextmanager
     def _as_served(self) -> Iterator[None]:

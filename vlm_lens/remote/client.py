@@ -7,7 +7,9 @@ import io
 import linecache
 import re
 import warnings
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -21,16 +23,45 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.engine.plain import unflatten
 from vlm_lens.remote import shipping
 from vlm_lens.remote.check import quote
+from vlm_lens.remote.delivery import Delivery
 from vlm_lens.remote.internals import list_persistent_objects
+from vlm_lens.remote.on_server.pixels import OtherPixelsError
+from vlm_lens.remote.on_server.tasks import TryFiles
+from vlm_lens.remote.parcels import Packer, Parcel
 from vlm_lens.remote.server import TASK, TOO_LARGE, Server, TooLarge
 from vlm_lens.remote.settings import LOCAL, Remote
 
 SHIPPED_FILE = re.compile(r"\[.*?:\d+\] (.*)")  # how nnsight names the file of a function that it rebuilt
 OUR_FOLDER = errors.__file__.rpartition("errors.py")[0]
+STORED_BYTES = 1_000_000  # of upload, from which a job's reply waits on the server and not on a connection
+LEAST_SECONDS = 2.0  # that such a job takes
+
+
+class Here:
+    """In place of a `Delivery`, for `remote="local"`."""
+
+    status = "running"
+
+    def __init__(self, traced: Any, blob: bytes) -> None:
+        self.reply = partial(run_here, traced, blob)
+
+    def wait(self, seconds: float) -> bool:
+        return True
+
+    def cancel(self) -> None:
+        pass
+
+
+Job = Delivery | Here
 
 
 class Client:
-    """`jobs`, `bytes_up` and `bytes_down` count what it has sent and received."""
+    """Sends jobs for one model.
+
+    Attributes:
+        jobs: How many it has sent. `bytes_up` and `bytes_down` are their sizes, the latter before compression.
+        takes_files: Whether the server makes our pixels of a photo's file, or None until that is known.
+    """
 
     def __init__(self, model: Any, adapter: Adapter, settings: Remote, revision: str | None = None) -> None:
         self.model = model
@@ -40,6 +71,7 @@ class Client:
         self.server = None if settings.host == LOCAL else Server(settings, name, revision)
         self.jobs = self.bytes_up = self.bytes_down = 0
         self.wanted_dtype: torch.dtype | None = None
+        self.takes_files = None if settings.send_files else False
 
     @property
     def traced(self) -> Any:
@@ -75,23 +107,62 @@ class Client:
             "reply_fill": {name: adapter.reply_fill.get(name) for name in names},
         }
 
-    def call(self, task: Any, work: Any) -> Any:
-        """What `task.run(served, work)` returns on the server."""
+    def call(self, task: Any, work: Any, size: int = 0) -> Any:
+        """What `task.run(served, work)` returns on the server. `size` is about how many bytes they take."""
+        return self.finish(self.start(task, work, size), lambda: None)
+
+    def start(self, task: Any, work: Any, size: int, after: Job | None = None) -> Job:
+        """A server gets the job while the caller goes on, and after it has accepted `after`."""
         traced = self.traced
-        blob = shipping.make_request(traced, self.layout, task, work)
+        stored = bool(self.server) and size >= STORED_BYTES
+        layout = {**self.layout, "stored": stored, "least_seconds": LEAST_SECONDS}
+        blob = shipping.make_request(traced, layout, task, work)
         self.jobs += 1
         self.bytes_up += len(blob)
-        if self.server:
-            env = {"attn_implementation": traced.attn_implementation}  # or the last user's choice would stand
-            tree, tensors = self.server.run(blob, env)
-        else:
-            tree, tensors = run_here(traced, blob)
+        if not self.server:
+            return Here(traced, blob)
+        env = {"attn_implementation": traced.attn_implementation}  # or the last user's choice would stand
+        return Delivery(self.server, blob, env, stored, after if isinstance(after, Delivery) else None)
+
+    def finish(self, job: Job, meanwhile: Callable[[], None]) -> Any:
+        """Waits for the job's value, and calls `meanwhile` a few times a second."""
+        try:
+            while not job.wait(0.25):
+                meanwhile()
+        finally:
+            job.cancel()
+        tree, tensors, printed = job.reply()
+        print(printed, end="")
         self.bytes_down += len(str(tree)) + sum(x.nbytes for x in tensors)
         reply = unflatten(tree, tensors)
         if "error" in reply:
-            raise _error(**reply["error"])
+            error = _error(**reply["error"])
+            if isinstance(error, OtherPixelsError):
+                self._give_up_files(error)
+            raise error
         self.adopt(reply["dtype"])
         return reply["value"]
+
+    def packer(self) -> Packer:
+        return Packer(self.adapter, lambda: self.takes_files is not False)
+
+    def try_files(self, parcels: list[Parcel]) -> None:
+        """Settles `takes_files`, if these hold a file, with a job of one sample's files."""
+        first = next((one for parcel in parcels for one in parcel.from_files), None)
+        if first and self.takes_files is None:
+            with suppress(OtherPixelsError):
+                self.call(TryFiles(), first)
+                self.takes_files = True
+
+    def _give_up_files(self, error: OtherPixelsError) -> None:
+        if self.takes_files is not False:
+            warnings.warn(
+                f"The server {error}. Photos go as pixels from now on: results are the same, and uploads several "
+                "times larger. To send files, a server needs Pillow and like versions of it, torchvision and "
+                "transformers. vl.Remote(send_files=False) never tries.",
+                stacklevel=errors.caller_level(),
+            )
+        self.takes_files = False
 
     def adopt(self, name: str) -> None:
         """The server chooses the dtype. The weightless model takes it on, so that provenance tells the truth."""
@@ -121,6 +192,8 @@ def run_here(traced: Any, blob: bytes) -> Any:
 
 
 def _error(kind: str, ours: bool, message: str, frames: list[tuple[str, int]]) -> Exception:
+    if kind == OtherPixelsError.__name__:
+        return OtherPixelsError(message)
     if ours:
         error: Exception = getattr(errors, kind, errors.RemoteError)(message)
         return error

@@ -19,7 +19,9 @@ from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plain import size_of
 from vlm_lens.engine.plan import Plan, States
-from vlm_lens.remote.jobs import Parcel, room_for_samples
+from vlm_lens.remote.client import Client
+from vlm_lens.remote.jobs import room_for_samples
+from vlm_lens.remote.parcels import Packer, bytes_of
 from vlm_lens.remote.settings import Remote
 
 T = TypeVar("T")
@@ -71,11 +73,22 @@ class Photos(NamedTuple):
     cells: int
 
     @classmethod
-    def measure(cls, adapter: Adapter, samples: Sequence[Sample], number: int) -> Photos:
+    def measure(
+        cls,
+        adapter: Adapter,
+        samples: Sequence[Sample],
+        number: int,
+        client: Client | None = None,
+        ask: bool = False,
+    ) -> Photos:
+        """As `client` would send them. `ask` may spend a small job, to learn whether its server can use files."""
         items = [adapter.prepare(sample) for sample in samples[:MEASURED]]
-        sizes = [Parcel(adapter.collate([item])).bytes for item in items]
+        packer = client.packer() if client else Packer(adapter)
+        parcels = [packer.pack(adapter.collate([item])) for item in items]
+        if client and ask and client.server:
+            client.try_files(parcels)
         cells = max(int(item.tokens.patches["visual"].used.sum()) for item in items)
-        return cls(number, sum(sizes) // len(sizes), cells)
+        return cls(number, bytes_of(map(packer.usable, parcels)) // len(parcels), cells)
 
     def a_job(self, remote: Remote, carried: int) -> int:
         """How many fit in one job beside what it carries."""

@@ -1,31 +1,27 @@
-"""Talks to an NDIF server. Every wait has an end, and the key stays out of every message."""
+"""An NDIF server: its model, what its faults mean, and retries. The key stays out of every message."""
 
 from __future__ import annotations
 
-import io
 import json
 import re
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import httpx
 import nnsight
 import tenacity
-import torch
 import websocket
-import zstandard
-from nnsight.intervention.backends.remote import RemoteBackend
 from nnsight.schema.response import Status
 
 from vlm_lens.errors import RemoteError
 from vlm_lens.remote.settings import Remote
 
 T = TypeVar("T")
+Tell = Callable[[str], None]  # is told how a job stands, and may raise to end it
 TASK = "image-text-to-text"
 SILENCE = 30.0  # seconds after which an answer that should be immediate is given up
 PASSING = re.compile(r"try again|preempted|evicted|reconnecting|connection closed before", re.IGNORECASE)
@@ -46,18 +42,13 @@ class Server:
         self.name = name
         self.revision = revision
         self.host = (settings.host or nnsight.CONFIG.API.HOST).rstrip("/")
-        self.tell: Callable[[str], Any] = lambda status: None
-
-    def run(self, blob: bytes, env: dict[str, Any]) -> Any:
-        """The request's saved `reply`."""
-        key = self._model_key
-        return self._retrying(lambda: self._attempt(blob, key, env))["reply"]
 
     @cached_property
-    def _model_key(self) -> str:
-        return self._retrying(self._find_model)
+    def model_key(self) -> str:
+        return self.retrying(self._find_model, lambda status: None)
 
-    def _retrying(self, attempt: Callable[[], T]) -> T:
+    def retrying(self, attempt: Callable[[], T], tell: Tell) -> T:
+        """Tries again after faults that may pass. What it raises in the end is not one of those."""
         spent: list[float] = []
 
         def timed() -> T:
@@ -74,7 +65,7 @@ class Server:
             retry=tenacity.retry_if_exception_type(Passing),
             wait=tenacity.wait_exponential(max=60),
             stop=lambda state: sum(spent) + state.idle_for + state.upcoming_sleep > patience,
-            before_sleep=lambda state: self.tell(f"retrying in {state.upcoming_sleep:.0f} s"),
+            before_sleep=lambda state: tell(f"retrying in {state.upcoming_sleep:.0f} s"),
             reraise=True,
         )
         try:
@@ -88,7 +79,7 @@ class Server:
 
     def _find_model(self) -> str:
         """The key under which the server holds the model, or would load it."""
-        answer = httpx.get(f"{self.host}/status", headers=self._headers(), timeout=SILENCE).raise_for_status()
+        answer = httpx.get(f"{self.host}/status", headers=self.headers(), timeout=SILENCE).raise_for_status()
         listed = [entry for entry in answer.json()["deployments"].values() if entry.get("repo_id")]
         same = [entry for entry in listed if entry["repo_id"].lower() == self.name.lower()]
         for entry in same:
@@ -110,54 +101,9 @@ class Server:
         }
         return f"nnsight.modeling.transformers.TransformersModel:{json.dumps(described)}"
 
-    def _attempt(self, blob: bytes, key: str, env: dict[str, Any]) -> Any:
-        end = time.monotonic() + self.settings.deadline
-        status = Status.RECEIVED
-        address = f"ws{self.host.removeprefix('http')}/subscribe"
-        # Subscribed, not polled: a stored status can be overwritten by an earlier one, and then never ends.
-        with closing(websocket.create_connection(address, SILENCE, header=self._headers())) as updates:
-            job = self._submit(blob, key, env, json.loads(updates.recv())["session_id"])
-            while (left := end - time.monotonic()) > 0:
-                updates.settimeout(min(left, SILENCE))
-                try:
-                    message = updates.recv()
-                except websocket.WebSocketTimeoutException:
-                    updates.ping()  # so that a dead line is noticed
-                    continue
-                if not message:
-                    raise Passing("It closed the connection.")
-                response = RemoteBackend.parse(message)
-                if response.status == Status.COMPLETED:
-                    return _reply(response.data)
-                if response.status == Status.ERROR:
-                    raise self._failure(self._clean(response.description), status)
-                if response.status == Status.LOG:
-                    print(self._clean(response.description))  # what the user's own code printed
-                else:
-                    status = response.status
-                    self.tell(status.value.lower())
-        raise RemoteError(
-            f"Job {job} is still {status.value.lower()} at {self.host} after {self.settings.deadline:.0f} s. Run "
-            "again to go on from the last finished job, or wait longer with remote=vl.Remote(deadline=...)."
-        )
-
-    def _submit(self, blob: bytes, key: str, env: dict[str, Any], session: str) -> str:
-        envelope = {"model_key": key, "session_id": session, "compress": True, "env": env}
-        envelope |= {"trusted": False} if self.settings.sandbox else {}
-        answer = httpx.post(
-            f"{self.host}/request",
-            data={"data": json.dumps(envelope)},
-            files={"blob": ("request", blob, "application/octet-stream")},
-            headers={
-                "nnsight-version": nnsight.__version__,
-                "python-version": sys.version,
-                **self._headers(),
-            },
-            timeout=httpx.Timeout(SILENCE, read=min(self.settings.deadline, 600)),
-        )
-        return str(answer.raise_for_status().json()["id"])
-
-    def _failure(self, description: str, status: Status) -> RemoteError:
+    def failure(self, description: str, status: Status) -> RemoteError:
+        """For a job that ended in an error after it had that status."""
+        description = self.clean(description)
         starting = status in (Status.PROVISIONING, Status.DEPLOYING) and "evicted" not in description
         if starting or "Could not deploy" in description:
             return RemoteError(
@@ -180,7 +126,7 @@ class Server:
         except websocket.WebSocketBadStatusException as error:
             raise self._refusal(error.status_code, None) from None
         except (httpx.HTTPError, websocket.WebSocketException, OSError) as error:
-            raise Passing(f"{self._clean(str(error)) or type(error).__name__}.") from None
+            raise Passing(f"{self.clean(str(error)) or type(error).__name__}.") from None
         except (json.JSONDecodeError, KeyError):
             raise RemoteError(
                 f"{self.host} doesn't answer as an NDIF server does. Check NDIF_HOST."
@@ -188,7 +134,7 @@ class Server:
 
     def _refusal(self, code: int, response: httpx.Response | None) -> RemoteError:
         body = "" if response is None else response.text[:500]
-        detail = self._clean(body) or "no reason given"
+        detail = self.clean(body) or "no reason given"
         if code in (401, 403) or "API key" in detail:
             return RemoteError(
                 f"{self.host} refused the request ({code}: {detail}). Set NDIF_API_KEY to a key from "
@@ -202,22 +148,12 @@ class Server:
             f"{self.host} answered {code}: {detail}. Check NDIF_HOST and your nnsight's version."
         )
 
-    def _headers(self) -> dict[str, str]:
+    def headers(self) -> dict[str, str]:
         return {"ndif-api-key": key} if (key := _key()) else {}
 
-    def _clean(self, text: str) -> str:
+    def clean(self, text: str) -> str:
         """Servers quote a key that they refuse."""
         return text.replace(_key(), "<your key>") if _key() else text
-
-
-def _reply(data: bytes | str) -> Any:
-    """From its bytes or their address. It holds only JSON and tensors, so nothing else is unpickled."""
-    if isinstance(data, str):
-        answer = httpx.get(data, timeout=SILENCE)
-        if not answer.is_success:
-            raise Passing(f"Its object store answered {answer.status_code}.")
-        data = answer.content
-    return torch.load(io.BytesIO(zstandard.decompress(data)), map_location="cpu", weights_only=True)
 
 
 def _key() -> str:

@@ -13,6 +13,9 @@ from pydantic import Field, FiniteFloat, NonNegativeFloat, PlainValidator, TypeA
 from vlm_lens.errors import InputError
 
 LOCAL = "local"
+# NDIF's defaults for the memory that a model's process may take beyond its weights.
+PADDING_FACTOR = 0.15
+PADDING_BIAS = 500 * 2**20
 SIZE: TypeAdapter[float] = TypeAdapter(Annotated[FiniteFloat, Field(ge=0)])
 Bytes = Annotated[
     int, PlainValidator(lambda value: int(SIZE.validate_python(value)))
@@ -28,10 +31,12 @@ class Remote:
         sandbox: Asks a server of your own for the sandbox that ordinary keys get.
         job_seconds: A job hands back what it has after this long, and the next one goes on.
         job_bytes: The most that a job uploads, and that its reply may grow to.
-        server_bytes: Memory that a job may use beside the model.
-        deadline: Seconds after which a job that hasn't finished is given up, queue included.
+        server_bytes: Memory that a job may use beside the model. 0 means what NDIF leaves by default: 15% of
+            the model's size in bfloat16, plus 500 MiB.
+        deadline: Seconds after its upload at which a job is given up. They cover its queue, run and download.
         retry_seconds: How long faults that may pass are retried.
         checkpoints: The folder in which a run without `out=` keeps its finished jobs until it has ended.
+        send_files: Whether a photo may go as its JPEG or PNG file, which is smaller than its pixels.
 
     Raises:
         InputError: If a value isn't of its setting's kind, or a number is negative.
@@ -41,10 +46,11 @@ class Remote:
     sandbox: bool = False
     job_seconds: NonNegativeFloat = 600
     job_bytes: Bytes = 200_000_000
-    server_bytes: Bytes = 8_000_000_000
+    server_bytes: Bytes = 0
     deadline: NonNegativeFloat = 7200
     retry_seconds: NonNegativeFloat = 120
     checkpoints: str | os.PathLike[str] | None = None
+    send_files: bool = True
 
     def __post_init__(self) -> None:
         # Pydantic's own classes would raise its error, and users catch ours.
@@ -73,6 +79,12 @@ class Remote:
         return (
             Unix("vlm_lens").user_cache_path / "jobs" if self.checkpoints is None else Path(self.checkpoints)
         )
+
+
+def with_budget(remote: Remote, parameters: int) -> Remote:
+    """With `server_bytes` settled, for a model of that many parameters."""
+    left = int(PADDING_FACTOR * 2 * parameters) + PADDING_BIAS
+    return replace(remote, server_bytes=remote.server_bytes or left)
 
 
 def as_remote(remote: Any) -> Remote | None:

@@ -8,6 +8,7 @@ import tempfile
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
+import cloudpickle
 import nnsight
 import pandas as pd
 import torch
@@ -64,6 +65,14 @@ def serialise(value: Any) -> bytes:
         raw.seek(0)
         zstandard.ZstdCompressor(level=3).copy_stream(raw, result, size=length)
     return result.getvalue()
+
+
+def compressed_size(value: Any) -> int:
+    """What it adds to a job that already holds the code of its classes."""
+    try:
+        return len(zstandard.compress(cloudpickle.dumps(value)))
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return len(serialise(value))  # which says what is wrong
 
 
 class _Capture(Backend):  # type: ignore[misc]

@@ -62,7 +62,7 @@ def load_photo(source: Any, *, bits: int | None = None) -> Image.Image:
         name = printable(os.fsdecode(getattr(source, "filename", "") or "A PIL image"))
         check_size(*source.size, name)
         with naming_damage(name):
-            return _to_rgb(source, name, bits)
+            return _from(origin_of(source), _to_rgb(source, name, bits))
     if hasattr(source, "shape"):
         return _to_rgb(from_array(source, bits), "An array")
     raise InputError(f"A photo is a path, PIL image or array, but got {type(source).__name__}.")
@@ -77,9 +77,23 @@ def read_photo(file: IO[bytes], name: object, bits: int | None = None) -> Image.
                     f"{name} is animated, and only its first frame is shown. vl.Video shows more.",
                     stacklevel=2,
                 )
-            return _to_rgb(image, name, bits)
+            origin = file.getvalue() if isinstance(file, io.BytesIO) else getattr(file, "name", None)
+            return _from(origin, _to_rgb(image, name, bits))
     except UnusualTiffError:
         return _to_rgb(read_tiff(file, name, bits), name)
+
+
+def origin_of(photo: Image.Image) -> Path | bytes | None:
+    """The file that it was read from, or that file's bytes. Only a hint: either may have changed since."""
+    origin = getattr(photo, "_origin", None) or getattr(photo, "filename", None)
+    if isinstance(origin, str | os.PathLike):
+        return Path(origin) if origin else None
+    return origin if isinstance(origin, bytes) else None
+
+
+def _from(origin: object, photo: Image.Image) -> Image.Image:
+    vars(photo)["_origin"] = origin  # not in `info`, which crops and copies inherit
+    return photo
 
 
 def check_photo(source: Any) -> None:

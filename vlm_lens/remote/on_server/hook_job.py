@@ -8,7 +8,6 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.engine.forward_pass import Pass, finite
-from vlm_lens.engine.plain import unpack
 from vlm_lens.engine.plan import Plan
 from vlm_lens.errors import InputError
 from vlm_lens.remote.on_server.served import Served
@@ -42,8 +41,8 @@ class HookJob:
         self.idle: dict[Any, str] = {}  # hooks that have had no effect yet
 
     def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
-        packed, samples = work["batch"]
-        inputs = {name: unpack(x) for name, x in packed.items()}
+        samples = work["batch"].samples
+        inputs = work["batch"].unpack()
         settings = work["generate"]
         for name, hooks in self.hooks.items():
             for hook in hooks:

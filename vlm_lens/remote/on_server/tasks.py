@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import io
 import time
+from contextlib import redirect_stdout
 from typing import Any
 
 import torch
 
 from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.engine.forward_pass import Pass
-from vlm_lens.engine.plain import flatten, size_of, unpack
+from vlm_lens.engine.plain import flatten, size_of
 from vlm_lens.engine.plan import Plan, States
 from vlm_lens.engine.rows import repeated
 from vlm_lens.engine.sweep_pass import SweepPlan
 from vlm_lens.errors import InputError, VLMLensError
+from vlm_lens.remote.on_server.pixels import FromFiles
 from vlm_lens.remote.on_server.served import Served
 from vlm_lens.remote.on_server.walk import Stop, Walk
 
-Packed = tuple[dict[str, Any], list[Tokens]]  # a batch's packed inputs, and its samples
+
+def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any, list[Any], str]:
+    """A flattened reply, and what was printed if the server doesn't pass that on."""
+    if not layout["stored"]:
+        return (*_answer(model, layout, task, work), "")
+    started = time.monotonic()
+    with redirect_stdout(io.StringIO()) as printed:
+        reply = _answer(model, layout, task, work)
+    # NDIF stores "queued" while the job starts, and that must not land after "completed".
+    time.sleep(max(0, started + layout["least_seconds"] - time.monotonic()))
+    return (*reply, printed.getvalue())
 
 
-def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any, list[Any]]:
-    """A flattened reply. Errors come back in it, so that they keep their kind and are never retried."""
+def _answer(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any, list[Any]]:
+    """Errors come back in the reply, so that they keep their kind and are never retried."""
     tensors: list[Any] = []
     try:
         with torch.no_grad():
@@ -35,6 +48,11 @@ def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any
 class Greet:
     def run(self, served: Served, work: None) -> bool:
         return served.sandboxed
+
+
+class TryFiles:
+    def run(self, served: Served, work: FromFiles) -> None:
+        work.unpack()
 
 
 class Reduce:
@@ -54,9 +72,9 @@ class Reduce:
         started = time.monotonic()
         done = 0
         size = 0
-        for packed, samples in work["batches"]:
+        for batch in work["batches"]:
             with torch.set_grad_enabled(self.plan.needs_grad):
-                self._reduce(served, {name: unpack(x) for name, x in packed.items()}, samples, states)
+                self._reduce(served, batch.unpack(), batch.samples, states)
             # A state with an export is working material of a bounded size, such as a sample of tokens.
             kept = [states[n] for n, reader in self.plan.readers.items() if not reader.exports]
             done = done + 1
