@@ -94,6 +94,7 @@ nav:
       - vl.data: api/data.md
       - vl.probes: api/probes.md
       - vl.edits: api/edits.md
+      - vl.sae: api/sae.md
       - vl.stats: api/stats.md
       - vl.paradigms: api/paradigms.md
       - vl.dry_run: api/dry_run.md

@@ -6,6 +6,7 @@ from . import errors as errors
 from . import limits as limits
 from . import paradigms as paradigms
 from . import probes as probes
+from . import sae as sae
 from . import stats as stats
 from . import testing as testing
 from .adapters.base import Adapter as Adapter

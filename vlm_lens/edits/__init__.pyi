@@ -4,6 +4,9 @@ from .ablation import patch as patch
 from .directions import add_word as add_word
 from .directions import project_out as project_out
 from .directions import swap_words as swap_words
+from .features import ablate_features as ablate_features
+from .features import splice as splice
+from .features import steer_features as steer_features
 from .filters import high_pass as high_pass
 from .filters import low_pass as low_pass
 from .on_server.selections import Selection as Selection

@@ -115,7 +115,7 @@ def _at_sites(transport: Transport, model: HookedVLM, sites: Selector | None) ->
     """In forward order; by default all of its own."""
     transport.check(model)
     names = methods.patch_sites(model, transport.sites if sites is None else sites)
-    twins = {_twin(model, name): affine for name, affine in transport.maps.items() if name in model.sites}
+    twins = {twin_site(model, name): affine for name, affine in transport.maps.items() if name in model.sites}
     maps = {
         name: twins[name] if name in twins and name not in transport else transport[name] for name in names
     }
@@ -134,7 +134,7 @@ def _identity(model: HookedVLM, sites: Selector | None) -> Transport:
         raise TransportError(f"No transport ships for {label(model.adapter)['name']}. {error}") from None
 
 
-def _twin(model: HookedVLM, name: str) -> str:
+def twin_site(model: HookedVLM, name: str) -> str:
     """In context, a block's hook_visual is the image's part of its hook_resid_post."""
     layer = model.sites[name].layer
     pair = [f"blocks.{layer}.hook_visual", f"blocks.{layer}.hook_resid_post"]

@@ -50,6 +50,7 @@ class Run:
         identity: The model's, when the run began.
         hooks: The sites that had TransformerLens hooks.
         stopped: What ended the run early, or None.
+        data: As it was given, if it can be read again.
     """
 
     model: Hookable
@@ -60,6 +61,7 @@ class Run:
     hooks: list[str]
     stopped: str | None = None
     sites: list[str] = field(default_factory=list)
+    data: Any = None
 
     @property
     def states(self) -> States:
@@ -243,6 +245,7 @@ def carry_out(
     """
     identity = summarise(model.hf_model, model.adapter)
     hooks = list(model.list_hooks(dir="fwd"))
+    again = None if isinstance(data, Iterator) else data
     processes = Processes() if folder else None
     samples, total = read_data(model.adapter, data, options)
     kept = folder
@@ -272,13 +275,15 @@ def carry_out(
         if present and (done := loop.partial()):
             stopped = type(error).__name__
             model._make_partial = cache(
-                lambda: present(Run(model, plan, options, exported(done, plan), identity, hooks, stopped))
+                lambda: present(
+                    Run(model, plan, options, exported(done, plan), identity, hooks, stopped, data=again)
+                )
             )
             error.add_note(f"`model.partial` has the result for the first {len(done.samples)} sample(s).")
         raise
     if not folder:
         _drop(checkpoints, None)
-    return Run(model, plan, options, part, identity, hooks)
+    return Run(model, plan, options, part, identity, hooks, data=again)
 
 
 def _peek(samples: Iterable[Sample]) -> tuple[list[Sample], Iterable[Sample]]:

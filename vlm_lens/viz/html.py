@@ -20,6 +20,9 @@ EXPLANATIONS = {
     "pca": "Image and text tokens on shared principal axes, and numbers for how far apart they lie.",
     "attention_mass": "The share of attention that each part of the input gets while the model writes its reply.",
     "lens": "The words that each patch reads as, after its transport to the last layer.",
+    "top_patches": "The patches that activate each unit most, outlined in their surroundings, with its words.",
+    "feature_maps": "How active each unit is on each patch.",
+    "reconstruction": "How much of the activations' variance the SAE misses, and how many features it uses.",
     "sweep": "How much an edit changes the answer's log-probability. Below zero, or red, it makes it less likely.",
 }
 PLOTLY = {"displaylogo": False, "showSendToCloud": False}  # that button would upload the chart

@@ -7,7 +7,7 @@ from inspect import signature
 from typing import Any
 
 from vlm_lens.errors import InputError
-from vlm_lens.viz import curves, lens, pca, sweep
+from vlm_lens.viz import curves, lens, pca, sweep, units
 from vlm_lens.viz.averages import PHOTO
 from vlm_lens.viz.canvas import Canvas, PlotOptions
 from vlm_lens.viz.drawable import Drawable
@@ -22,11 +22,17 @@ PLOTS: dict[str, Callable[..., Any]] = {
     "pca": pca.plot,
     "lens": lens.plot,
     "sweep": sweep.plot,
+    "top_patches": units.top_patches,
+    "feature_maps": units.feature_maps,
+    "reconstruction": units.reconstruction,
 }
 OPTIONAL_AXES = {
     "pca": ("site",),
     "lens": ("site", "rank", "transport"),
     "sweep": ("site", "edit", "patch"),
+    "top_patches": ("site", "unit", "rank"),
+    "feature_maps": ("site", "unit"),
+    "reconstruction": ("modality",),
 }
 
 

@@ -1,0 +1,5 @@
+"""Sparse autoencoders, through SAELens: `pip install 'vlm-lens[sae]'`."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
