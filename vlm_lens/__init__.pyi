@@ -19,6 +19,7 @@ from .concepts.study import Study as Study
 from .concepts.study import load_study as load_study
 from .data.samples import Sample as Sample
 from .data.video import Video as Video
+from .engine.batch_context import BatchContext as BatchContext
 from .engine.context import Context as Context
 from .engine.edit import Edit as Edit
 from .engine.edit import edit as edit

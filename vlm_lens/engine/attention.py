@@ -9,6 +9,8 @@ from torch import Tensor
 
 from vlm_lens.errors import SiteError
 
+EVERY = slice(None)
+
 
 class Attention:
     """What a model gave its attention function. The model itself keeps its fast kernel.
@@ -43,34 +45,44 @@ class Attention:
 
     def rows(self, item: int, chosen: Int[Tensor, " query"] | None = None) -> Float[Tensor, "head query key"]:
         """Weights for one item of the batch, in float32: for the chosen queries, or for all."""
-        queries = slice(None) if chosen is None else chosen.to(self.query.device)
+        queries = None if chosen is None else chosen[None].to(self.query.device)
+        return self.batch_rows(queries, slice(item, item + 1))[0]
+
+    def batch_rows(
+        self, chosen: Int[Tensor, "batch query"] | None, items: slice = EVERY
+    ) -> Float[Tensor, "batch head query key"]:
+        """The same for several items at once, each with its own queries."""
         with torch.autocast(self.query.device.type, enabled=False):
-            q = self.query[item, :, queries].float()
-            k = self.key[item].float()
+            q = _at_queries(self.query[items], chosen).float()
+            k = self.key[items].float()
             # Heads that share their keys go into one product, so the keys are never repeated.
-            scores = q.reshape(k.shape[0], -1, q.shape[-1]) @ k.mT * self.scale
-            scores = scores.reshape(*q.shape[:2], -1)
+            scores = q.reshape(*k.shape[:2], -1, q.shape[-1]) @ k.mT * self.scale
+            scores = scores.reshape(*q.shape[:3], -1)
             if self.softcap:
                 scores = torch.tanh(scores / self.softcap) * self.softcap
-            return self._masked(scores, item, queries).softmax(-1)
+            return self._masked(scores, items, chosen).softmax(-1)
 
     def full(self) -> Float[Tensor, "batch head query key"]:
         return torch.stack([self.rows(item) for item in range(self.shape[0])])
 
-    def _masked(self, scores: Tensor, item: int, queries: Tensor | slice) -> Tensor:
+    def _masked(self, scores: Tensor, items: slice, chosen: Tensor | None) -> Tensor:
         lowest = torch.finfo(scores.dtype).min
-        (_, _, n_queries, n_keys) = self.shape
+        (n_items, _, n_queries, n_keys) = self.shape
         if self.mask is not None and self.mask.ndim == 4:
-            mask = self.mask[item if len(self.mask) > 1 else 0]
-            mask = mask.expand(-1, n_queries, -1)[:, queries, :n_keys]
+            mask = _at_queries(self.mask.expand(n_items, -1, n_queries, -1)[items, :, :, :n_keys], chosen)
             return scores.masked_fill(~mask, lowest) if mask.dtype == torch.bool else scores + mask.float()
         if self.mask is not None:
-            scores = scores.masked_fill(~self.mask[item, -n_keys:].bool(), lowest)
+            scores = scores.masked_fill(~self.mask[items, None, None, -n_keys:].bool(), lowest)
         if not self.causal or (n_queries == 1 and not self.window):
             return scores
         positions = torch.arange(n_keys, device=scores.device)
-        behind = positions[n_keys - n_queries :][queries, None] - positions
+        own = positions[None, n_keys - n_queries :] if chosen is None else chosen + n_keys - n_queries
+        behind = own[:, None, :, None] - positions
         return scores.masked_fill((behind < 0) | (behind >= (self.window or n_keys)), lowest)
+
+
+def _at_queries(x: Shaped[Tensor, "batch head given last"], chosen: Tensor | None) -> Tensor:
+    return x if chosen is None else x.take_along_dim(chosen[:, None, :, None], 2)
 
 
 def mix(

@@ -53,13 +53,17 @@ class Context:
     @property
     def roles(self) -> Int[Tensor, " token"]:
         """Indices into `vl.ROLES`."""
-        if self.space != "sequence":
-            return torch.full_like(self.index, IMAGE).to(self.device)
-        return self.sample.roles[self.index].to(self.device)
+        return self._roles.to(self.device)
+
+    @property
+    def _roles(self) -> Int[Tensor, " token"]:
+        return (
+            self.sample.roles[self.index] if self.space == "sequence" else torch.full_like(self.index, IMAGE)
+        )
 
     def mask(self, *roles: str) -> Bool[Tensor, " token"]:
         """Which rows have one of these roles: `x[ctx.mask("image")]`."""
-        return role_mask(self.roles, roles)
+        return role_mask(self._roles, roles).to(self.device)
 
     @property
     def token_ids(self) -> Int[Tensor, " token"]:
@@ -99,13 +103,25 @@ class Context:
 
     def pool(self, x: Float[Tensor, "token d"]) -> tuple[Float[Tensor, "cell d"], Patches]:
         """Visual tokens averaged onto the language model's own, with their places; NaN where none falls."""
-        coarse = self.sample.patches["visual"]
-        coarse = coarse[coarse.used]
+        coarse = self.visual_patches
         if self.space in ("sequence", "visual"):
-            return (x[self.mask("image")], coarse)
-        cells = self._once("cells", lambda: self.patches.cells(coarse)).to(x.device)
-        total = x.new_zeros(len(coarse), x.shape[-1]).index_add(0, cells[cells >= 0], x[cells >= 0])
-        return total / torch.bincount(cells[cells >= 0], minlength=len(coarse))[:, None], coarse
+            return (x[role_mask(self._roles, ["image"]).nonzero()[:, 0].to(x.device)], coarse)
+        rows = (self.cells >= 0).nonzero()[:, 0]
+        cells = self.cells[rows]
+        total = x.new_zeros(len(coarse), x.shape[-1]).index_add(0, cells.to(x.device), x[rows.to(x.device)])
+        return total / torch.bincount(cells, minlength=len(coarse))[:, None].to(x.device), coarse
+
+    @property
+    def visual_patches(self) -> Patches:
+        """The places of the language model's visual tokens, which `pool` averages onto."""
+        patches = self.sample.patches["visual"]
+        return patches[patches.used]
+
+    @property
+    def cells(self) -> Int[Tensor, " token"]:
+        """For each row of a finer site, which of `visual_patches` it falls in, or -1. On the CPU."""
+        cells: Tensor = self._once("cells", lambda: self.patches.cells(self.visual_patches))
+        return cells
 
     def owners(self, space: str = "visual") -> Int[Tensor, " token"]:
         """For each row, which of the language model's visual tokens it is or falls in, or -1. On the CPU."""

@@ -107,7 +107,8 @@ class PassHook:
         running = [sample.key for sample in hook.ctx["batch"].samples]
         if running != [sample.key for sample in self.engine.samples]:
             raise InputError("These hooks were made for another batch. Call as_hooks(batch) for this one.")
-        self.engine.head = hook.ctx[
-            "head"
-        ]  # a batch holds no weights, so they come from the model that runs it
-        return self.engine.visit(self.site, x, hook.ctx["step"])
+        # A batch holds no weights, so they come from the model that runs it.
+        self.engine.source.head = hook.ctx["head"]
+        edited = self.engine.visit(self.site, x, hook.ctx["step"])
+        self.engine.source.finite.verify()  # nothing tells a plain hook when the pass has ended
+        return edited

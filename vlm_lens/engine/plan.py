@@ -10,7 +10,7 @@ import torch
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Sites
 from vlm_lens.adapters.tokens import ROLES, Tokens
-from vlm_lens.engine.reducers import Reducer
+from vlm_lens.engine.reducers import Reducer, defines
 from vlm_lens.errors import InputError
 
 Request = tuple[Site, tuple[str, ...]]  # a site, and the kinds of token wanted there
@@ -26,7 +26,8 @@ class Reader:
         self.reducer = reducer
         self.requests = requests
         self.needs_generation = reducer.needs_generation or any("generated" in kinds for _, kinds in requests)
-        self.exports = "export" in vars(reducer) or type(reducer).export is not Reducer.export
+        self.exports = defines(reducer, "export")
+        self.reads_batches = defines(reducer, "read_batch")
 
     @property
     def reads_answer(self) -> bool:

@@ -10,18 +10,22 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import Tokens
+from vlm_lens.engine.batch_context import BatchContext
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.padding import on_host
 from vlm_lens.errors import InputError, NonFiniteError
 from vlm_lens.stats.moments import merge_fields, moments_of, pad_alike
 from vlm_lens.stats.repeats import REPEATS, add_sample, merge_repeats, no_repeats
 
 HAD_NAN = " had NaN"  # a field of our own beside the user's
+MOST_LEFT_ON_DEVICE = 65_536  # numbers that a function probe returns at one site
 
 
 class Reducer:
     """The part of a probe that runs beside the model. It turns activations into a small state that can be merged.
 
-    Subclass it, or write a plain class with `sites`, `read`, `update`, `merge` and any of the other members.
+    Subclass it, or write a plain class with `sites`, `read`, `update`, `merge` and any of the other members. On a
+    GPU, `read_batch` in place of `read` is faster.
 
     Attributes:
         sites: A name, glob or list of the sites to read, or a dict from those to their own `tokens`.
@@ -47,6 +51,27 @@ class Reducer:
         """What to keep of one sample's float32 activation at one site, until the sample ends."""
         raise NotImplementedError
 
+    def read_batch(self, x: Float[Tensor, "batch token ..."], batch: BatchContext) -> Any:
+        """In place of `read`: what to keep of a whole batch's activation. Zeros follow each sample's tokens."""
+        raise NotImplementedError
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        """After `read_batch`: from the batch's readings by site, each sample's `readings` for `update`.
+
+        By default a reading is a tensor, and each sample gets its own entry of the first axis.
+        """
+        given = [one for found in readings.values() for one in (found if self.each_step else [found])]
+        if not all(isinstance(one, Tensor) and one.shape[:1] == (len(batch),) for one in given):
+            raise InputError(
+                "`read_batch` must return a tensor whose first axis is the batch. For anything else, write `split`."
+            )
+        if not self.each_step:
+            return [{site: found[item] for site, found in readings.items()} for item in range(len(batch))]
+        return [
+            {site: [one[item] for one in found[:steps]] for site, found in readings.items()}
+            for item, steps in enumerate(batch.steps)
+        ]
+
     def update(self, state: Any, readings: dict[str, Any], ctx: Context) -> Any:
         """The state with one more sample, whose `readings` are by site. The first state is None."""
         raise NotImplementedError
@@ -71,7 +96,8 @@ def as_reducer(given: Any, name: str) -> Reducer:
     """A `Reducer` with the members of a plain class's instance."""
     if isinstance(given, type):
         raise InputError(f"This probe is a class. Pass an instance: {given.__name__}().")
-    if missing := [member for member in REQUIRED if not hasattr(given, member)]:
+    required = [member for member in REQUIRED if member != "read" or not hasattr(given, "read_batch")]
+    if missing := [member for member in required if not hasattr(given, member)]:
         raise InputError(
             f"{name!r} isn't a probe: it lacks {', '.join(missing)}. Decorate a function with @vl.probe(sites=...), "
             "and pass edits as edits=[...]."
@@ -83,6 +109,11 @@ def as_reducer(given: Any, name: str) -> Reducer:
         if not member.startswith("_") and hasattr(given, member):
             setattr(reducer, member, getattr(given, member))
     return reducer
+
+
+def defines(reducer: Reducer, member: str) -> bool:
+    """Whether it has a method of its own by that name."""
+    return member in vars(reducer) or getattr(type(reducer), member) is not getattr(Reducer, member)
 
 
 def answer_log_probability(
@@ -144,6 +175,20 @@ class Measuring(Reducer):
         return merge_fields(_moments(a), _moments(b))
 
 
+class BatchMeasuring(Measuring):
+    """Subclasses write `read_batch` and `measure_batch`. The values leave the device together, once a batch."""
+
+    def measure_batch(self, readings: dict[str, Any], batch: BatchContext) -> list[dict[str, Tensor]]:
+        """Each sample's named values, on any device. NaN is "not measured"."""
+        raise NotImplementedError
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        return on_host(self.measure_batch(readings, batch))
+
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+        return readings
+
+
 class FunctionReducer(Measuring):
     """Behind `@vl.probe`: one value a site."""
 
@@ -162,7 +207,10 @@ class FunctionReducer(Measuring):
         return {str(name): _numbers(value, ctx) for name, value in fields.items()}
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        by_site = list(readings.values())
+        by_site = [
+            _checked(fields, site, ctx)
+            for site, fields in zip(readings, on_host(list(readings.values())), strict=True)
+        ]
         if any(fields.keys() != by_site[0].keys() for fields in by_site):
             raise InputError("A probe must return the same keys at every site. Use NaN for a missing value.")
         values = {name: [fields[name] for fields in by_site] for name in by_site[0]}
@@ -190,9 +238,15 @@ def _shapes(state: dict[str, Any]) -> dict[str, torch.Size]:
 def _numbers(value: Any, ctx: Context) -> Tensor:
     if value is None or isinstance(value, str):
         raise InputError(f"A probe must return a number, a tensor or a dict of them, but got {value!r}.")
-    numbers = value.cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
-    if numbers.isinf().any():
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, dtype=torch.float64)
+    # Small values leave the device together later. Large ones would fill it, and their copy outlasts the wait.
+    return value.to("cpu", copy=True) if value.numel() > MOST_LEFT_ON_DEVICE else value.clone()
+
+
+def _checked(fields: dict[str, Tensor], site: str, ctx: Context) -> dict[str, Tensor]:
+    if any(value.isinf().any() for value in fields.values()):
         raise NonFiniteError(
-            f"A probe returned infinity at {ctx.site} for {ctx.sample_id}. Return NaN to skip it."
+            f"A probe returned infinity at {site} for {ctx.sample_id}. Return NaN to skip it."
         )
-    return numbers
+    return {name: value.double() for name, value in fields.items()}

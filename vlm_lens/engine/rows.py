@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Tokens, role_mask
+from vlm_lens.engine.padding import PaddedIndex
 from vlm_lens.engine.taps import row_starts
+from vlm_lens.stats.moments import pad_alike
 
 
 class Rows:
@@ -21,6 +24,7 @@ class Rows:
         self.samples = samples
         self.hosted = hosted
         self._chosen: dict[tuple[Any, ...], Tensor] = {}
+        self._padded: dict[tuple[Any, ...], PaddedIndex] = {}
 
     def choose(self, site: Site, item: int, tokens: tuple[str, ...], step: int) -> Int[Tensor, " token"]:
         """Indices into the sample's own tokens at this site, among those that this step computes."""
@@ -56,10 +60,50 @@ class Rows:
         columns, evicted = self._keys(site, item, taken.shape[-1], step)
         return torch.nn.functional.pad(taken, (evicted, 0)) if evicted else taken[..., columns]
 
-    def put(self, site: Site, x: Tensor, item: int, index: Tensor, step: int, new: Tensor) -> Tensor:
-        """A copy of x with `new` in place of what `take` gave."""
+    def take_batch(
+        self, site: Site, x: Any, indices: list[Tensor], step: int, choice: Hashable
+    ) -> Float[Tensor, "batch token ..."]:
+        """What `take` gives for each sample, followed by zeros. `choice` is equal wherever `indices` are."""
+        if site.is_pattern and site.part != "language":  # there the batch's axis counts tiles
+            parts = [self.take(site, x, item, index, step) for item, index in enumerate(indices)]
+            return torch.stack(pad_alike(parts, 0))
+        device = x.device if isinstance(x, Tensor) else x.query.device
+        key = (choice, site.name in self.hosted, site.gather, site.is_pattern, tuple(x.shape), device)
+        if key not in self._padded:
+            found = [self._rows(site, x, item, index, step) for item, index in enumerate(indices)]
+            self._padded[key] = PaddedIndex(found, device)
+        rows = self._padded[key]
+        if isinstance(x, Tensor):
+            taken = rows.blank(_by_token(site, x)[rows.index].float())
+        else:
+            queries = None if step else rows.index % x.shape[2]
+            taken = rows.blank(x.batch_rows(queries).transpose(1, 2))
+        return self._own_keys(site, taken, step) if site.is_pattern else taken
+
+    def _own_keys(self, site: Site, x: Float[Tensor, "batch query head given"], step: int) -> Tensor:
+        """Each sample's keys moved to the front, as `take` has them."""
+        count = x.shape[-1]
+        key = (site.keys, bool(site.injector), count, step, x.device)
+        if key not in self._padded:
+            found = [self._key_columns(site, item, count, step) for item in range(len(x))]
+            self._padded[key] = PaddedIndex(found, x.device)
+        columns = self._padded[key]
+        x = x.take_along_dim(columns.index[:, None, None], -1)
+        return x if columns.absent is None else x.masked_fill(columns.absent[:, None, None], 0)
+
+    def _key_columns(self, site: Site, item: int, count: int, step: int) -> Int[Tensor, " key"]:
+        """-1 for a key that a sliding cache has dropped."""
+        if site.injector:
+            return self._injected_keys(item, count, step)
+        columns, evicted = self._keys(site, item, count, step)
+        return torch.cat([torch.full((evicted,), -1), torch.arange(count)[columns]])
+
+    def put(
+        self, site: Site, x: Tensor, item: int, index: Tensor, step: int, new: Tensor, in_place: bool = False
+    ) -> Tensor:
+        """A copy of x with `new` in place of what `take` gave. Such a copy may then be changed `in_place`."""
         rows = self._rows(site, x, item, index, step).to(x.device)
-        flat = _by_token(site, x).clone()
+        flat = _by_token(site, x) if in_place else _by_token(site, x).clone()
         if not site.is_pattern:
             flat[rows] = new.to(flat)
             return flat.reshape(x.shape)
@@ -122,9 +166,8 @@ def _by_token(site: Site, x: Tensor) -> Tensor:
 
 def replies(new_ids: Int[Tensor, "batch token"], eos: int | list[int] | None) -> list[Int[Tensor, " token"]]:
     """Each row up to and including its first end-of-text token."""
-    ends = torch.isin(
-        new_ids, torch.tensor([] if eos is None else eos, dtype=torch.long, device=new_ids.device)
-    )
+    new_ids = new_ids.cpu()
+    ends = torch.isin(new_ids, torch.tensor([] if eos is None else eos, dtype=torch.long))
     kept = ends.cumsum(-1) - ends.long() == 0
     return [row[keep] for row, keep in zip(new_ids, kept, strict=True)]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import IMAGE, Tokens
+from vlm_lens.engine.padding import PaddedIndex
 from vlm_lens.errors import SiteError
 
 
@@ -30,7 +31,7 @@ class Taps:
         self.fired: set[str] = set()
         self._earlier: dict[str, Any] = {site.since: None for site in sites if site.since}
         self._repeated: dict[str, Tensor] = {}
-        self._picks: dict[str, tuple[Tensor, Tensor]] = {}
+        self._picks: dict[tuple[str, torch.device], PaddedIndex] = {}
 
     def boundaries(self) -> dict[tuple[str, str], list[Site]]:
         """Sites by (module, side), in forward order."""
@@ -57,8 +58,8 @@ class Taps:
 
     def _show(self, site: Site, raw: Any) -> Any:
         if site.gather:
-            index, valid = self._pick(site, raw)
-            return raw.reshape(-1, raw.shape[-1])[index].masked_fill(~valid[..., None], 0)
+            rows = self._pick(site, raw)
+            return rows.blank(raw.reshape(-1, raw.shape[-1])[rows.index])
         if site.since:
             return raw - self._earlier[site.since].to(raw.device)
         if site.chunk:
@@ -80,8 +81,9 @@ class Taps:
         if not site.writable and not torch.allclose(x, shown, rtol=0, atol=0, equal_nan=True):
             raise SiteError(f"{site.name} is read-only. `model.sites` shows the sites that take edits.")
         if site.gather:
-            index, valid = self._pick(site, raw)
-            x = raw.reshape(-1, raw.shape[-1]).index_copy(0, index[valid], x[valid])
+            rows = self._pick(site, raw)
+            new = x.flatten(0, 1)[rows.present]
+            x = raw.reshape(-1, raw.shape[-1]).index_copy(0, rows.index.flatten()[rows.present], new)
         elif site.since:
             x = raw + (x - shown)
         elif site.chunk:
@@ -90,21 +92,17 @@ class Taps:
             x = torch.cat(parts, -1)
         return raw.copy_(x) if site.in_place else x.reshape(raw.shape)
 
-    def _pick(
-        self, site: Site, raw: Tensor
-    ) -> tuple[Int[Tensor, "batch token"], Bool[Tensor, "batch token"]]:
+    def _pick(self, site: Site, raw: Tensor) -> PaddedIndex:
         """Where each sample's visual tokens lie among the flattened tokens of `raw`."""
         space = site.gather or site.space
         starts = row_starts(site, space, self.samples, raw.shape[:-1].numel())
-        if space not in self._picks:
+        if (space, raw.device) not in self._picks:
             rows = [
                 start + _visual_rows(sample, space)
                 for start, sample in zip(starts, self.samples, strict=True)
             ]
-            index = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1)
-            self._picks[space] = (index.clamp(min=0), index >= 0)
-        index, valid = self._picks[space]
-        return index.to(raw.device), valid.to(raw.device)
+            self._picks[space, raw.device] = PaddedIndex(rows, raw.device)
+        return self._picks[space, raw.device]
 
 
 def row_starts(site: Site, space: str, samples: list[Tokens], total: int) -> list[int]:

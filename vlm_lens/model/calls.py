@@ -18,7 +18,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.engine.forward_pass import finite
+from vlm_lens.engine.finite import finite
 from vlm_lens.engine.reducers import answer_log_probability
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.model.residuals import VLMCache

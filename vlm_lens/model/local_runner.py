@@ -17,7 +17,8 @@ from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.engine.edit import PassHook
-from vlm_lens.engine.forward_pass import Pass, finite
+from vlm_lens.engine.finite import finite
+from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, States, with_earlier
 from vlm_lens.engine.rows import repeated, replies
@@ -92,7 +93,7 @@ class LocalRunner:
             self._follow_forward(engine, batch, {})
         else:
             generated = self._follow_reply(engine, batch)
-        engine.conclude()
+        engine.conclude(generated)
         with uninterrupted():
             try:
                 engine.finish(tally.states, generated)

@@ -128,7 +128,7 @@ class ProbeHooks(list[tuple[str, PassHook]]):
 
     def result(self) -> Result:
         """What the latest run measured."""
-        if self._engine.unfinished or not self._states:
+        if self._engine.held or not self._states:
             self._states = {}
             self._engine.finish(self._states)
         ((name, reader),) = self._engine.plan.readers.items()

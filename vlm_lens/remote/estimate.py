@@ -149,7 +149,7 @@ def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
                 largest = max(largest, size_of(x))
                 x = engine.visit(site, x + link if isinstance(x, Tensor) else x, step)
                 link = link if x is None else link + 0 * x.sum()
-        held = size_of(engine._readings)
+        held = size_of(engine.held)
         engine.finish(states, [torch.zeros(steps, dtype=torch.long)] if plan.generate else None)
     return states, held + 4 * largest + head.recovered  # a site's tensor, and copies of it
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.errors import InputError
@@ -24,12 +24,27 @@ def log_amplitude_curve(grid: Float[Tensor, "row column d"]) -> Float[Tensor, " 
     grid = torch.as_tensor(grid)
     if grid.ndim != 3 or not grid.numel():
         raise InputError(f"A grid of tokens is [row, column, d], but got {tuple(grid.shape)}.")
-    n = min(grid.shape[:2])
-    k = torch.arange(math.ceil(n / 2), device=grid.device)
-    rows, columns = ((2 * k * side + n) // (2 * n) for side in grid.shape[:2])
-    spectrum = torch.fft.fft2(grid.to(torch.promote_types(grid.dtype, torch.float32)), dim=(0, 1))
-    curve: Tensor = (spectrum[rows, columns].abs() + 1e-6).log().mean(-1)
+    grids = grid[None].to(torch.promote_types(grid.dtype, torch.float32))
+    curve = log_amplitudes(grids, *diagonal(*grid.shape[:2]))[0]
     return curve - curve[0]
+
+
+def diagonal(height: int, width: int) -> tuple[Int[Tensor, " frequency"], Int[Tensor, " frequency"]]:
+    """The rows and columns of a spectrum that lie on the line of equal normalised frequency."""
+    n = min(height, width)
+    k = torch.arange(math.ceil(n / 2))
+    return (2 * k * height + n) // (2 * n), (2 * k * width + n) // (2 * n)
+
+
+def log_amplitudes(
+    grids: Float[Tensor, "grid row column d"],
+    rows: Int[Tensor, " frequency"],
+    columns: Int[Tensor, " frequency"],
+) -> Float[Tensor, "grid frequency"]:
+    """The channel mean of log(|FFT| + 1e-6) at those places."""
+    spectrum = torch.fft.fft2(grids, dim=(1, 2))
+    amplitudes: Tensor = (spectrum[:, rows, columns].abs() + 1e-6).log().mean(-1)
+    return amplitudes
 
 
 def relative_log_amplitude(grid: Float[Tensor, "row column d"]) -> Float[Tensor, ""]:

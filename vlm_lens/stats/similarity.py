@@ -7,7 +7,7 @@ matrix product.
 from __future__ import annotations
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vlm_lens.errors import InputError
@@ -28,34 +28,43 @@ def cka(
         return cka_matrix(torch.stack([gram(x.to(dtype)), gram(y.to(x.device, dtype))]), unbiased)[0, 1]
 
 
-def gram(x: Float[Tensor, "token d"], robust: bool = False) -> Float[Tensor, "token token"]:
+def gram(
+    x: Float[Tensor, "*batch token d"], robust: bool = False, gaps: bool = False
+) -> Float[Tensor, "*batch token token"]:
     """Up to a shift and a scale of x, which CKA ignores and which keep large activations within float32.
 
     `robust` shifts by the median, so that the other tokens keep their precision if outliers are dropped later.
+    With `gaps`, rows of NaN stand for no token, and their products are zero.
     """
-    x = x - (x.median(0).values if robust else x[:1])  # either makes constant input exactly zero
-    x = x if robust else x - x.mean(0)
-    x = x / x.abs().max().clamp(min=1e-30)
-    return x @ x.T
+    # Either shift makes constant input exactly zero.
+    x = x - (x.nanmedian(-2, keepdim=True).values if robust or gaps else x[..., :1, :])
+    if not robust:
+        x = x - (x.nanmean(-2, keepdim=True) if gaps else x.mean(-2, keepdim=True))
+    if gaps:
+        x = x.nan_to_num(0)
+    x = x / x.abs().amax((-2, -1), keepdim=True).clamp(min=1e-30)
+    return x @ x.mT
 
 
 def cka_matrix(
-    grams: Float[Tensor, "layer token token"], unbiased: bool = False
+    grams: Float[Tensor, "layer token token"],
+    unbiased: bool = False,
+    kept: Bool[Tensor, " token"] | None = None,
 ) -> Float[Tensor, "layer layer"]:
-    n = grams.shape[-1]
-    if n < (4 if unbiased else 3):  # any two points lie alike, so they would always give 1
-        return grams.new_full((len(grams), len(grams)), torch.nan)
+    """Over the `kept` tokens, or all. The others are masked, since cutting them out would wait for the device."""
+    counted = grams.new_ones(grams.shape[-1]) if kept is None else kept.to(grams.dtype)
+    n = counted.sum()
+    pairs = counted[:, None] * counted
     if unbiased:  # U-centring (Szekely and Rizzo), whose inner product is the unbiased HSIC
-        hollow = 1 - torch.eye(n, dtype=grams.dtype, device=grams.device)
-        sums = (grams * hollow).sum(-1, keepdim=True)
-        centred = (
-            grams - (sums + sums.mT) / (n - 2) + sums.sum(1, keepdim=True) / (n - 1) / (n - 2)
-        ) * hollow
-    else:
-        means = grams.mean(-1, keepdim=True)
-        centred = grams - means - means.mT + means.mean(1, keepdim=True)
-    flat = centred.flatten(1)
+        pairs = pairs - counted.diag()
+    sums = (grams * pairs).sum(-1, keepdim=True)
+    shares = sums / (n - 2 if unbiased else n)
+    centred = grams - shares
+    centred -= shares.mT
+    centred += shares.sum(1, keepdim=True) / (n - 1 if unbiased else n)
+    flat = (centred * pairs).flatten(1)
     flat = flat / flat.abs().amax(-1, keepdim=True)
     products = flat @ flat.T
     lengths = products.diagonal().sqrt()
-    return products / lengths / lengths[:, None]
+    too_few = n < (4 if unbiased else 3)  # any two points lie alike, so they would always give 1
+    return (products / lengths / lengths[:, None]).masked_fill(too_few, torch.nan)

@@ -9,15 +9,18 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import role_mask
+from vlm_lens.engine.batch_context import BatchContext
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.padding import stack_on_one_device
 from vlm_lens.engine.reducers import Measuring
 from vlm_lens.errors import InputError
+from vlm_lens.stats.moments import pad_alike
 
 SEGMENTS = ("system", "template", "image", "text", "generated")
 
 
 class AttentionMassReducer(Measuring):
-    """Keeps one row of weights a step and site, averaged over heads, until the reply ends."""
+    """Keeps the mass of each segment and frame, averaged over heads, for each step and site until the reply ends."""
 
     tokens = "last"
     needs_generation = True
@@ -28,25 +31,38 @@ class AttentionMassReducer(Measuring):
         self.segments = segments
         self.reduce = reduce
 
-    def read(self, x: Float[Tensor, "1 head key"], ctx: Context) -> tuple[Tensor, Tensor]:
-        key = (id(self), ctx.where and ctx.where.keys)
-        if key not in ctx.scratch:  # always at step 0
-            ctx.scratch[key] = self._columns(ctx)
-        if key[1] != "sequence" and not ctx.sample.sizes:  # cross-attention to a blank, which is discarded
-            x = x * torch.nan
-        return x.mean((0, 1)), ctx.scratch[key]
+    def read_batch(self, x: Float[Tensor, "batch 1 head key"], batch: BatchContext) -> Tensor:
+        keys = (batch.where.keys, bool(batch.where.injector)) if batch.where else None
+        if keys not in batch.scratch:  # always at step 0
+            batch.scratch[keys] = self._prompt_columns(batch)
+        prompt = batch.scratch[keys]
+        columns: Tensor = batch.once(keys, lambda: _with_generated(prompt.to(x.device), x.shape[-1]))
+        return x.mean(2) @ columns
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        mass = stack_on_one_device(torch.cat(steps, 1) for steps in readings.values()).cpu()
+        return [{"mass": mass[:, item, :steps]} for item, steps in enumerate(batch.steps)]
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        mass = torch.stack([_summed([row for row, _ in steps], steps[0][1]) for steps in readings.values()])
+        mass = readings["mass"]
         by_step, by_frame = mass.tensor_split([len(SEGMENTS) + len(self.segments)], dim=-1)
         present = _frames(ctx.sample.patches["visual"], ctx).any(0)
-        by_frame = by_frame.mean(1).reshape(len(mass), *present.shape)
+        by_frame = by_frame[..., : present.numel()].mean(1).reshape(len(mass), *present.shape)
         return {
             "mass": by_step.mean(1),
-            "by_step": by_step,
+            "by_step": by_step.clone(),
             "by_image": by_frame.sum(-1),
             "by_frame": by_frame.masked_fill(~present, torch.nan),
         }
+
+    def _prompt_columns(self, batch: BatchContext) -> Float[Tensor, "batch key column"]:
+        own = [self._columns(ctx) for ctx in batch.contexts]
+        keys = max(len(columns) for columns in own)
+        joined = torch.stack(pad_alike([_with_generated(columns, keys) for columns in own], 0))
+        for item, ctx in enumerate(batch.contexts):
+            if ctx.where and ctx.where.keys != "sequence" and not ctx.sample.sizes:
+                joined[item] = torch.nan  # cross-attention to a blank, which is discarded
+        return joined.to(batch.device)
 
     def _columns(self, ctx: Context) -> Float[Tensor, "key column"]:
         """Which of the prompt's keys each segment holds, then which each frame of each image holds."""
@@ -64,11 +80,11 @@ class AttentionMassReducer(Measuring):
         return torch.cat([torch.stack(masks, -1), _frames(ctx.key_patches, ctx).flatten(1)], -1).float()
 
 
-def _summed(rows: list[Tensor], columns: Float[Tensor, "key column"]) -> Float[Tensor, "step column"]:
-    weights = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).cpu()
-    mass = weights[:, : len(columns)] @ columns
-    mass[:, SEGMENTS.index("generated")] += weights[:, len(columns) :].sum(-1)
-    return mass
+def _with_generated(columns: Float[Tensor, "... given column"], keys: int) -> Float[Tensor, "... key column"]:
+    """The keys after a prompt's are generated tokens, or padding that has no weight."""
+    longer = torch.nn.functional.pad(columns, (0, 0, 0, keys - columns.shape[-2]))
+    longer[..., columns.shape[-2] :, SEGMENTS.index("generated")] = 1
+    return longer
 
 
 def _frames(patches: Any, ctx: Context) -> Bool[Tensor, "key image frame"]:

@@ -8,13 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.engine.context import Context
-from vlm_lens.engine.reducers import Measuring
+from vlm_lens.engine.batch_context import BatchContext
+from vlm_lens.engine.padding import PaddedIndex, stack_on_one_device
+from vlm_lens.engine.reducers import BatchMeasuring
 from vlm_lens.stats.similarity import cka_matrix, gram
 
 
-class CKAReducer(Measuring):
-    """Keeps a Gram matrix a site until the sample ends."""
+class CKAReducer(BatchMeasuring):
+    """Keeps a Gram matrix a site until the batch ends."""
 
     def __init__(self, sites: list[str], pool: bool, settings: dict[str, Any]) -> None:
         self.sites = sites
@@ -27,29 +28,43 @@ class CKAReducer(Measuring):
         self.max_tokens = settings["max_tokens"]
         self.seed = settings["seed"]
 
-    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> tuple[Tensor, Tensor, int]:
-        x = x.flatten(1)
-        x = ctx.pool(x)[0] if self.pool else x
-        total = len(x)
-        if self.max_tokens and total > self.max_tokens:
-            order = torch.randperm(total, generator=ctx.generator(self.seed, shared=True))
-            x = x[order[: self.max_tokens].to(x.device)]
-        empty = x[:, 0].isnan()  # pooling leaves newline and CLS tokens without a value
-        norms = x.norm(dim=-1)
-        x = torch.where(empty[:, None], x[~empty][:1], x) if self.pool else x
-        return gram(x, robust=self.exclude), norms, total
+    def read_batch(self, x: Float[Tensor, "batch token ..."], batch: BatchContext) -> tuple[Any, ...]:
+        x = x.flatten(2)
+        totals = batch.counts
+        if self.pool:  # which leaves newline and CLS tokens without a value
+            x = batch.pool(x)
+            totals = batch.once("totals", lambda: [len(ctx.visual_patches) for ctx in batch.contexts])
+        ragged = len(set(totals)) > 1
+        if ragged or self._counted(totals[0]) < totals[0]:
+            x = batch.once("subset", lambda: self._subset(totals, batch)).take(x, torch.nan)
+        return gram(x, robust=self.exclude, gaps=self.pool or ragged), x.norm(dim=-1), totals
 
-    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+    def measure_batch(self, readings: dict[str, Any], batch: BatchContext) -> list[dict[str, Tensor]]:
         grams, norms, totals = zip(*readings.values(), strict=True)
-        device = grams[0].device
-        lengths = torch.stack([norm.to(device) for norm in norms])
+        stacked = stack_on_one_device(grams)
+        lengths = stack_on_one_device(norms)
         high = lengths > self.high_norm * lengths.nanmedian(-1, keepdim=True).values
         # Every layer must keep the same tokens, so one that is high anywhere goes everywhere.
         kept = ~lengths.isnan().any(0) & ~(high.any(0) & self.exclude)
-        stacked = torch.stack([matrix.to(device) for matrix in grams])
-        return {
-            "cka": cka_matrix(stacked if kept.all() else stacked[:, kept][:, :, kept], self.unbiased),
-            "high_norm_tokens": high.sum(-1),
-            "tokens": kept.sum(),
-            "subsampled": torch.tensor(float(totals[0] > len(kept))),
-        }
+        measured = []
+        for item, total in enumerate(totals[0]):
+            count = self._counted(total)
+            measured.append(
+                {
+                    "cka": cka_matrix(stacked[:, item, :count, :count], self.unbiased, kept[item, :count]),
+                    "high_norm_tokens": high[:, item].sum(-1),
+                    "tokens": kept[item].sum(),
+                    "subsampled": torch.tensor(float(total > count)),
+                }
+            )
+        return measured
+
+    def _counted(self, total: int) -> int:
+        return min(total, self.max_tokens or total)
+
+    def _subset(self, totals: list[int], batch: BatchContext) -> PaddedIndex:
+        chosen = []
+        for total, ctx in zip(totals, batch.contexts, strict=True):
+            order = torch.randperm(total, generator=ctx.generator(self.seed, shared=True))
+            chosen.append(order[: self.max_tokens] if self._counted(total) < total else torch.arange(total))
+        return PaddedIndex(chosen, batch.device)

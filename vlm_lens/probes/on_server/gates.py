@@ -8,11 +8,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.engine.context import Context
-from vlm_lens.engine.reducers import Measuring
+from vlm_lens.engine.batch_context import BatchContext
+from vlm_lens.engine.padding import stack_on_one_device
+from vlm_lens.engine.reducers import BatchMeasuring
+
+WITHIN = (1, 2)  # a sample's tokens and channels
 
 
-class GatesReducer(Measuring):
+class GatesReducer(BatchMeasuring):
     """`gated` has a row for each gate: the sites of the stream before it, the update, and its ungated value."""
 
     def __init__(self, gated: list[tuple[str, str, str]], tokens: Any, reduce: str) -> None:
@@ -21,32 +24,38 @@ class GatesReducer(Measuring):
         self.reduce = reduce
         self.sites = [name for names in gated for name in names]
 
-    def read(self, x: Float[Tensor, "token d"], ctx: Context) -> Float[Tensor, "token d"]:
+    def read_batch(self, x: Float[Tensor, "batch token d"], batch: BatchContext) -> Tensor:
         return x
 
-    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+    def measure_batch(self, readings: dict[str, Any], batch: BatchContext) -> list[dict[str, Tensor]]:
+        # No update at all is a shut gate only if some token that was read follows an image, as the last does.
+        follows = {"last", "all"} & set(self.tokens)
+        shut = torch.tensor([0.0 if ctx.sample.sizes and follows else torch.nan for ctx in batch.contexts])
+        dtype = batch.contexts[0].head.dtype
         gates = []
         norms = []
-        # No update at all is a shut gate only if some token that was read follows an image, as the last does.
-        sees = ctx.sample.sizes and {"last", "all"} & set(self.tokens)
         for names in self.gated:
-            stream, update, raw = (readings[name].cpu().double() for name in names)
-            shut = torch.tensor(0.0 if sees else torch.nan, dtype=update.dtype)
-            gates.append(_factor(stream, update, raw, ctx.head.dtype) if update.any() else shut)
-            norms.append((update.norm(dim=-1) / stream.norm(dim=-1)).nanmean())
-        return {"gate": torch.stack(gates), "relative_norm": torch.stack(norms)}
+            device = readings[names[0]].device
+            stream, update, raw = (readings[name].to(device) for name in names)
+            opened = (update != 0).flatten(1).any(1)
+            gates.append(torch.where(opened, _factor(stream, update, raw, dtype), shut.to(device)))
+            norms.append((update.norm(dim=-1) / stream.norm(dim=-1)).nanmean(1))  # padding gives 0 / 0
+        gate = stack_on_one_device(gates)
+        norm = stack_on_one_device(norms)
+        return [{"gate": gate[:, item], "relative_norm": norm[:, item]} for item in range(len(batch))]
 
 
 def _factor(
-    stream: Float[Tensor, "token d"],
-    update: Float[Tensor, "token d"],
-    raw: Float[Tensor, "token d"],
+    stream: Float[Tensor, "batch token d"],
+    update: Float[Tensor, "batch token d"],
+    raw: Float[Tensor, "batch token d"],
     dtype: torch.dtype,
-) -> Float[Tensor, ""]:
+) -> Float[Tensor, " batch"]:
     """The least-squares factor from `raw` to `update`, over the entries of the stream that can show it."""
     # Models mask the update of tokens that see no image, which says nothing of the gate.
-    reached = update.any(-1, keepdim=True)
-    size = update[reached[:, 0]].square().mean().sqrt()
+    reached = (update != 0).any(-1, keepdim=True)
+    entries = reached.sum(WITHIN, keepdim=True) * update.shape[-1]
+    size = (update.square().sum(WITHIN, keepdim=True) / entries).sqrt()
     # Added to a large entry, a small update is rounded away, which in half precision would shrink the gate.
-    shown = reached & (stream.abs() * torch.finfo(dtype).eps <= size)
-    return (update * raw)[shown].sum() / raw[shown].square().sum()
+    shown = raw * (reached & (stream.abs() * torch.finfo(dtype).eps <= size))
+    return (update * shown).sum(WITHIN) / shown.square().sum(WITHIN)

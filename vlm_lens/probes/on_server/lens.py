@@ -9,8 +9,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlm_lens.engine.batch_context import BatchContext
 from vlm_lens.engine.context import Context
-from vlm_lens.engine.forward_pass import finite
+from vlm_lens.engine.finite import not_finite
+from vlm_lens.engine.padding import on_host
 from vlm_lens.engine.reducers import Measuring
 from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.lens.on_server.vocabulary import mean_rows
@@ -37,37 +39,52 @@ class LensReducer(Measuring):
         self.chosen = chosen
         self.appearing = appearing
 
-    def read(self, x: Float[Tensor, "token d_in"], ctx: Context) -> Float[Tensor, "patch d"]:
-        return self.maps[str(ctx.site)](ctx.pool(x)[0])
+    def read_batch(self, x: Float[Tensor, "batch token d_in"], batch: BatchContext) -> Tensor:
+        return self.maps[str(batch.site)](batch.pool(x))
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        device = batch.contexts[0].head.device
+        # Taken out one at a time, so that the batch isn't held twice.
+        moved = torch.stack([readings.pop(site).to(device) for site in list(readings)], 1)
+        own = [moved[item, :, : len(ctx.visual_patches)] for item, ctx in enumerate(batch.contexts)]
+        found = on_host([self._likeliest(x, ctx) for x, ctx in zip(own, batch.contexts, strict=True)])
+        for fields, x, ctx in zip(found, own, batch.contexts, strict=True):
+            if not fields["probability"].isfinite().all():
+                raise not_finite(f"The lens's output for {ctx.sample_id}")
+            if self.appearing:
+                fields.update(self._appearing(fields, x, ctx))
+        return found
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        moved = torch.stack([x.to(ctx.head.device) for x in readings.values()])
-        absent = moved.isnan().all(-1).cpu()  # no patch of a finer site falls on this token
-        moved.masked_fill_(absent[..., None].to(moved.device), 1)
+        absent = readings.pop("absent")[..., None]
+        for name in ("probability", "token_id", "chosen_probability", "appearing_probability"):
+            if name in readings:
+                readings[name].masked_fill_(absent, -1 if name == "token_id" else torch.nan)
+        cells = ctx.visual_patches
+        return {**readings, "boxes": cells.boxes, **{name: getattr(cells, name).long() for name in PLACES}}
 
-        def joined(parts: Any, fill: float) -> Tensor:
-            return (
-                torch.cat(parts)
-                .reshape(*absent.shape, parts[0].shape[1])
-                .cpu()
-                .masked_fill(absent[..., None], fill)
-            )
+    def _likeliest(self, moved: Float[Tensor, "site patch d"], ctx: Context) -> dict[str, Tensor]:
+        absent = moved.isnan().all(-1)  # no patch of a finer site falls on this token
+        moved.masked_fill_(absent[..., None], 1)
+        parts = [self._words(_scores(x, ctx)) for x in moved.flatten(0, 1).split(CHUNK)]
+        best, token_id, chosen = (
+            torch.cat(part).unflatten(0, absent.shape) for part in zip(*parts, strict=True)
+        )
+        return {"probability": best, "token_id": token_id, "chosen_probability": chosen, "absent": absent}
 
-        chunks = moved.flatten(0, 1).split(CHUNK)
-        best, token_id, chosen = zip(*[self._words(_scores(x, ctx)) for x in chunks], strict=True)
-        fields = {
-            "probability": joined(best, torch.nan),
-            "token_id": joined(token_id, -1),
-            "chosen_probability": joined(chosen, torch.nan),
+    def _appearing(
+        self, fields: dict[str, Tensor], moved: Float[Tensor, "site patch d"], ctx: Context
+    ) -> dict[str, Tensor]:
+        """The probability everywhere of the words that are among the likeliest somewhere."""
+        absent = fields["absent"]
+        most = max(min(self.appearing, MOST_APPEARING_VALUES // absent.numel()), 1)
+        ids = _commonest(fields["token_id"][~absent], fields["probability"][~absent])[:most]
+        columns = ids.to(moved.device)
+        parts = [_softmax(_scores(x, ctx))[0][:, columns] for x in moved.flatten(0, 1).split(CHUNK)]
+        return {
+            "appearing_id": ids,
+            "appearing_probability": torch.cat(parts).unflatten(0, absent.shape).cpu(),
         }
-        if self.appearing:
-            most = max(min(self.appearing, MOST_APPEARING_VALUES // absent.numel()), 1)
-            ids = _commonest(fields["token_id"][~absent], fields["probability"][~absent])[:most]
-            parts = [_softmax(_scores(x, ctx))[0][:, ids.to(x.device)] for x in chunks]
-            fields.update(appearing_id=ids, appearing_probability=joined(parts, torch.nan))
-        cells = ctx.sample.patches["visual"]
-        cells = cells[cells.used]
-        return {**fields, "boxes": cells.boxes, **{name: getattr(cells, name).long() for name in PLACES}}
 
     def _words(self, scores: Float[Tensor, "row vocab"]) -> tuple[Tensor, Tensor, Tensor]:
         # Means are taken before the softmax, in which a rare token could round to zero.
@@ -78,8 +95,8 @@ class LensReducer(Measuring):
 
 
 def _scores(moved: Float[Tensor, "row d"], ctx: Context) -> Float[Tensor, "row vocab"]:
-    """Logits, less the highest."""
-    scores = finite(ctx.unembed(moved), f"The lens's output for {ctx.sample_id}")
+    """Logits, less the highest. One NaN or overflow makes all of a row's probabilities NaN."""
+    scores = ctx.unembed(moved)
     return scores.sub_(scores.amax(-1, keepdim=True))
 
 

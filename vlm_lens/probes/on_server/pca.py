@@ -8,7 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.engine.batch_context import BatchContext
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.padding import stack_on_one_device
 from vlm_lens.engine.reducers import Reducer
 from vlm_lens.stats.pca import balanced_pca, principal_angles
 
@@ -19,7 +21,7 @@ class PCAReducer(Reducer):
     """Each token draws a seeded key, and those with the lowest keys stay: a uniform sample that merges exactly.
 
     For each modality the state has `keys` [token], `x` [layer, token, d], and over all tokens seen, `sum`
-    [layer, d] and `count`.
+    [layer, d] and `count`. The tokens are in the order of their keys, and `x` stays on the model's device.
     """
 
     def __init__(self, image: list[str], text: list[str], settings: dict[str, Any]) -> None:
@@ -29,39 +31,69 @@ class PCAReducer(Reducer):
         self.seed = settings["seed"]
         self.normalise = settings["normalise"]
 
-    def read(self, x: Float[Tensor, "token d"], ctx: Context) -> tuple[Tensor, Tensor, Tensor, int]:
+    def read_batch(self, x: Float[Tensor, "batch token d"], batch: BatchContext) -> tuple[Any, ...]:
         x = torch.nn.functional.normalize(x, dim=-1) if self.normalise else x
-        keys = torch.rand(len(x), generator=ctx.generator(self.seed, shared=True), dtype=torch.float64)
-        keys, lowest = keys.topk(min(len(x), self.max_tokens), largest=False)
-        return keys, x[lowest.to(x.device)].cpu(), x.sum(0).cpu(), len(x)
+        keys, items, rows = batch.once("candidates", lambda: self._candidates(batch))
+        return keys, x[items, rows], x.sum(1), batch.counts
 
-    def update(self, state: Any, readings: dict[str, Any], ctx: Context) -> dict[str, Any]:
-        new = {}
+    def _candidates(self, batch: BatchContext) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The keys, by sample, of the tokens that may stay in their group's state; and where those lie in x."""
+        drawn = [
+            torch.rand(count, generator=ctx.generator(self.seed, shared=True), dtype=torch.float64)
+            for count, ctx in zip(batch.counts, batch.contexts, strict=True)
+        ]
+        highest = {}
+        for group in set(batch.groups):
+            keys = torch.cat([own for own, its in zip(drawn, batch.groups, strict=True) if its == group])
+            highest[group] = keys.kthvalue(min(len(keys), self.max_tokens)).values
+        rows = [
+            own.argsort()[: int((own <= highest[group]).sum())][: self.max_tokens]
+            for own, group in zip(drawn, batch.groups, strict=True)
+        ]
+        items = torch.cat([torch.full_like(own, item) for item, own in enumerate(rows)])
+        kept = [own[index] for own, index in zip(drawn, rows, strict=True)]
+        return kept, items.to(batch.device), torch.cat(rows).to(batch.device)
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        samples: list[dict[str, Any]] = [{"samples": {"count": 1}} for _ in range(len(batch))]
         for modality, names in self.names.items():
             keys, x, sums, counts = zip(*(readings[name] for name in names), strict=True)
-            new[modality] = {
-                "keys": keys[0],
-                "x": torch.stack(x),
-                "sum": torch.stack(sums).double(),
-                "count": counts[0],
-            }
-        new["samples"] = {"count": 1}
-        return new if state is None else self.merge(state, new)
+            tokens = stack_on_one_device(x).split([len(own) for own in keys[0]], 1)
+            totals = stack_on_one_device(sums).cpu().double()
+            for item, sample in enumerate(samples):
+                own = {"keys": keys[0][item], "x": tokens[item]}
+                sample[modality] = {**own, "sum": totals[:, item], "count": counts[0][item]}
+        return samples
+
+    def update(self, state: Any, readings: dict[str, Any], ctx: Context) -> dict[str, Any]:
+        return readings if state is None else self.merge(state, readings)
 
     def merge(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         merged = {modality: self._lowest(a[modality], b[modality]) for modality in self.names}
         return {**merged, "samples": {"count": a["samples"]["count"] + b["samples"]["count"]}}
 
     def _lowest(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-        keys = torch.cat([a["keys"], b["keys"]])
-        keys, lowest = keys.topk(min(len(keys), self.max_tokens), largest=False)
-        x = torch.cat([a["x"], b["x"]], 1).index_select(1, lowest)
-        return {"keys": keys, "x": x, "sum": a["sum"] + b["sum"], "count": a["count"] + b["count"]}
+        keys, order = torch.cat([a["keys"], b["keys"]]).sort(stable=True)
+        from_a = order[: self.max_tokens] < len(a["keys"])
+        x = a["x"]
+        if not from_a.all():  # late in a run, few samples have a token that stays
+            x = x.new_empty(len(x), len(from_a), x.shape[-1])
+            for part, own in ((a, from_a), (b, ~from_a)):
+                places = own.nonzero()[:, 0].to(x.device)
+                x.index_copy_(1, places, part["x"][:, : len(places)].to(x.device))
+        return {
+            "keys": keys[: self.max_tokens],
+            "x": x,
+            "sum": a["sum"] + b["sum"],
+            "count": a["count"] + b["count"],
+        }
 
     def export(self, state: dict[str, Any]) -> dict[str, Any]:
         image = state["image"]
         text = state["text"]
-        layers = [_describe(a.double(), b.double()) for a, b in zip(image["x"], text["x"], strict=True)]
+        layers = [
+            _describe(a.cpu().double(), b.cpu().double()) for a, b in zip(image["x"], text["x"], strict=True)
+        ]
         return {
             **{name: torch.stack([layer[name] for layer in layers]) for name in layers[0]},
             "centroid_cosine": torch.nn.functional.cosine_similarity(image["sum"], text["sum"], dim=-1),

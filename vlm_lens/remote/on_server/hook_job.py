@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from vlm_lens.adapters.site import Site
-from vlm_lens.engine.forward_pass import Pass, finite
+from vlm_lens.engine.finite import finite
+from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.plan import Plan
 from vlm_lens.errors import InputError
 from vlm_lens.remote.on_server.served import Served

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import append_tokens
-from vlm_lens.engine.forward_pass import finite
+from vlm_lens.engine.finite import finite
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.rows import replies
 from vlm_lens.errors import InputError
