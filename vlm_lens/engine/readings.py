@@ -178,7 +178,9 @@ class BatchReadings(Readings):
         self._require_tokens(indices, request)
         values = [value for _, _, value, _ in pieces]
         device = values[0].device
-        batch = self.source.batch_context(self.name, site, indices, 0, device, self._choice(site, tokens, "all"))
+        batch = self.source.batch_context(
+            self.name, site, indices, 0, device, self._choice(site, tokens, "all")
+        )
         if site.keys == "sequence":
             width = max(len(ctx.key_patches) for ctx in batch.contexts)
             values = [_with_width(value, width) for value in values]

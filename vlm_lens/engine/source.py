@@ -66,7 +66,13 @@ class Source:
         return context
 
     def batch_context(
-        self, probe: str, site: Site | None, indices: list[Tensor], step: int, device: torch.device, choice: Hashable
+        self,
+        probe: str,
+        site: Site | None,
+        indices: list[Tensor],
+        step: int,
+        device: torch.device,
+        choice: Hashable,
     ) -> BatchContext:
         """`choice` is equal wherever `indices` are."""
 
@@ -85,7 +91,13 @@ class Source:
         return taken
 
     def take_batch(
-        self, site: Site, x: Any, indices: list[Tensor], step: int, choice: Hashable, is_gradient: bool = False
+        self,
+        site: Site,
+        x: Any,
+        indices: list[Tensor],
+        step: int,
+        choice: Hashable,
+        is_gradient: bool = False,
     ) -> Float[Tensor, "batch token ..."]:
         taken = self.rows.take_batch(site, x, indices, step, choice)
         if is_gradient or (site.name, choice) not in self._watched:  # probes often read the same tokens
