@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 import vlm_lens as vl
@@ -192,6 +193,15 @@ def test_a_damaged_record_is_made_again(model, data, plain, copy, passes):
     passes.clear()
     assert_same(vl.dissect(model, data, copy, **QUICK), plain)
     assert len(passes) == 1
+
+
+def test_the_store_opens_as_collected_activations(root, model, data, plain, tmp_path):
+    stored = vl.load_activations(root / "plain")
+    fresh = model.collect(data, SITES, tmp_path, pool="grid", prompt=stored.meta["prompt"], progress=False)
+    columns = ["sample", "photo", "split", "role", "x0", "y0", "x1", "y1", "label", "cover"]
+    for site in SITES:
+        torch.testing.assert_close(stored[site].tensor(), fresh[site].tensor(), atol=1e-5, rtol=1e-4)
+        pd.testing.assert_frame_equal(stored.index(site)[columns], fresh.index(site)[columns])
 
 
 def test_parts_never_count_a_photo_twice(tmp_path):

@@ -142,6 +142,7 @@ def test_a_study_resumes_from_its_store_without_running_the_model(lost, searched
     columns = ["concept", "site", "transport", "fit_iou"] + ([] if lost else ["token_id", "heldout_iou"])
     pd.testing.assert_frame_equal(after.detectors[columns], before.detectors[columns], atol=1e-4)
     assert len(list(Path("study-1/store").iterdir())) == 1
+    assert len(vl.load_activations("study-1").samples) == 3
 
 
 @pytest.mark.parametrize("name", named("causal"))

@@ -1,6 +1,7 @@
 """A study's work on disk. Each file is named by a hash of all that it depends on, so none is ever stale.
 
-photos/HASH.safetensors     one photo's activations at every site, read memory-mapped, a site at a time
+photos/HASH.safetensors     one photo's record of activations, as `model.collect` writes them
+activations.safetensors     the list of the latest study's records, with their index in rows-HASH/
 fits/HASH/                  transports, and the sums that they are made from
 outcomes/HASH.safetensors   one arm's detectors and held-out counts; or the causal test's effects for one question
 """
@@ -17,11 +18,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlm_lens.engine.collector import is_exact_in
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport
 from vlm_lens.storage.atomic import full_disk
-from vlm_lens.storage.files import NewerFormatError, open_tensors, read_tensors, unless_damaged, write_tensors
+from vlm_lens.storage.files import NewerFormatError, read_tensors, write_tensors
 from vlm_lens.storage.fingerprints import digest
+from vlm_lens.storage.records import RecordFiles, widened
 
 FORMAT = 1
 Tensors = dict[str, Tensor]
@@ -39,29 +42,24 @@ class Store:
 
     def __init__(self, root: Path, view: Mapping[str, Any]) -> None:
         self.folder = root / digest(FORMAT, view)
+        self.photos = RecordFiles(self.folder / "photos")
 
-    def _photo(self, photo: str) -> Path:
-        return self.folder / "photos" / f"{photo[:32]}.safetensors"
+    @staticmethod
+    def name(photo: str) -> str:
+        """Of the record of the photo with this pixel hash."""
+        return photo[:32]
 
     def held(self, photo: str) -> set[str]:
-        """The names that a photo's record has. A damaged file holds nothing, so it is made again."""
-        with unless_damaged(), open_tensors(self._photo(photo), "activations", FORMAT) as (file, _):
-            return set(file.keys())
-        return set()
+        return self.photos.held(self.name(photo))
 
     def read(self, photo: str, names: Iterable[str] | None = None) -> Tensors:
-        with _advising("Run again"), open_tensors(self._photo(photo), "activations", FORMAT) as (file, _):
-            found = {name: file.get_tensor(name) for name in names or file.keys()}
-        return {name: x.float() if x.dtype == torch.bfloat16 else x for name, x in found.items()}
+        with _advising("Run again"):
+            return {name: widened(x) for name, x in self.photos.read(self.name(photo), names).items()}
 
     def write(self, photo: str, record: Mapping[str, Tensor]) -> None:
-        """Adds to the photo's record. What it holds already stays, since finished work may rest on it."""
-        held = self.held(photo)
-        if not held >= record.keys():
-            whole = {**record, **(self.read(photo) if held else {})}
-            write_tensors(
-                self._photo(photo), "activations", FORMAT, {k: _narrow(x) for k, x in whole.items()}, {}
-            )
+        """Adds to the photo's record, in half the bytes where that loses nothing, as with a bfloat16 model."""
+        narrow = {name: x.bfloat16() for name, x in record.items() if is_exact_in(x, torch.bfloat16)}
+        self.photos.extend(self.name(photo), {**record, **narrow})
 
     def outcome_path(self, key: str) -> Path:
         return self.folder / "outcomes" / f"{key}.safetensors"
@@ -91,9 +89,3 @@ def _advising(way_out: str) -> Iterator[None]:
         raise
     except FileFormatError as error:
         raise FileFormatError(f"{str(error).removesuffix(' Check the path.')} {way_out}.") from None
-
-
-def _narrow(x: Tensor) -> Tensor:
-    """Half the bytes where that loses nothing, as with a bfloat16 model."""
-    lossless = x.dtype == torch.float32 and bool(((x.bfloat16().float() == x) | x.isnan()).all())
-    return x.bfloat16() if lossless else x

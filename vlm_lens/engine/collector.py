@@ -56,8 +56,12 @@ class Collector(Reducer):
             x = ctx.pool(x.flatten(1))[0].unflatten(1, x.shape[1:])
         return x.to(dtype).cpu(), ctx
 
+    def masks(self, ctx: Context) -> dict[str, Tensor]:
+        """Those that label the sample's rows, by name."""
+        return read_masks(ctx.sample)
+
     def entry(self, readings: dict[str, tuple[Tensor, Context]], ctx: Context) -> dict[str, Any]:
-        masks = read_masks(ctx.sample)
+        masks = self.masks(ctx)
         record = {site: x for site, (x, _) in readings.items()}
         for table, where in {self.tables[site]: where for site, (_, where) in readings.items()}.items():
             record.update(describe_rows(table, *self._rows(where), list(masks.values())))
@@ -107,4 +111,4 @@ def describe_rows(
 
 def is_exact_in(x: Tensor, dtype: torch.dtype) -> bool:
     """Whether a float32 activation can be kept in this narrower type with no loss."""
-    return dtype.itemsize < x.dtype.itemsize and bool(((x.to(dtype) == x) | x.isnan()).all())
+    return x.dtype == torch.float32 != dtype and bool(((x.to(dtype) == x) | x.isnan()).all())

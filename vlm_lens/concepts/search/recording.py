@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from vlm_lens.concepts.search.backend import Job
+from vlm_lens.concepts.search.catalogue import list_photos
 from vlm_lens.concepts.settings import make_arms
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.lens.fit_run import FitRun
@@ -41,6 +42,7 @@ def record_photos(job: Job, fit: FitRun) -> None:
             if takes_gradients and fit.kept_gradients:
                 fit.kept_gradients.save(photos[0].id, [photo.id for photo in photos], states["sweeps"][None])
             bar.update(len(photos))
+    job.processes.on_main(lambda: list_photos(job))
 
 
 def _missing(job: Job, fit: FitRun) -> Iterator[PhotoBatch]:

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.adapters.sites import listed
-from vlm_lens.errors import FileFormatError, SiteError
+from vlm_lens.errors import FileFormatError, InputError, SiteError
 from vlm_lens.results.activations.array import RowDataset, SiteArray
 from vlm_lens.results.activations.catalogue import FILE, read_catalogue
 from vlm_lens.results.activations.tables import ABOUT_SAMPLES, read_index, read_table
@@ -128,7 +128,7 @@ def load_activations(path: PathLike) -> Activations:
     """Opens the activations that `model.collect` stored, without reading them.
 
     Args:
-        path: The folder that was given as `out`.
+        path: The folder that was given as `out`, or a local concept study's folder or store.
 
     Raises:
         FileFormatError: If there is no finished collection there, or it is damaged or of a later format.
@@ -147,4 +147,18 @@ def load_activations(path: PathLike) -> Activations:
         raise FileFormatError(
             f"The collection in {folder} is unfinished. Repeat the call that began it, which keeps what is done."
         )
-    return Activations(folder)
+    return Activations(folder if find_current(folder / FILE).exists() else _store_within(folder))
+
+
+def _store_within(folder: Path) -> Path:
+    """A concept study's store has a subfolder for each model and prompt."""
+    found = sorted(
+        file.parent
+        for parent in (folder, folder / "store")
+        for file in parent.glob(f"{'[0-9a-f]' * 20}/{FILE}")
+    )
+    if len(found) > 1:
+        raise InputError(
+            f"{folder} has the activations of several models or prompts. Choose one: {', '.join(map(str, found))}."
+        )
+    return found[0] if found else folder
