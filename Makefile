@@ -6,8 +6,8 @@ DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
 REMOTE_TESTS := tests/remote/test_remote_server.py tests/test_examples.py tests/test_notebooks.py
 LOWEST := .venv/lowest
 # Between them, these use every dependency and every model family.
-LOWEST_TESTS := checkpoints cli copies data_coco data_download deep_photos families hooks identity \
-	label_forms lens paradigms_training photo_forms probes question_files remote_jobs \
+LOWEST_TESTS := checkpoints cli collect copies data_coco data_download deep_photos families hooks identity \
+	label_forms lens linear_probe paradigms_training photo_forms probes question_files remote_jobs \
 	remote_local results search stored study templates transformer_lens transport_fit unreadable \
 	versions video
 

@@ -21,7 +21,8 @@ from vlm_lens.data.samples import Sample
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.on_server.changes import Steer
 from vlm_lens.edits.on_server.gathering import Readers
-from vlm_lens.edits.on_server.selections import Selection
+from vlm_lens.edits.on_server.selections import EveryToken, Selection
+from vlm_lens.edits.probe_directions import IMAGE, Directions, class_directions
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.engine.edit import Edit
 from vlm_lens.errors import InputError, TransportError, caller_level
@@ -33,6 +34,7 @@ from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.run import reduce
 from vlm_lens.model.state import unchanged
+from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 
 Word = str | int  # or a token's id
@@ -48,6 +50,7 @@ def project_out(
     transport: Transport | PathLike | None = None,
     strength: float = 1.0,
     random: int | None = None,
+    probe: Result | None = None,
 ) -> Edit:
     """Brings visual tokens to the level of the transport's average patch along a word's direction.
 
@@ -59,6 +62,8 @@ def project_out(
         transport: A `Transport` or its file; by default the one that `vl.probes.Lens` uses.
         strength: The share of the change that is made.
         random: A seed, for a control: each token moves just as far, but along a random direction.
+        probe: The result of a `vl.probes.LinearProbe`, in place of a transport. `word` is then one of its classes,
+            and the sites, the tokens and the average are the probe's.
 
     Returns:
         The edit.
@@ -67,7 +72,7 @@ def project_out(
         TransportError: The transport lacks one of the sites, or was fitted on another model or with other
             processor settings.
     """
-    return _steer("project", model, [word], where, sites, transport, strength, random)
+    return _steer("project", model, [word], where, sites, transport, strength, random, probe)
 
 
 def add_word(
@@ -79,12 +84,13 @@ def add_word(
     transport: Transport | PathLike | None = None,
     strength: float = 1.0,
     random: int | None = None,
+    probe: Result | None = None,
 ) -> Edit:
     """Moves each token along a word's direction, by `strength` times its distance from the average patch.
 
     The arguments are those of `project_out`.
     """
-    return _steer("add", model, [word], where, sites, transport, strength, random)
+    return _steer("add", model, [word], where, sites, transport, strength, random, probe)
 
 
 def swap_words(
@@ -97,12 +103,13 @@ def swap_words(
     transport: Transport | PathLike | None = None,
     strength: float = 1.0,
     random: int | None = None,
+    probe: Result | None = None,
 ) -> Edit:
     """In tokens that lie further along `old` than along `new`, exchanges the two. A `strength` above 1 overshoots.
 
     The arguments are those of `project_out`.
     """
-    return _steer("swap", model, [old, new], where, sites, transport, strength, random)
+    return _steer("swap", model, [old, new], where, sites, transport, strength, random, probe)
 
 
 def _steer(
@@ -114,37 +121,60 @@ def _steer(
     transport: Transport | PathLike | None,
     strength: float,
     random: int | None,
+    probe: Result | None,
 ) -> Edit:
     require_model(model)
     chosen = as_selection(where)
     strength = number("strength", strength)
-    spellings = [_spelling(model, word) for word in words]
-    if how == "swap" and sorted(spellings[0].ids) == sorted(spellings[1].ids):
-        raise InputError(f"{words[0]!r} and {words[1]!r} have the same tokens, so there is nothing to swap.")
     if not isinstance(random, Integral | None) or isinstance(random, bool):
         raise InputError(
             f"random is a seed, such as 0, or None for the word's own direction; not {random!r}."
         )
-    with unchanged():
-        identity = model.identity
-        transport = _transport(model, transport, sites)
-        readers = word_readers(model, [one.ids for one in spellings], transport.scoring == "log_probs")
+    if probe is not None and transport is not None:
+        raise InputError("Directions come from a transport or from a probe. Give only one.")
+    found = (
+        _of_words(model, words, sites, transport)
+        if probe is None
+        else class_directions(model, probe, words, sites)
+    )
+    if found.tokens != IMAGE:
+        if where is not None:
+            raise InputError(
+                f"`where` chooses visual tokens, and the probe read {found.tokens}. Leave it out."
+            )
+        chosen = EveryToken()
     lines = {}
-    for site, affine in transport.maps.items():
-        units = unit(pulled_back(affine, readers), site)
-        direction = unit(units[0] - units[1], site) if how == "swap" else units[0]
-        lines[site] = (direction, affine.parts.get("centre", torch.zeros(())).float())
-    method = transport.method + ", transferred" * ("transferred_from" in transport.meta)
-    options: dict[str, Any] = {"transport": method, "strength": strength, "random": random}
-    name = called(NAMES[how], *(one.text for one in spellings), where, **options)
-    edit = made(model, name, Steer(chosen, how, lines, strength, random), transport.sites)
-    edit.identity = identity
-    in_series = any(model.sites[site].gather != "visual" for site in transport.sites)
+    for site, (directions, centre) in found.sites.items():
+        units = unit(directions, site)
+        lines[site] = (unit(units[0] - units[1], site) if how == "swap" else units[0], centre)
+    options: dict[str, Any] = {**found.source, "strength": strength, "random": random}
+    name = called(NAMES[how], *found.names, where, **options)
+    edit = made(model, name, Steer(chosen, how, lines, strength, random), list(lines), found.tokens)
+    edit.identity = found.identity
+    in_series = any(model.sites[site].gather != "visual" for site in lines)
     if random is not None and how != "add" and in_series:
         edit.only_singly = (
             "a control leaves the word in, so at later sites it would move further than the real edit."
         )
     return edit
+
+
+def _of_words(
+    model: HookedVLM, words: list[Word], sites: Selector | None, given: Transport | PathLike | None
+) -> Directions:
+    spellings = [_spelling(model, word) for word in words]
+    if len(words) == 2 and sorted(spellings[0].ids) == sorted(spellings[1].ids):
+        raise InputError(f"{words[0]!r} and {words[1]!r} have the same tokens, so there is nothing to swap.")
+    with unchanged():
+        identity = model.identity
+        transport = _transport(model, given, sites)
+        readers = word_readers(model, [one.ids for one in spellings], transport.scoring == "log_probs")
+    by_site = {
+        site: (pulled_back(affine, readers), affine.parts.get("centre", torch.zeros(())).float())
+        for site, affine in transport.maps.items()
+    }
+    method = transport.method + ", transferred" * ("transferred_from" in transport.meta)
+    return Directions([one.text for one in spellings], by_site, IMAGE, identity, {"transport": method})
 
 
 def pulled_back(affine: Affine, readers: Float[Tensor, "word d_model"]) -> Float[Tensor, "word d_in"]:

@@ -89,12 +89,14 @@ def difference(made_for: Identity, model: Identity) -> str | None:
         return f"that one had {lost[0]}"
     if reason := _adapter_difference(made_for, model):
         return reason
+    if "weights" not in made_for and model["weights"]:  # as a result records it, with one hash of them all
+        return None if made_for["hash"] == model["hash"] else "other weights, or another precision or hooks"
     lists_all = all("checksums" in one and "unlisted" not in one for one in (made_for, model))
     if lists_all and (
         unmatched := made_for["weights"].keys() ^ model["weights"].keys()
     ):  # pruned or replaced
         return f"only one of them has the weight {min(unmatched)}"
-    if shared := sorted(made_for["weights"].keys() & model["weights"].keys()):
+    if shared := sorted(made_for.get("weights", {}).keys() & model["weights"].keys()):
         changed = next((name for name in shared if not _is_same_weight(made_for, model, name)), None)
         return changed and f"other weights in {changed}"
     # One of the two is on a server.

@@ -5,6 +5,7 @@ from .feature_maps import FeatureMaps as FeatureMaps
 from .fourier import Fourier as Fourier
 from .gates import Gates as Gates
 from .lens import Lens as Lens
+from .linear.probe import LinearProbe as LinearProbe
 from .pca import PCA as PCA
 from .reconstruction import Reconstruction as Reconstruction
 from .top_patches import TopPatches as TopPatches

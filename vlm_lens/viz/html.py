@@ -23,6 +23,8 @@ EXPLANATIONS = {
     "top_patches": "The patches that activate each unit most, outlined in their surroundings, with its words.",
     "feature_maps": "How active each unit is on each patch.",
     "reconstruction": "How much of the activations' variance the SAE misses, and how many features it uses.",
+    "linear_probe": "How well a linear classifier reads the label in photos that it wasn't fitted on, by balanced "
+    "accuracy. The dotted line has the labels shuffled.",
     "sweep": "How much an edit changes the answer's log-probability. Below zero, or red, it makes it less likely.",
 }
 PLOTLY = {"displaylogo": False, "showSendToCloud": False}  # that button would upload the chart

@@ -7,7 +7,7 @@ from inspect import signature
 from typing import Any
 
 from vlm_lens.errors import InputError
-from vlm_lens.viz import curves, lens, pca, sweep, units
+from vlm_lens.viz import curves, lens, linear_probe, pca, sweep, units
 from vlm_lens.viz.averages import PHOTO
 from vlm_lens.viz.canvas import Canvas, PlotOptions
 from vlm_lens.viz.drawable import Drawable
@@ -21,6 +21,7 @@ PLOTS: dict[str, Callable[..., Any]] = {
     "gates": curves.gates,
     "pca": pca.plot,
     "lens": lens.plot,
+    "linear_probe": linear_probe.plot,
     "sweep": sweep.plot,
     "top_patches": units.top_patches,
     "feature_maps": units.feature_maps,
@@ -28,6 +29,7 @@ PLOTS: dict[str, Callable[..., Any]] = {
 }
 OPTIONAL_AXES = {
     "pca": ("site",),
+    "linear_probe": ("site", "label"),
     "lens": ("site", "rank", "transport"),
     "sweep": ("site", "edit", "patch"),
     "top_patches": ("site", "unit", "rank"),

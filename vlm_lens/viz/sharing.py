@@ -25,6 +25,11 @@ class Series(NamedTuple):
     name: str
     mean: xr.DataArray
     error: xr.DataArray | None = None
+    ends: tuple[xr.DataArray, xr.DataArray] | None = None  # of an interval, in place of the error
+
+    @property
+    def band(self) -> tuple[xr.DataArray, xr.DataArray] | None:
+        return self.ends if self.error is None else (self.mean - self.error, self.mean + self.error)
 
 
 @dataclass
@@ -113,13 +118,12 @@ def _place(ax: Any, shared: Shared, dim: str) -> None:
             curve.band.remove()
     ax.relim()
     for curve in shared.curves:
-        if curve.series.error is not None:
-            x, mean = curve.line.get_data()
-            error = np.atleast_1d(curve.series.error)[np.argsort([where[place] for place in curve.places])]
+        if band := curve.series.band:
+            x = curve.line.get_xdata()
+            along = np.argsort([where[place] for place in curve.places])
+            low, high = (np.atleast_1d(end)[along] for end in band)
             width = 0 if len(x) > 1 else 4  # the band of a single point is only its edge
-            curve.band = ax.fill_between(
-                x, mean - error, mean + error, color=curve.line.get_color(), alpha=0.2, lw=width
-            )
+            curve.band = ax.fill_between(x, low, high, color=curve.line.get_color(), alpha=0.2, lw=width)
     ax.autoscale_view()
     if dim.endswith("site"):
         short_site_axis(ax.xaxis, places, most=9)

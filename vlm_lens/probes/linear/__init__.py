@@ -1,0 +1,1 @@
+"""The linear probe: its examples, their cross-validated fit, and the probe itself."""
