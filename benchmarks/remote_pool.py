@@ -16,11 +16,10 @@ import torch
 
 import vlm_lens as vl
 from vlm_lens.concepts import run
-from vlm_lens.concepts.search.budget import BINS, POOL_SIZE
 from vlm_lens.concepts.search.local import LocalBackend
 from vlm_lens.concepts.search.on_server import detect
-from vlm_lens.concepts.search.on_server.reducers import Counts
-from vlm_lens.concepts.search.remote import search_pools
+from vlm_lens.concepts.search.on_server.counts import Counts
+from vlm_lens.concepts.search.pool import BINS, POOL_SIZE, search_pools
 from vlm_lens.concepts.settings import readings
 
 
@@ -37,9 +36,10 @@ class FromStore(LocalBackend):
             group.head = self.model.head
             self.seen = {}
             frozen = search_pools(group, fit, self.pool["photos_for_spread"], self.run_pass)
-            counts = self.run_pass("held-out photos", Counts(group, frozen), heldout)
+            counts = Counts(group, frozen)
+            state = self.run_pass("held-out photos", counts, heldout)
             for arm in arms:
-                outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
+                outcomes[arm] = detect.outcome(frozen[arm], counts.unpack(state, self.layouts[1], arm))
 
     def run_pass(self, name, reducer, photos):
         state = None

@@ -15,17 +15,14 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts.causal.trials import causal_note, causal_stages
 from vlm_lens.concepts.presets import Preset
 from vlm_lens.concepts.search.budget import Budget
-from vlm_lens.concepts.search.remote import map_bytes, search_note
-from vlm_lens.concepts.settings import make_arms
+from vlm_lens.concepts.search.sizes import Sizes
 from vlm_lens.concepts.study_plan import Source, plan_study
-from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.preflight import readable_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, as_samples
 from vlm_lens.engine.edit import as_edits
 from vlm_lens.engine.plan import Plan
 from vlm_lens.errors import InputError, VLMLensError
-from vlm_lens.lens import methods
 from vlm_lens.lens.fit import choose_fit
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.on_server.jacobian import SAMPLED_PATCHES
@@ -144,7 +141,7 @@ def dissect(
     causal: bool = False,
     **settings: Any,
 ) -> Estimate:
-    """For `vl.dissect`. A preset in place of the data gives its numbers of photos, of the example photos' size."""
+    """For `vl.dissect`. A preset in place of the data gives its numbers of photos, and their usual size."""
     remote = _remote(model)
     plan = plan_study(
         model,
@@ -155,44 +152,19 @@ def dissect(
         causal=causal,
         settings=settings,
     )
-    if isinstance(data, Preset):
-        fitting = data.fit_photos
-        heldout = data.heldout_photos
-        concepts = data.concepts
-        images = [sample.images for sample in example_photos()]
-    else:
-        if skip_unreadable or skip_copies:
-            data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies)
-        fitting, heldout, concepts = map(len, (data.fit, data.heldout, data.concepts))
-        images = [photo.image() for photo in data.fit[:MEASURED]]
-    if not (fitting and heldout and concepts):
-        raise InputError("The study needs at least one fitting photo and one held-out photo.")
+    if isinstance(data, LabelledData) and (skip_unreadable or skip_copies):
+        data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies)
     with model.adapter.processing(plan.view):
-        photos = Photos.measure(
-            model.adapter, [Sample(image, plan.settings.prompt) for image in images], fitting
-        )
-    wanted = [source for source in plan.sources.values() if isinstance(source, str)]
-    fit = FitPlan(model, wanted, plan.sites, _unread(photos), sweeps=plan.settings.sweeps)
-    where = {}
-    maps = {}
-    scorings = set()
-    for name, one in plan.sources.items():
-        where[name] = fit.methods[one] if isinstance(one, str) else one.sites
-        scorings.add(methods.scoring(one) if isinstance(one, str) else one.scoring)
-        for site in where[name]:
-            maps[site, name] = fit.map_bytes(one, site) if isinstance(one, str) else map_bytes(one, site)
-    budget = Budget(model, remote, photos, heldout, concepts, maps, log_probs=scorings != {"logits"})
-    arms = make_arms(plan.sites, where, plan.settings)
-    exact = budget.is_exact(arms)
-    stages = [*_fit_costs(fit, remote, photos), *budget.stages(arms, exact)]
-    about = (
-        f"{len(plan.sites)} sites, {concepts} concepts, {fitting:,} fitting and {heldout:,} held-out photos of "
-        f"{readable(photos.bytes_each)} each. The transports take {readable(sum(maps.values()))}."
-    )
-    notes = [about, search_note(exact), *_gradient_notes(fit)]
+        if isinstance(data, Preset):
+            sizes = Sizes.of_preset(model, data, plan.settings)
+        else:
+            sizes = Sizes.measure(model, data, plan.settings)
+    budget = Budget(model, plan.sites, plan.sources, plan.settings, sizes)
+    stages = [budget.first_contact(), *_fit_costs(budget.fit_before, remote, sizes.fit), *budget.stages()]
+    notes = [*budget.notes(), *_gradient_notes(budget.fit_before)]
     if plan.causal:
-        stages += causal_stages(model, remote, plan.causal, photos, heldout, concepts)
-        notes.append(causal_note(plan.causal, heldout, concepts))
+        stages += causal_stages(model, remote, plan.causal, sizes.fit, sizes.heldout.number, sizes.concepts)
+        notes.append(causal_note(plan.causal, sizes.heldout.number, sizes.concepts))
     return _estimate(remote, stages, notes)
 
 

@@ -43,15 +43,15 @@ def test_the_exact_study_is_the_local_one_and_its_dry_run_foresees_it(gemma, dat
     assert study.meta["search"] == "exact"
     assert_same_detectors(local, tmp_path)
     plan = vl.dry_run.dissect(model, data, sites=SITES, transports=["blend", "ridge"], upsample=2).total
-    assert plan.jobs == model.runner.client.jobs - 1  # the first only greets the server
+    assert plan.jobs == model.runner.client.jobs
     assert 0.5 < plan.up / model.runner.client.bytes_up < 2
     assert 0.5 < plan.down / model.runner.client.bytes_down < 2
 
 
 def test_a_pool_of_every_item_comes_close_to_the_exact_search(gemma, data, local, tmp_path, monkeypatch):
-    monkeypatch.setattr(Budget, "is_exact", lambda *_: False)
-    monkeypatch.setattr("vlm_lens.concepts.search.remote.POOL_SIZE", 1000)
-    monkeypatch.setattr("vlm_lens.concepts.search.remote.BINS", 512)
+    monkeypatch.setattr(Budget, "is_exact", False)
+    monkeypatch.setattr("vlm_lens.concepts.search.pool.POOL_SIZE", 1000)
+    monkeypatch.setattr("vlm_lens.concepts.search.pool.BINS", 512)
     exact = vl.load_study(local)
     options = {
         **OPTIONS,

@@ -15,7 +15,7 @@ from vlm_lens.concepts.intervals import drawn_iou, interval, mean_interval, resa
 from vlm_lens.concepts.search.layout import around, make_layout, subdivide
 from vlm_lens.concepts.search.names import own_names
 from vlm_lens.concepts.search.on_server.detect import PENALTY
-from vlm_lens.concepts.search.on_server.features import random_head
+from vlm_lens.concepts.search.on_server.heads import random_head
 from vlm_lens.concepts.search.on_server.split import place
 from vlm_lens.concepts.settings import DEPTHS, Settings
 from vlm_lens.engine.head import Head

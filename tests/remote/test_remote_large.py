@@ -29,7 +29,7 @@ def test_the_presets_dry_run_needs_no_data_and_keeps_to_its_limits(folder, tmp_p
     with pytest.raises(SystemExit, match="0"):
         main(["dissect", folder, "--preset", "gemma3-27b", "--dry-run", "--out", str(tmp_path / "out")])
     printed = capsys.readouterr().out
-    assert "27 sites, 133 concepts, 1,000 fitting and 5,000 held-out" in printed and "over a pool" in printed
+    assert "27 sites, 133 concepts, 1,000 fitting and 5,000 held-out" in printed and "is exact" in printed
     assert "more than" not in printed and not (tmp_path / "out").exists()
 
 

@@ -151,7 +151,7 @@ def test_gates_and_cross_attention_agree_in_the_sandbox(samples):
 
 
 def test_a_pool_search_in_the_sandbox_agrees(name, data, tmp_path, monkeypatch):
-    monkeypatch.setattr(Budget, "is_exact", lambda *_: False)
+    monkeypatch.setattr(Budget, "is_exact", False)
     for out, model in (("here", vl.load(name, remote="local")), ("there", served(name, True))):
         assert (
             vl.dissect(model, data, tmp_path / out, transports="identity", **STUDY).meta["search"] == "pool"

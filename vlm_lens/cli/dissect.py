@@ -67,6 +67,7 @@ def dissect(
     controls: Annotated[
         str | None, Option(help="Which transports get controls: main (the default), all or none.")
     ] = None,
+    rank: Annotated[int | None, _count("Cut each fitted map to this many principal directions.")] = None,
     upsample: Annotated[int, _count("Also report scores interpolated to this many times the grid.")] = 1,
     runners_up: Annotated[int, _count("Words to list after each winner.", 0)] = 3,
     min_photos: Annotated[int, _count("Means take the concepts in this many photos of each split.")] = 5,
@@ -108,7 +109,8 @@ def dissect(
     chosen = presets.preset(preset) if preset else None
     if chosen:  # flags win over it
         sites = sites or chosen.options["sites"]
-        if remote or dry_run:  # it spares a shared server the controls and gradients
+        if remote or dry_run:  # it needs no gradients, and keeps the maps small enough to send
+            rank = rank or chosen.options["rank"]
             controls = controls or chosen.options["controls"]
             transports = transports or (None if plain else chosen.options["transports"])
         fit_photos = fit_photos or chosen.fit_photos
@@ -120,7 +122,7 @@ def dissect(
         "runners_up": runners_up,
     }
     settings |= {"min_photos": min_photos, "drop_void": drop_void, "drop_unseen": drop_unseen}
-    settings |= {"sweeps": sweeps, "draws": draws, "seed": seed, "prompt": prompt}
+    settings |= {"sweeps": sweeps, "draws": draws, "seed": seed, "prompt": prompt, "rank": rank}
     Settings(**settings)  # a wrong setting or path shouldn't wait for the model
     settings |= {"causal_sites": options.site_list(causal_sites), "causal_photos": causal_photos}
     settings |= {"causal_draws": causal_draws, "causal_question": causal_question}

@@ -14,7 +14,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Preset:
-    """Use it as `vl.dissect(vl.load(p.model, remote=p.remote), p.subset(data), out, **p.options)`."""
+    """Use it as `vl.dissect(vl.load(p.model, remote=p.remote), p.subset(data), out, **p.options)`.
+
+    Attributes:
+        photo_bytes: What a photo and its labels take on the way to a server, for a dry run that has no data.
+    """
 
     model: str
     remote: Remote
@@ -22,6 +26,7 @@ class Preset:
     fit_photos: int
     heldout_photos: int
     options: dict[str, Any]
+    photo_bytes: int = 190_000  # for COCO, whose files average 170 kB
 
     def subset(self, data: LabelledData, seed: int = 0) -> LabelledData:
         return data.subset(fit=self.fit_photos, heldout=self.heldout_photos, seed=seed)
@@ -35,9 +40,8 @@ _LANGUAGE = (0, 2, 4, 6, 8, 10, 12, 14, 16, 20, 24, 30, 36, 42, 49, 53, 57, 61)
 PRESETS = {
     "gemma3-27b": Preset(
         model="google/gemma-3-27b-it",
-        remote=Remote(
-            job_bytes=480_000_000
-        ),  # a map is 116 MB, and NDIF queues requests in Redis, up to 512 MB
+        # NDIF queues a request in Redis, up to 512 MB, and the public service ends a job after an hour.
+        remote=Remote(job_bytes=480_000_000, job_seconds=2400),
         concepts=133,
         fit_photos=1000,
         heldout_photos=5000,
@@ -47,8 +51,9 @@ PRESETS = {
                 "vision_projector.hook_out",
                 *(f"blocks.{layer}.hook_visual" for layer in _LANGUAGE),
             ],
-            "transports": ["ridge", "identity"],  # which a sandbox can fit
-            "controls": "none",
+            "transports": ["blend_forward", "ridge", "identity"],  # which a sandbox can fit
+            "controls": "main",
+            "rank": 128,  # a whole map is 116 MB
         },
     )
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,16 +15,11 @@ from vlm_lens.concepts.causal.questions import Causal, choose_questions
 from vlm_lens.concepts.causal.trials import CausalTest
 from vlm_lens.concepts.report.assemble import make_study, view_note
 from vlm_lens.concepts.report.tables import Scores
-from vlm_lens.concepts.search.backend import Job, Outcomes
+from vlm_lens.concepts.search.backend import Job, Outcomes, arm_keys
 from vlm_lens.concepts.search.local import LocalBackend
-from vlm_lens.concepts.search.on_server.detect import PENALTY
 from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.search.remote import RemoteBackend
-from vlm_lens.concepts.settings import (
-    FORWARD_TRANSPORTS,
-    OWN_NAME,
-    Arm,
-)
+from vlm_lens.concepts.settings import FORWARD_TRANSPORTS, Arm
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.concepts.store_key import choose_store, released_view_key, view_key
 from vlm_lens.concepts.study import Study, load_study
@@ -84,6 +79,7 @@ def dissect(
 
     controls     which transports get the shuffle and the random vocabulary: "main", "all" or "none"
     upsample     also report every row with its scores interpolated to this many times the resolution
+    rank         cut each fitted map to this many principal directions of the patches that it transports
     runners_up   words to list after each winner (3)
     min_photos   a concept counts in means if it is in this many photos of each split (5)
     draws        of the bootstrap (1000); also prompt, drop_void, drop_unseen, sweeps and seed
@@ -164,7 +160,7 @@ def _carry_out(
     transports = backend.transports
     fit, heldout = backend.layouts
     pool = backend.pool
-    outcomes = Outcomes(job.store, _keys(job, backend.arms, transports, digest(pool) if pool else "exact"))
+    outcomes = Outcomes(job.store, arm_keys(job, backend.arms, transports, digest(pool) if pool else "exact"))
     with job.stage("Search"):
         backend.fill(outcomes)
     test = _causal_test(job, causal, transports, fit, heldout, outcomes) if causal else None
@@ -234,7 +230,8 @@ def _describe(job: Job, sources: Mapping[str, str | Transport]) -> dict[str, Any
         "sites": job.sites,
         "transports": list(sources),
         "transports_hash": digest(given),
-        **asdict(job.settings),
+        # Without a rank the key is left out, so that studies from before there was one are still resumed.
+        **{name: value for name, value in asdict(job.settings).items() if value is not None},
     }
 
 
@@ -246,17 +243,3 @@ def _transferred(transports: Mapping[str, Transport]) -> dict[str, Any]:
     """What each transport was fitted on, where that isn't this model."""
     sources = {name: transport.meta.get("transferred_from") for name, transport in transports.items()}
     return {name: source for name, source in sources.items() if source}
-
-
-def _keys(job: Job, arms: Sequence[Arm], transports: Mapping[str, Transport], search: str) -> dict[Arm, str]:
-    """A hash of all that each arm's outcome depends on, beyond the store's own view."""
-    settings = job.settings
-    shared = (job.data.fingerprint(), search, settings.runners_up, settings.drop_void, settings.drop_unseen)
-    maps = {(site, name): map_hash(one, site) for name, one in transports.items() for site in one.sites}
-
-    def key(arm: Arm) -> str:
-        # Release 0.1.0 scored a name by single tokens, and its outcomes must not be read as those of whole names.
-        control = "own name, whole" if arm.control == OWN_NAME else arm.control
-        return digest(shared, settings.seed, arm.site, maps.get(arm[:2], PENALTY), control, arm.upsample)
-
-    return {arm: key(arm) for arm in arms}

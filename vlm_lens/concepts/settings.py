@@ -40,11 +40,14 @@ class Settings:
     draws: int = 1000
     sweeps: int = 2
     seed: int = 0
+    rank: int | None = None
 
     def __post_init__(self) -> None:
         if self.controls not in ("main", "all", "none"):
             raise InputError(f"controls is 'main', 'all' or 'none', not {self.controls!r}.")
         least = {"upsample": 1, "runners_up": 0, "min_photos": 1, "draws": 20, "sweeps": 1, "seed": 0}
+        if self.rank is not None:
+            least["rank"] = 1
         for name, low in least.items():
             if type(value := getattr(self, name)) is not int or value < low:
                 raise InputError(f"{name} must be a whole number, {low} or more, not {value!r}.")

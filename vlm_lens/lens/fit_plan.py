@@ -33,6 +33,7 @@ class FitPlan:
 
     Attributes:
         photos: The pixel hash, or hashes, of every fitting sample by its id.
+        rank: How many principal directions of its transported patches each map keeps, or None for all.
         signatures: The photos' thumbnails, which transports keep so that a study knows copies of them.
     """
 
@@ -44,6 +45,7 @@ class FitPlan:
     prompt: Prompt = DEFAULT_PROMPT
     seed: int = 0
     sweeps: int = 2
+    rank: int | None = None
     signatures: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -64,11 +66,12 @@ class FitPlan:
         if remote := self.model.remote:
             memory = min(remote.job_bytes, remote.server_bytes // 3)  # solving holds about two more copies
         sites = [site for site in self.sites if any(site in where for where in self.methods.values())]
-        parts = []
-        for group in in_groups(sites, lambda group: self.sums_bytes(group) <= memory):
-            wanted = [method for method, where in self.methods.items() if set(where) & set(group)]
-            parts.append(replace(self, wanted=wanted, sites=group))
-        return parts
+        return [self.at(group) for group in in_groups(sites, lambda group: self.sums_bytes(group) <= memory)]
+
+    def at(self, sites: list[str]) -> FitPlan:
+        """The plan for some of its sites, with the methods that apply to any of them."""
+        wanted = [method for method, where in self.methods.items() if set(where) & set(sites)]
+        return replace(self, wanted=wanted, sites=sites)
 
     def sums_bytes(self, sites: Iterable[str]) -> int:
         """In float64, each site's products with itself and with each target."""
@@ -81,7 +84,10 @@ class FitPlan:
 
     def map_bytes(self, method: str, site: str) -> int:
         width = self.model.sites[site].width or 0
-        return 4 * width * self.model.adapter.d_model if site in self.fitted(method) else 0
+        d_model = self.model.adapter.d_model
+        is_cut = self.rank is not None and self.rank < min(width, d_model)
+        matrices = (self.rank or 0) * (width + d_model) if is_cut else width * d_model
+        return 4 * (matrices + 2 * width + d_model) if site in self.fitted(method) else 0
 
     # Stage 1
 
@@ -136,7 +142,8 @@ class FitPlan:
         if site not in self.fitted(method):
             return Affine()
         if not self._regressed(method, site):
-            return Affine(weight=jacobians[site])
+            whole = Affine(weight=jacobians[site])
+            return whole.low_rank(self.rank) if self.rank else whole  # it has seen no patches
         fitted = Affine.from_tensors(solved, f"{method}/{site}")
         return fitted.then(jacobians[self._differentiated(site)]) if method == "jacobian" else fitted
 
@@ -151,6 +158,8 @@ class FitPlan:
             settings["value_sites"] = [value for value, _, _ in methods.value_paths(self.model)]
         if "jacobian" in (method, *terms):
             settings.update(sweeps=self.sweeps, seed=self.seed)
+        if self.rank and method != "identity":
+            settings["rank"] = self.rank
         return {**settings, "seed": self.seed} if method == "tuned" else settings
 
     def fitted(self, method: str) -> list[str]:

@@ -83,25 +83,29 @@ class FitRun:
         key = digest(sweeps.sites, sweeps.sampled, sweeps.sweeps, sweeps.seed)
         return Checkpoints(self.folder / f"gradients-{key}")
 
+    def keep(self, part: FitPlan, solved: State) -> None:
+        """Saves a part's transports in the folder. A caller that runs the photos anyway may solve its sums too."""
+        assert self.folder
+        names = _file_names(part)
+        for method, transport in part.transports(self._gradients, solved).items():
+            transport.save(self.folder / names[method], overwrite=True)
+
     def _fit(self, part: FitPlan) -> dict[str, Transport]:
         if (stored := self._stored(part)).keys() == part.methods.keys():
             return stored
         sums = part.sums(self._gradients)
         if self.folder is None:
             return part.transports(self._gradients, self._solve(sums, None) if sums else {})
-        names = _file_names(part)
-        kept = Checkpoints(self.folder / f"sums-{digest(list(names.values()), part.jobs)}")
+        kept = Checkpoints(self.folder / f"sums-{digest(list(_file_names(part).values()), part.jobs)}")
         solved = self._solve(sums, kept) if sums else {}
-        paths = {method: self.folder / name for method, name in names.items()}
 
         def keep() -> None:
-            for method, transport in part.transports(self._gradients, solved).items():
-                transport.save(paths[method], overwrite=True)
+            self.keep(part, solved)
             kept.remove()
 
         Processes().on_main(keep)
         # Read back, they are mapped from disk and not held in memory.
-        return {method: load_transport(path) for method, path in paths.items()}
+        return {method: load_transport(self.folder / name) for method, name in _file_names(part).items()}
 
     @cached_property
     def _finished(self) -> dict[str, Transport]:

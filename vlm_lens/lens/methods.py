@@ -25,6 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "blend_forward": {"terms": {"values": 1.0, "final": 0.7}, **_BLEND},
 }
 METHODS = tuple(SETTINGS)
+ONE_PASS = ("ridge", "blend_forward")  # fitted from one forward pass of each photo
 
 # Depths, from 0 at the first block to 1 at the last.
 ANCHOR_DEPTH = 0.24

@@ -6,13 +6,14 @@ An outcome is the dict of tensors that `detect.outcome` makes:
     threshold             [concept]
     fired, intersection   [held-out photo, concept] pixels
     fires                 packed bits: for each held-out photo, [concept in the photo, row of its layout]
+                          Nothing reads a control's, so a server leaves those out.
 
 An item is a token's id, or for the own-name control a place in `names.OwnNames.spellings`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -24,10 +25,11 @@ from tqdm.auto import tqdm
 
 from vlm_lens.concepts.search.layout import make_layout
 from vlm_lens.concepts.search.names import own_names
+from vlm_lens.concepts.search.on_server.detect import PENALTY
 from vlm_lens.concepts.search.on_server.reducers import Group, Key, Reading
 from vlm_lens.concepts.search.on_server.split import Layout
-from vlm_lens.concepts.settings import Arm, Settings, make_arms
-from vlm_lens.concepts.store import Store, Tensors
+from vlm_lens.concepts.settings import OWN_NAME, Arm, Settings, make_arms
+from vlm_lens.concepts.store import Store, Tensors, map_hash
 from vlm_lens.data.labelled import LabelledData, LabelledPhoto
 from vlm_lens.data.samples import Sample
 from vlm_lens.lens.fit_plan import FitPlan
@@ -114,8 +116,7 @@ class Backend:
         """By name. Methods are fitted on the fitting photos, at the sites where they apply."""
         fit = self.fit_run()
         with self.job.stage("Transports"):
-            fitted = fit.transports()
-        return {name: fitted[one] if isinstance(one, str) else one for name, one in self.sources.items()}
+            return self.by_name(fit.transports())
 
     @cached_property
     def arms(self) -> list[Arm]:
@@ -147,6 +148,11 @@ class Backend:
         """The `boxes` and `neighbours` of the photo's record."""
         raise NotImplementedError
 
+    def by_name(self, fitted: Mapping[str, Transport]) -> dict[str, Transport]:
+        """The given transports, and those of the methods that `fitted` has."""
+        found = {name: fitted.get(one) if isinstance(one, str) else one for name, one in self.sources.items()}
+        return {name: transport for name, transport in found.items() if transport}
+
     def fit_run(self) -> FitRun:
         """The fit of the sources that are methods."""
         job = self.job
@@ -159,21 +165,39 @@ class Backend:
             prompt=settings.prompt,
             seed=settings.seed,
             sweeps=settings.sweeps,
+            rank=settings.rank,
             signatures=[photo.signature() for photo in job.data.fit],
         )
         options = Options(batch_size=job.batch_size, progress=job.talks)
         folder = job.store.folder / "fits" / digest(plan.photos)
         return FitRun(plan, lambda: map(job.sample, job.data.fit), options, folder, job.memory)
 
-    def group(self, arms: list[list[Arm]]) -> Group:
-        """From lists of arms that read the same features."""
+    def group(self, arms: list[list[Arm]], transports: Mapping[str, Transport] | None = None) -> Group:
+        """From lists of arms that read the same features. `transports` are by default the study's."""
+        transports = self.transports if transports is None else transports
         readings = []
         for same in arms:
             keys: list[Key] = [(arm.site, arm.transport, arm.control, arm.upsample) for arm in same]
-            if transport := self.transports.get(same[0].transport):
+            if transport := transports.get(same[0].transport):
                 readings.append(Reading(keys, transport[same[0].site], transport.scoring))
             else:
                 readings.append(Reading(keys, None, ""))
         names = own_names(self.model, self.job.data.concepts)
         settings = self.job.settings
         return Group(readings, names.candidates, names.ids, 1 + settings.runners_up, settings.seed)
+
+
+def arm_keys(
+    job: Job, arms: Sequence[Arm], transports: Mapping[str, Transport], search: str
+) -> dict[Arm, str]:
+    """A hash of all that each arm's outcome depends on, beyond the store's own view."""
+    settings = job.settings
+    shared = (job.data.fingerprint(), search, settings.runners_up, settings.drop_void, settings.drop_unseen)
+    maps = {(site, name): map_hash(one, site) for name, one in transports.items() for site in one.sites}
+
+    def key(arm: Arm) -> str:
+        # Release 0.1.0 scored a name by single tokens, and its outcomes must not be read as those of whole names.
+        control = "own name, whole" if arm.control == OWN_NAME else arm.control
+        return digest(shared, settings.seed, arm.site, maps.get(arm[:2], PENALTY), control, arm.upsample)
+
+    return {arm: key(arm) for arm in arms}

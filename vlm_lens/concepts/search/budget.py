@@ -2,112 +2,313 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
 
-from vlm_lens.concepts.settings import OWN_NAME, RANDOM, SUPERVISED, Arm, readings
+from vlm_lens.concepts.search.on_server.counts import bytes_for
+from vlm_lens.concepts.search.pool import BINS, POOL_SIZE
+from vlm_lens.concepts.search.sizes import Sizes
+from vlm_lens.concepts.settings import (
+    NO_CONTROL,
+    OWN_NAME,
+    RANDOM,
+    SUPERVISED,
+    Arm,
+    Settings,
+    make_arms,
+    readings,
+)
+from vlm_lens.lens.fit_plan import FitPlan
+from vlm_lens.lens.methods import ONE_PASS
+from vlm_lens.lens.transport import Transport
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.remote.estimate import CODE_BYTES, Photos, StageCost, in_groups
-from vlm_lens.remote.settings import Remote
+from vlm_lens.remote.estimate import CODE_BYTES, StageCost, in_groups, readable
+from vlm_lens.remote.settings import LOCAL
 
-POOL_SIZE = 32
-BINS = 128
-SEARCH_BYTES = 2**29  # the exact search's working memory, at most
+SEARCH_BYTES = 2**30  # the exact search's working memory, at most
+FILL = 0.9  # of the server's memory, for a job that could be cut smaller: allocators waste some
 Arms = list[Arm]  # that read the same features
 
 
-@dataclass
 class Budget:
-    """`maps` has the bytes of each (site, transport); `log_probs` says whether any transport scores by them."""
+    """A study has two passes: over the fitting photos once for each group of sites, then over the held-out ones.
 
-    model: HookedVLM
-    remote: Remote
-    fit: Photos
-    heldout: int
-    concepts: int
-    maps: Mapping[tuple[str, str], int]
-    log_probs: bool
+    Args:
+        sources: By name, each method to fit or transport to use.
+    """
+
+    def __init__(
+        self,
+        model: HookedVLM,
+        sites: list[str],
+        sources: Mapping[str, str | Transport],
+        settings: Settings,
+        sizes: Sizes,
+    ) -> None:
+        assert model.remote
+        self.model = model
+        self.remote = model.remote
+        self.sources = sources
+        self.settings = settings
+        self.sizes = sizes
+        wanted = [source for source in sources.values() if isinstance(source, str)]
+        unread = {str(number): "" for number in range(sizes.fit.number)}  # only their number changes the cost
+        self._fit = FitPlan(model, wanted, sites, unread, sweeps=settings.sweeps, rank=settings.rank)
+        self._one_pass = replace(self._fit, wanted=[method for method in wanted if method in ONE_PASS])
+        where = {
+            name: self._fit.methods[one] if isinstance(one, str) else one.sites
+            for name, one in sources.items()
+        }
+        self._maps = {(site, name): self._map_bytes(name, site) for name in where for site in where[name]}
+        self.arms = make_arms(sites, where, settings)
+
+    # The plan
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Nothing outlasts a job, so all the fitting photos must fit one upload, and a site's patches the memory."""
+        unfitted = self._one_pass.jobs
+        return all(
+            self._search_upload([arms], ()) <= self.remote.job_bytes
+            and self._search_memory([arms], unfitted) <= self.remote.server_bytes
+            for arms in readings(self.arms)
+        )
+
+    @property
+    def fitted_in_search(self) -> list[str]:
+        """The methods that the search's own jobs fit."""
+        return list(self._one_pass.methods) if self.is_exact else []
+
+    @property
+    def fit_before(self) -> FitPlan:
+        """The fit of the other methods, for its cost alone."""
+        return replace(self._fit, wanted=[m for m in self._fit.methods if m not in self.fitted_in_search])
 
     @property
     def search_bytes(self) -> int:
         return min(SEARCH_BYTES, max(self.remote.server_bytes // 8, 2**20))
 
-    def is_exact(self, arms: Iterable[Arm]) -> bool:
-        """Nothing outlasts a job, so all the fitting photos must fit one upload, and their patches the memory."""
-        return all(self._fits([reading], True) for reading in readings(arms))
-
-    def groups(self, arms: Iterable[Arm], exact: bool) -> list[list[Arms]]:
-        return in_groups(readings(arms), lambda group: self._fits(group, exact))
-
     @property
     def sampled(self) -> int:
         """How many photos give the spread of the pools' scores. The same for every arm, however they are grouped."""
-        return min(self.fit.number, max(1, int(0.3 * self.remote.job_bytes) // self.fit.bytes_each))
+        fit = self.sizes.fit
+        return min(fit.number, max(1, int(0.3 * self.remote.job_bytes) // fit.bytes_each))
 
-    def stages(self, arms: Iterable[Arm], exact: bool) -> list[StageCost]:
-        stages = []
-        remote = self.remote
-        present = min(self.concepts // 2, 12)  # concepts in a photo, each with a flag for every patch
-        for group in self.groups(arms, exact):
-            maps = self._maps(group)
-            vectors = self._vectors(group)
-            memory = self._memory(group, exact)
-            if exact:
-                stages.append(self.fit.stage("Exact search", remote, maps, vectors // 2, memory))
-            else:
-                edges = self._pool_cells(group) * 8
-                some = self.fit._replace(number=self.sampled)
-                grams = sum(8 * self._width(one) ** 2 for one in group if one[0].control == SUPERVISED)
-                stages.append(self.fit.stage("Pool: means", remote, maps, vectors + grams, memory))
-                stages.append(some.stage("Pool: choice", remote, maps + vectors, edges, memory))
-                stages.append(self.fit.stage("Pool: histograms", remote, maps + edges, 2 * edges, memory))
-            each = sum(
-                16 * self.concepts + present * self.fit.cells * arm.upsample**2
-                for one in group
-                for arm in one
+    def search_groups(self, waiting: list[Arms], unfitted: Collection[str]) -> list[list[Arms]]:
+        """One exact job's readings each. At the `unfitted` sites the job fits the maps too."""
+
+        def fits(group: list[Arms]) -> bool:
+            sizes = (self._search_upload(group, unfitted), self._search_reply(group, unfitted))
+            memory = self._search_memory(group, unfitted)
+            # A site's further readings take no more memory than its first.
+            room = self.remote.server_bytes * (FILL if len(_sites(group)) > 1 else 1)
+            return max(sizes) <= self.remote.job_bytes and memory <= room
+
+        return in_groups(waiting, fits)
+
+    def pool_groups(self, waiting: list[Arms]) -> list[list[Arms]]:
+        def fits(group: list[Arms]) -> bool:
+            maps = self._carried_maps(group)
+            edges = 8 * self._pool_cells(group)
+            limit = self.remote.job_bytes
+            # The smaller the share for photos, the more often the maps are sent.
+            is_sent = maps + edges <= 0.6 * limit and 2 * edges <= limit
+            return is_sent and self._pool_memory(group) + maps <= self.remote.server_bytes
+
+        return in_groups(waiting, fits)
+
+    def count_groups(self, waiting: list[Arms]) -> list[list[Arms]]:
+        """Each group sends the held-out photos again, and each job its group's maps. This sends the least."""
+
+        def cut(ordered: list[Arms], share: float) -> list[list[Arms]]:
+            def fits(group: list[Arms]) -> bool:
+                carried = self._count_upload(group)
+                memory = self._count_memory(group) + carried
+                return carried <= share * self.remote.job_bytes and memory <= self.remote.server_bytes
+
+            return in_groups(ordered, fits)
+
+        # Where the memory holds only one vocabulary, the random one's readings must be together.
+        orders = (waiting, sorted(waiting, key=lambda arms: arms[0].control == RANDOM))
+        ways = [cut(ordered, share) for ordered in orders for share in (0.75, 0.5, 0.25)]
+        return min(ways, key=lambda groups: sum(self._count_stage(group).up for group in groups))
+
+    # What it costs
+
+    def stages(self) -> list[StageCost]:
+        """All but those of `fit_before`."""
+        every = readings(self.arms)
+        if self.is_exact:
+            searches = list(map(self._search_stage, self.search_groups(every, self._one_pass.jobs)))
+        else:
+            searches = [stage for group in self.pool_groups(every) for stage in self._pool_stages(group)]
+        return [*searches, *map(self._count_stage, self.count_groups(every))]
+
+    def first_contact(self) -> StageCost:
+        """One job asks for the server's dtype and mode. Another tries a photo's file, if files are to be sent."""
+        trials = int(self.remote.send_files and self.remote.host != LOCAL)
+        up = CODE_BYTES + trials * (CODE_BYTES + self.sizes.fit.bytes_each)
+        return StageCost("First contact", 1 + trials, up, 0, 0)
+
+    def notes(self) -> list[str]:
+        fit, heldout, concepts, *_ = self.sizes
+        maps = sum(self._maps.values())
+        notes = [
+            f"{len(self._fit.sites)} sites, {concepts} concepts, {fit.number:,} fitting and {heldout.number:,} "
+            f"held-out photos of {readable(fit.bytes_each)} each. The transports take {readable(maps)}.",
+            self.search_note(),
+        ]
+        if maps > self.remote.job_bytes and self._fit.jobs and not self.settings.rank:
+            notes.append(
+                "A rank, such as rank=128 (--rank 128), would make the maps and the traffic far smaller."
             )
-            heldout = self.fit._replace(number=self.heldout)
-            rows = vectors // 2 if exact else 0
-            stages.append(heldout.stage("Held-out counts", remote, maps + rows, 0, self._heads(group), each))
-        return stages
+        return notes
 
-    def _fits(self, group: list[Arms], exact: bool) -> bool:
-        maps = self._maps(group)
-        limit = self.remote.job_bytes
-        if exact:
-            sent = maps + CODE_BYTES + self.fit.number * self.fit.bytes_each <= limit
-        else:  # the smaller the share for photos, the more often the maps are sent
-            sent = maps + self._pool_cells(group) * 8 <= 0.6 * limit and self._pool_cells(group) * 16 <= limit
-        return sent and self._memory(group, exact) + maps <= self.remote.server_bytes
+    def search_note(self) -> str:
+        if self.is_exact:
+            return "The search is exact: all the fitting photos fit one job and the server's memory."
+        every = readings(self.arms)
+        upload = max(self._search_upload([arms], ()) for arms in every)
+        memory = max(self._search_memory([arms], self._one_pass.jobs) for arms in every)
+        return (
+            f"The search is over a pool of {POOL_SIZE} items for each concept, at {BINS} thresholds. An exact one "
+            f"needs job_bytes of {readable(upload)} and server_bytes of {readable(memory)}, or fewer fitting photos."
+        )
 
-    def _width(self, reading: Arms) -> int:
-        return self.model.sites[reading[0].site].width or 0
+    # The exact search
 
-    def _maps(self, group: list[Arms]) -> int:
-        return sum(self.maps.get(pair, 0) for pair in {(one[0].site, one[0].transport) for one in group})
+    def _search_stage(self, group: list[Arms]) -> StageCost:
+        unfitted = self._one_pass.jobs
+        up = self._search_upload(group, unfitted)
+        name = "Fit and search" if unfitted else "Search"
+        return StageCost(
+            name, 1, up, self._search_reply(group, unfitted), self._search_memory(group, unfitted)
+        )
 
-    def _vectors(self, group: list[Arms]) -> int:
-        """One float64 vector for each concept and arm."""
-        return 8 * self.concepts * self.model.adapter.d_model * sum(map(len, group))
+    def _search_upload(self, group: list[Arms], unfitted: Collection[str]) -> int:
+        fit = self.sizes.fit
+        made_there = {(site, name) for site in unfitted for name in self._one_pass_names}
+        maps = sum(self._maps.get(pair, 0) for pair in _pairs(group) - made_there)
+        return fit.number * fit.bytes_each + maps + CODE_BYTES
+
+    def _search_reply(self, group: list[Arms], unfitted: Collection[str]) -> int:
+        fit = self._one_pass
+        sites = _sites(group).intersection(unfitted)
+        return sum(fit.map_bytes(m, site) for m in fit.methods for site in sites) + self._detectors(group)
+
+    def _search_memory(self, group: list[Arms], unfitted: Collection[str]) -> int:
+        """The largest of the job's steps, which `on_server/fit_and_search.py` keeps apart."""
+        patches = [self._patch_bytes(site) for site in _sites(group)]
+        sums = self._one_pass.sums_bytes(_sites(group).intersection(unfitted))
+        matrix = 8 * max(self.model.adapter.d_model, *map(self._width, _sites(group))) ** 2
+        first_photo = sums + self._vocabulary + self._vocabulary_work
+        solving = sum(patches) + sums + 12 * matrix * bool(sums)
+        joining = sum(patches) + max(patches)
+        work = max(self.search_bytes * 5 // 4, self._vocabulary_work, 7 * matrix)
+        searching = sum(patches) + self._vocabulary + work
+        return max(first_photo, solving, joining, searching) + self._carried_maps(group)
+
+    def _patch_bytes(self, site: str) -> int:
+        """Means of a tower's patches, and differences between sites, need float32."""
+        where = self.model.sites[site]
+        is_own = where.space in self.sizes.unpooled and not where.since
+        size = min(4, self.model.hf_model.dtype.itemsize) if is_own else 4
+        return self.sizes.fit.number * self.sizes.fit.cells * self._width(site) * size
+
+    # The pool search
+
+    def _pool_stages(self, group: list[Arms]) -> list[StageCost]:
+        fit = self.sizes.fit
+        some = fit._replace(number=self.sampled)
+        maps = self._carried_maps(group)
+        memory = self._pool_memory(group)
+        means = 8 * self.sizes.concepts * self.model.adapter.d_model * sum(map(len, group))
+        grams = sum(8 * self._width(arms[0].site) ** 2 for arms in group if arms[0].control == SUPERVISED)
+        edges = 8 * self._pool_cells(group)
+        return [
+            fit.stage("Pool: means", self.remote, maps, means + grams, memory),
+            some.stage("Pool: choice", self.remote, maps + means, edges, memory),
+            fit.stage("Pool: histograms", self.remote, maps + edges, 2 * edges, memory),
+        ]
 
     def _pool_cells(self, group: list[Arms]) -> int:
-        sizes = {OWN_NAME: 4, SUPERVISED: 1}
-        return self.concepts * BINS * sum(sizes.get(arm.control, POOL_SIZE) for one in group for arm in one)
+        items = {OWN_NAME: 4, SUPERVISED: 1}
+        return self.sizes.concepts * BINS * sum(items.get(arm.control, POOL_SIZE) for arm in _arms(group))
 
-    def _heads(self, group: list[Arms]) -> int:
-        """The unembedding, which a sandbox must recover, and its copies."""
+    def _pool_memory(self, group: list[Arms]) -> int:
+        """A covariance for each reading, and room to add to one."""
+        covariances = 8 * self.model.adapter.d_model**2 * (len(group) + 3)
+        return self._vocabularies(group) + covariances + 32 * self._pool_cells(group)
+
+    # The held-out photos
+
+    def _count_stage(self, group: list[Arms]) -> StageCost:
+        heldout = self.sizes.heldout
+        present = self.sizes.present
+        counts = len(_arms(group)) * (self.sizes.concepts + present) * bytes_for(self.sizes.pixels)
+        parts = sum(arm.upsample**2 for arm in _arms(group) if arm.control == NO_CONTROL)
+        each = round(counts + parts * present * heldout.cells / 8)
+        memory = self._count_memory(group)
+        return heldout.stage("Held-out counts", self.remote, self._count_upload(group), 0, memory, each)
+
+    def _count_upload(self, group: list[Arms]) -> int:
+        return self._carried_maps(group) + self._detectors(group)
+
+    def _count_memory(self, group: list[Arms]) -> int:
+        rows = 4 * self.sizes.concepts * self.model.adapter.d_model * len(_arms(group))
+        return self._vocabularies(group) + self._vocabulary_work + rows
+
+    # Sizes that the passes share
+
+    def _width(self, site: str) -> int:
+        return self.model.sites[site].width or 0
+
+    @cached_property
+    def _one_pass_names(self) -> list[str]:
+        return [name for name, one in self.sources.items() if isinstance(one, str) and one in ONE_PASS]
+
+    def _map_bytes(self, name: str, site: str) -> int:
+        source = self.sources[name]
+        if isinstance(source, str):
+            return self._fit.map_bytes(source, site)
+        return sum(part.nbytes for part in source[site].parts.values())
+
+    def _carried_maps(self, group: list[Arms]) -> int:
+        return sum(self._maps.get(pair, 0) for pair in _pairs(group))
+
+    def _detectors(self, group: list[Arms]) -> int:
+        """Each concept's items, their IoUs and a threshold; and the supervised probe's own rows."""
+        chosen = (16 * (1 + self.settings.runners_up) + 8) * len(_arms(group))
+        rows = sum(4 * self._width(arm.site) for arm in _arms(group) if arm.control == SUPERVISED)
+        return self.sizes.concepts * (chosen + rows)
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        """A copy of the unembedding, which a sandbox must recover."""
         adapter = self.model.adapter
-        copies = 1 + self.log_probs + any(one[0].control == RANDOM for one in group)
-        return int(
-            copies * adapter.text_config.vocab_size * adapter.d_model * self.model.hf_model.dtype.itemsize
-        )
+        return int(adapter.text_config.vocab_size * adapter.d_model * self.model.hf_model.dtype.itemsize)
 
-    def _memory(self, group: list[Arms], exact: bool) -> int:
-        d = self.model.adapter.d_model
-        if not exact:  # a covariance for each reading, and room to add to one
-            return self._heads(group) + 8 * d * d * (len(group) + 3) + 32 * self._pool_cells(group)
-        widths = sum({one[0].site: self._width(one) for one in group}.values())
-        patches = self.fit.number * self.fit.cells
-        return (
-            self._heads(group) + 4 * patches * (widths + max(d, *map(self._width, group))) + self.search_bytes
-        )
+    @cached_property
+    def _vocabulary_work(self) -> int:
+        """Beside it: the logits of 256 patches, or a random vocabulary's covariance, its root and 4,096 rows."""
+        adapter = self.model.adapter
+        items = int(adapter.text_config.vocab_size)
+        d = adapter.d_model
+        return max(256 * items * 12, 8 * d * (4 * d + 3 * min(items, 4096)))
+
+    def _vocabularies(self, group: list[Arms]) -> int:
+        return self._vocabulary * len({arms[0].control == RANDOM for arms in group})
+
+
+def _arms(group: list[Arms]) -> list[Arm]:
+    return [arm for arms in group for arm in arms]
+
+
+def _sites(group: list[Arms]) -> set[str]:
+    return {arms[0].site for arms in group}
+
+
+def _pairs(group: list[Arms]) -> set[tuple[str, str]]:
+    """Each site and transport."""
+    return {(arms[0].site, arms[0].transport) for arms in group}

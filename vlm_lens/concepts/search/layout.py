@@ -6,11 +6,14 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from vlm_lens.adapters.base import Adapter
 from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import Settings
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.data.patches import patch_labels
+from vlm_lens.data.samples import Sample
 from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.lens.on_server import records
 
 
 def make_layout(
@@ -45,6 +48,13 @@ def make_layout(
         layout[prefix + "labelled"] = labels.labelled[:, present].int()
         layout[prefix + "missed"] = labels.missed[present]
     return layout
+
+
+def token_places(adapter: Adapter, sample: Sample) -> tuple[Float[Tensor, "cell 4"], Int[Tensor, "cell 9"]]:
+    """The `boxes` and `neighbours` that the sample's record would have, without running the model."""
+    cells = adapter.prepare(sample).tokens.patches["visual"]
+    cells = cells[cells.used]
+    return records.tile_boxes(cells), records.neighbours(cells)
 
 
 def around(neighbours: Int[Tensor, "cell 9"], cells: Int[Tensor, " patch"]) -> Int[Tensor, "patch 9"]:

@@ -1,146 +1,224 @@
-"""The back end for a model on a server: every pass runs there, and no activation comes back."""
+"""The back end for a model on a server: every pass runs there, and no activation comes back.
+
+The fitting photos go up once for each group of sites, whose job fits their maps and searches exactly. The held-out
+photos then go up once for all sites, if the maps are small enough to go with them. Maps and detectors are kept in
+the store after each job.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
+from functools import reduce as fold
 from itertools import starmap
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from vlm_lens.concepts.search.backend import Backend, Outcomes
-from vlm_lens.concepts.search.budget import BINS, POOL_SIZE, Budget
-from vlm_lens.concepts.search.on_server import detect, reducers
-from vlm_lens.concepts.search.on_server.detect import probe_rows
-from vlm_lens.concepts.search.on_server.reducers import Group, Key
-from vlm_lens.concepts.search.on_server.split import Layout
-from vlm_lens.concepts.settings import SUPERVISED, readings
-from vlm_lens.concepts.store import Tensors
+from vlm_lens.concepts.search.backend import Backend, Outcomes, arm_keys
+from vlm_lens.concepts.search.budget import Arms, Budget
+from vlm_lens.concepts.search.layout import token_places
+from vlm_lens.concepts.search.on_server import detect
+from vlm_lens.concepts.search.on_server.counts import Counts
+from vlm_lens.concepts.search.on_server.fit_and_search import FitAndSearch
+from vlm_lens.concepts.search.on_server.reducers import Key
+from vlm_lens.concepts.search.pool import BINS, POOL_SIZE, Labelled, search_pools
+from vlm_lens.concepts.search.sizes import Sizes
+from vlm_lens.concepts.settings import Arm, readings
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.engine.reducers import Reducer
-from vlm_lens.lens.on_server.records import neighbours, tile_boxes
+from vlm_lens.lens.fit_run import FitRun
 from vlm_lens.lens.transport import Transport
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
-from vlm_lens.remote.estimate import MEASURED, Photos
-from vlm_lens.stats.search_pool import pool_detectors
+from vlm_lens.remote.server import TooLarge
 from vlm_lens.storage.checkpoints import Checkpoints
-from vlm_lens.storage.fingerprints import fingerprint
-
-Labelled = list[tuple[LabelledPhoto, Layout]]
-RunPass = Callable[[str, Reducer, Labelled], Any]  # from a pass's name, reducer and photos to its last state
+from vlm_lens.storage.fingerprints import digest, fingerprint
 
 
 class RemoteBackend(Backend):
     def places(self, photo: LabelledPhoto) -> tuple[Tensor, Tensor]:
-        cells = self.model.adapter.prepare(self.job.sample(photo)).tokens.patches["visual"]
-        cells = cells[cells.used]
-        return tile_boxes(cells), neighbours(cells)
+        return token_places(self.model.adapter, self.job.sample(photo))
 
     @cached_property
+    def budget(self) -> Budget:
+        job = self.job
+        sizes = Sizes.measure(self.model, job.data, job.settings, ask=True)
+        budget = Budget(self.model, job.sites, self.sources, job.settings, sizes)
+        job.say(budget.search_note())
+        return budget
+
+    @property
     def pool(self) -> dict[str, int] | None:
-        if self.budget.is_exact(self.arms):
+        if self.budget.is_exact:
             return None
         return {"items": POOL_SIZE, "thresholds": BINS, "photos_for_spread": self.budget.sampled}
 
     @cached_property
-    def budget(self) -> Budget:
-        assert self.model.remote
-        data = self.job.data
-        transports = self.transports
-        samples = list(map(self.job.sample, data.fit[:MEASURED], self.layouts[0]))
-        return Budget(
-            self.model,
-            self.model.remote,
-            fit=Photos.measure(self.model.adapter, samples, len(data.fit)),
-            heldout=len(data.heldout),
-            concepts=len(data.concepts),
-            maps={
-                (site, name): map_bytes(one, site) for name, one in transports.items() for site in one.sites
-            },
-            log_probs=any(one.scoring != "logits" for one in transports.values()),
-        )
+    def transports(self) -> dict[str, Transport]:
+        """The jobs that fit them make the exact search too."""
+        if not self.pool and (waiting := self._unsearched()):
+            photos = self._fitting_photos  # whose labels are a stage of their own
+            with self.job.stage("Fit and search"):
+                self._search(waiting, photos)
+        return self._transports_at(self.job.sites)
 
     def fill(self, outcomes: Outcomes) -> None:
-        self.job.say(search_note(exact=not self.pool))
-        fit = list(zip(self.job.data.fit, self.layouts[0], strict=True))
-        heldout = list(zip(self.job.data.heldout, self.layouts[1], strict=True))
-        missing = set(outcomes.missing())
-        unfinished = [arm for arms in readings(outcomes.keys) if missing & set(arms) for arm in arms]
-        groups = self.budget.groups(unfinished, exact=not self.pool)
+        unfinished = _with_any(readings(outcomes.keys), outcomes.missing())
+        detectors = self._detectors(outcomes.keys)
+        if self.pool:
+            self._search_pools(_with_any(unfinished, detectors.missing()), detectors)
+        # Grouped as at first, so that a group that was stopped finds its finished jobs again.
+        groups = self.budget.count_groups(readings(outcomes.keys))
+        for number, group in enumerate(groups, 1):
+            if arms := [same for same in group if same in unfinished]:
+                self._count(arms, detectors, outcomes, f"Held-out photos, group {number} of {len(groups)}")
+
+    # Transports
+
+    @cached_property
+    def _fit(self) -> FitRun:
+        return self.fit_run()
+
+    @cached_property
+    def _fitted_before(self) -> dict[str, Transport]:
+        """By method, those that the search's jobs don't fit."""
+        plan = replace(self._fit.plan, wanted=self.budget.fit_before.wanted)
+        with self.job.stage("Transports"):
+            return replace(self._fit, plan=plan).transports()
+
+    def _fit_in_search(self, sites: list[str]) -> FitRun:
+        """The fit of the other methods. Each site's maps are kept apart, since the groups may change."""
+        plan = replace(self._fit.plan, wanted=self.budget.fitted_in_search)
+        return replace(self._fit, plan=plan.at(sites))
+
+    def _unfitted(self) -> list[str]:
+        return [site for site in self.job.sites if self._fit_in_search([site]).pending.jobs]
+
+    def _transports_at(self, sites: list[str], unfitted: Iterable[str] = ()) -> dict[str, Transport]:
+        """By name. At the `unfitted` sites the identity stands in for the maps that a job will fit."""
+        fitted = dict(self._fitted_before)
+        parts = []
+        for site in sites:
+            fit = self._fit_in_search([site])
+            parts.append(fit.plan.transports({}, {}) if site in unfitted else fit.transports())
+        for method in self.budget.fitted_in_search:
+            each = [part[method] for part in parts]
+            fitted[method] = fold(lambda a, b: replace(a, maps=a.maps | b.maps), each)
+        return self.by_name(fitted)
+
+    # Detectors
+
+    def _detectors(self, keys: Mapping[Arm, str]) -> Outcomes:
+        """Where frozen detectors wait for the held-out photos, from their outcomes' keys."""
+        return Outcomes(self.job.store, {arm: digest("detectors", key) for arm, key in keys.items()})
+
+    def _exact_keys(self, arms: list[Arm]) -> dict[Arm, str]:
+        sites = list(dict.fromkeys(arm.site for arm in arms))
+        return arm_keys(self.job, arms, self._transports_at(sites), "exact") if sites else {}
+
+    def _unsearched(self) -> list[Arms]:
+        """The readings that lack their map, or both their detectors and their outcomes."""
+        arms = self.budget.arms
+        unfitted = self._unfitted()
+        keys = self._exact_keys([arm for arm in arms if arm.site not in unfitted])
+        missing = {arm for arm in arms if arm not in keys}
+        # A reading with any outcome missing is counted again whole, which takes the detectors of all its arms.
+        unfinished = _with_any(readings(keys), Outcomes(self.job.store, keys).missing())
+        lacking = _with_any(unfinished, self._detectors(keys).missing())
+        return _with_any(readings(arms), missing.union(*lacking))
+
+    def _search(self, waiting: list[Arms], photos: Labelled) -> None:
+        """Exactly. A job may run out of time before its last readings, which the next one then takes."""
+        total = len(waiting)
+        most = total
+        while waiting:
+            unfitted = self._unfitted()
+            arms = self.budget.search_groups(waiting[:most], unfitted)[0]
+            try:
+                found = self._search_once(
+                    arms, unfitted, photos, f"Search {total - len(waiting) + 1} of {total}"
+                )
+            except TooLarge:
+                if len(arms) == 1:
+                    raise
+                most = len(arms) // 2
+                continue
+            waiting = [same for same in waiting if same[0] not in found]
+
+    def _search_once(
+        self, arms: list[Arms], unfitted: list[str], photos: Labelled, label: str
+    ) -> dict[Key, detect.Frozen]:
+        """One job, whose maps and detectors go to the store."""
+        sites = list(dict.fromkeys(same[0].site for same in arms))
+        new = [site for site in sites if site in unfitted]
+        methods = {name: one for name, one in self.sources.items() if isinstance(one, str)}
+        reducer = FitAndSearch(
+            self.group(arms, self._transports_at(sites, new)),
+            self._fit_in_search(new).plan.sums({}),
+            methods,
+            memory=self.budget.search_bytes,
+            seconds=self.budget.remote.job_seconds,
+        )
+        reply = self._run_pass(None, label, reducer, photos)
+        for site in new:
+            fit = self._fit_in_search([site])
+            fit.keep(fit.plan, reply["maps"])
+        found: dict[Key, detect.Frozen] = reply["detectors"]
+        done = [Arm(*key) for key in found]
+        detectors = self._detectors(self._exact_keys(done))
+        for arm in done:
+            detectors[arm] = found[arm]
+        return found
+
+    def _search_pools(self, waiting: list[Arms], detectors: Outcomes) -> None:
+        groups = self.budget.pool_groups(waiting)
         for number, arms in enumerate(groups, 1):
-            group = self.group(arms)
-            keys = {arm: outcomes.keys[arm] for same in arms for arm in same}
-            kept = Checkpoints(self.job.store.folder / "searches" / fingerprint(list(keys.values())))
-            run = partial(self._run_pass, kept, f"Group {number} of {len(groups)}")
-            if self.pool:
-                frozen = search_pools(group, fit, self.budget.sampled, run)
-            else:
-                frozen = run("search", reducers.Exact(group, self.budget.search_bytes), fit)
-            counts = run("held-out photos", reducers.Counts(group, frozen), heldout)
-            for arm in keys:
-                outcomes[arm] = detect.outcome(frozen[arm], counts[arm])
+            kept = self._checkpoints(arms, detectors)
+            run = partial(self._run_pool_pass, kept, f"Group {number} of {len(groups)}")
+            for key, frozen in search_pools(
+                self.group(arms), self._fitting_photos, self.budget.sampled, run
+            ).items():
+                detectors[Arm(*key)] = frozen
             kept.remove()
 
-    def _run_pass(self, kept: Checkpoints, label: str, name: str, reducer: Reducer, photos: Labelled) -> Any:
+    # Passes
+
+    def _count(self, arms: list[Arms], detectors: Outcomes, outcomes: Outcomes, label: str) -> None:
+        every = [arm for same in arms for arm in same]
+        frozen: dict[Key, detect.Frozen] = {(*arm,): detectors[arm] for arm in every}
+        reducer = Counts(self.group(arms), frozen)
+        layouts = self.layouts[1]
+        kept = self._checkpoints(arms, outcomes)
+        state = self._run_pass(kept, label, reducer, list(zip(self.job.data.heldout, layouts, strict=True)))
+        for arm in every:
+            outcomes[arm] = detect.outcome(frozen[arm], reducer.unpack(state, layouts, arm))
+        kept.remove()
+
+    @property
+    def _fitting_photos(self) -> Labelled:
+        return list(zip(self.job.data.fit, self.layouts[0], strict=True))
+
+    def _checkpoints(self, arms: list[Arms], made: Outcomes) -> Checkpoints:
+        keys = [made.keys[arm] for same in arms for arm in same]
+        return Checkpoints(self.job.store.folder / "searches" / fingerprint(keys))
+
+    def _run_pool_pass(
+        self, kept: Checkpoints, group: str, name: str, reducer: Reducer, photos: Labelled
+    ) -> Any:
+        return self._run_pass(kept, f"{group}: {name}", reducer, photos)
+
+    def _run_pass(self, kept: Checkpoints | None, label: str, reducer: Reducer, photos: Labelled) -> Any:
         job = self.job
         samples = starmap(job.sample, photos)
-        options = Options(
-            batch_size=job.batch_size, limit=len(photos), progress=job.talks, label=f"{label}: {name}"
-        )
-        run = reduce(self.model, samples, {"study": reducer}, options, export=True, checkpoints=kept.folder)
+        options = Options(batch_size=job.batch_size, limit=len(photos), progress=job.talks, label=label)
+        folder = kept.folder if kept else None
+        run = reduce(self.model, samples, {"study": reducer}, options, export=True, checkpoints=folder)
         return run.states["study"][None]
 
 
-def search_pools(group: Group, fit: Labelled, sampled: int, run: RunPass) -> dict[Key, detect.Frozen]:
-    means = run("means", reducers.Means(group), fit)
-    rows = {arm: probe_rows(sums) for arm, sums in means.items() if arm[2] == SUPERVISED}
-    means = {arm: {name: sums[name] for name in ("pixels", "sum")} for arm, sums in means.items()}
-    some = sorted(fit, key=lambda pair: pair[0].fingerprint())[:sampled]  # as good as a random draw
-    pools = run("pools", reducers.Pools(group, means, rows, POOL_SIZE, BINS), some)
-    for arm in rows:
-        pools[arm]["rows"] = rows[arm][pools[arm]["items"]]
-    frozen: dict[Key, detect.Frozen] = {}
-    for arm, histograms in run("histograms", reducers.Histograms(group, pools), fit).items():
-        pool = pools[coarse := (arm[0], arm[1], arm[2], 1)]
-        allowed = (
-            frozen[coarse]["token"] if arm != coarse and group.candidates(arm) is None else pool["token"]
-        )
-        frozen[arm] = best_of_pool(pool, histograms, allowed, group.top)
-        if coarse in rows:
-            frozen[arm]["rows"] = rows[coarse]
-    return frozen
-
-
-def best_of_pool(pool: Tensors, histograms: Tensors, allowed: torch.Tensor, top: int) -> detect.Frozen:
-    """Each concept's `top` best among its `allowed` items, padded with -1 and NaN."""
-    found = pool_detectors(pool, histograms, top=pool["token"].shape[1])
-    kept = (found.top_token >= 0) & (found.top_token[:, :, None] == allowed[:, None]).any(-1)
-    order = (~kept).int().argsort(dim=1, stable=True)[:, :top]
-
-    def best(values: torch.Tensor, none: float) -> torch.Tensor:
-        chosen = values.masked_fill(~kept, none).gather(1, order)
-        return torch.nn.functional.pad(chosen, (0, top - chosen.shape[1]), value=none)
-
-    threshold = best(found.top_threshold, math.nan)[:, 0]
-    return {
-        "token": best(found.top_token, -1),
-        "fit_iou": best(found.top_iou, math.nan),
-        "threshold": threshold,
-    }
-
-
-def map_bytes(transport: Transport, site: str) -> int:
-    return sum(part.nbytes for part in transport[site].parts.values())
-
-
-def search_note(exact: bool) -> str:
-    if exact:
-        return "The search is exact: all the fitting photos fit one job and the server's memory."
-    return (
-        f"The search is over a pool of {POOL_SIZE} items for each concept, at {BINS} thresholds: the fitting "
-        "photos don't fit one job, or their patches the server's memory."
-    )
+def _with_any(groups: list[Arms], wanted: Iterable[Arm]) -> list[Arms]:
+    """The readings that have any of the wanted arms."""
+    found = set(wanted)
+    return [arms for arms in groups if not found.isdisjoint(arms)]

@@ -37,6 +37,9 @@ class Affine:
                     x = x @ parts[name].T
             return x + parts.get("bias", 0.0)
 
+    def to(self, device: torch.device) -> Affine:
+        return Affine(**{name: part.to(device) for name, part in self.parts.items()})
+
     def then(self, matrix: Float[Tensor, "d_out d_model"]) -> Affine:
         """This map, followed by a linear one."""
         moved = {name: (matrix.double() @ self.parts[name].double()).float() for name in ("weight", "bias")}
@@ -54,6 +57,20 @@ class Affine:
         left, values, right = torch.linalg.svd(weight, full_matrices=False)
         root = values[:rank].sqrt()
         return Affine(**{**self.parts, "weight": left[:, :rank] * root, "down": root[:, None] * right[:rank]})
+
+    def principal(self, covariance: Float[Tensor, "d_in d_in"], rank: int) -> Affine:
+        """This map, projected onto the directions along which it spreads inputs of that covariance the most.
+
+        For a fitted map, whose centre is those inputs' mean. No map of that rank is nearer to it on them.
+        """
+        weight = self.parts["weight"].to(covariance)
+        if rank >= min(weight.shape):
+            return self
+        unscaled = weight / self.parts["spread"].to(covariance)
+        directions = torch.linalg.eigh(unscaled @ covariance @ unscaled.T)[1][:, -rank:].flip(1)
+        # An eigenvector's sign differs between devices, and the file shouldn't.
+        directions *= directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()
+        return Affine(**{**self.parts, "weight": directions.float(), "down": (directions.T @ weight).float()})
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name}={list(part.shape)}" for name, part in self.parts.items())

@@ -119,13 +119,22 @@ class Sums(Reducer):
 
     def _solve(self, state: State, site: str, method: str, whiten: dict[float, Tensor]) -> Affine:
         count = state[f"{site}/count"]
-        settings = self.settings[method]
         mean = state[f"{site}/x"] / count
         gram = state[f"{site}/xx"] - count * torch.outer(mean, mean)
         if not gram.trace() > 1e-12 * state[f"{site}/xx"].trace():
             raise TransportError(
                 f"The patches at {site} are missing or all alike. Fit on more varied photos."
             )
+        fitted = self._regress(state, site, method, gram, whiten)
+        rank = self.settings[method].get("rank")
+        return fitted.principal(gram, rank) if rank else fitted
+
+    def _regress(
+        self, state: State, site: str, method: str, gram: Tensor, whiten: dict[float, Tensor]
+    ) -> Affine:
+        settings = self.settings[method]
+        count = state[f"{site}/count"]
+        mean = state[f"{site}/x"] / count
 
         def cross(name: str) -> Tensor:
             return state[f"{site}/xy/{name}"] - torch.outer(mean, state[f"{site}/y/{name}"])

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 
 import torch
-from jaxtyping import Float, Int, Real
+from jaxtyping import Bool, Float, Int, Real, UInt8
 from torch import Tensor
 
 from vlm_lens.concepts.search.on_server.split import Layout, Split, place
@@ -82,13 +82,18 @@ def count(
 
 def outcome(frozen: Frozen, counts: list[dict[str, Tensor]]) -> dict[str, Tensor]:
     """All that the study keeps of one arm, from its detectors and the held-out photos' counts, in order."""
-    fires = torch.cat([photo["fires"] for photo in counts])
-    bits = torch.nn.functional.pad(fires, (0, -len(fires) % 8)).view(-1, 8)
     return {
         **{name: frozen[name] for name in ("token", "fit_iou", "threshold")},
         **{name: torch.stack([photo[name] for photo in counts]) for name in ("fired", "intersection")},
-        "fires": (bits * 2 ** torch.arange(7, -1, -1)).sum(1).to(torch.uint8),  # as numpy's packbits
+        "fires": pack_bits(torch.cat([photo["fires"] for photo in counts])),
     }
+
+
+def pack_bits(flags: Bool[Tensor, "*row flag"]) -> UInt8[Tensor, "*row byte"]:
+    """As numpy's packbits, along the last axis."""
+    bits = torch.nn.functional.pad(flags, (0, -flags.shape[-1] % 8))
+    bits = bits.view(*flags.shape[:-1], bits.shape[-1] // 8, 8)
+    return (bits * 2 ** torch.arange(7, -1, -1)).sum(-1).to(torch.uint8)
 
 
 def _scores(

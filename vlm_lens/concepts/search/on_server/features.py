@@ -8,14 +8,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.concepts.search.on_server.heads import rows_and_one
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.reducers import Reducer
 from vlm_lens.lens.on_server.records import Records
-from vlm_lens.lens.on_server.vocabulary import row_moments
-from vlm_lens.stats.search.labels import float64_device
 
-BLOCK = 4096
+BLOCK = 1024  # patches
 
 
 class Readout:
@@ -27,17 +26,48 @@ class Readout:
         self.head = head
 
     def features(self, x: Float[Tensor, "patch width"]) -> Float[Tensor, "patch d"]:
-        with torch.no_grad(), torch.autocast(self.head.device.type, enabled=False):
-            normed = self.head.normalise(self.affine(x.to(self.head.device).float()))
-            if self.scoring == "logits":
-                return normed
-            chunks = normed.to(self.head.device, self.head.dtype).split(256)
-            totals = torch.cat([self.head.project(chunk).float().logsumexp(-1) for chunk in chunks])
-        return torch.cat([normed, -totals.to(normed.device)[:, None]], dim=1)
+        normed = self.normalise(x)
+        return normed if self.scoring == "logits" else torch.cat([normed, self.offsets(normed)], dim=1)
 
     def rows(self) -> Float[Tensor, "vocab d"]:
-        rows = self.head.rows()
-        return rows if self.scoring == "logits" else torch.cat([rows, rows.new_ones(len(rows), 1)], dim=1)
+        return self.head.rows() if self.scoring == "logits" else rows_and_one(self.head)
+
+    def normalise(self, x: Float[Tensor, "patch width"]) -> Float[Tensor, "patch d"]:
+        with torch.no_grad(), torch.autocast(self.head.device.type, enabled=False):
+            return self.head.normalise(self.affine(x.to(self.head.device).float()))
+
+    def offsets(self, normed: Float[Tensor, "patch d"]) -> Float[Tensor, "patch 1"]:
+        """What turns a patch's logits into log-probabilities."""
+        with torch.no_grad(), torch.autocast(self.head.device.type, enabled=False):
+            chunks = normed.to(self.head.device, self.head.dtype).split(256)
+            totals = torch.cat([self.head.project(chunk).float().logsumexp(-1) for chunk in chunks])
+        return -totals.to(normed.device)[:, None]
+
+
+class Features:
+    """`readout.features(x)`, made again for each block of rows that a search reads.
+
+    In float32 they would take twice the memory of a half-precision x, and several times a tower's.
+    """
+
+    ndim = 2
+    dtype = torch.float32
+
+    def __init__(self, readout: Readout, x: Float[Tensor, "patch width"]) -> None:
+        self.readout = readout
+        self.x = x
+        self.device = readout.head.device
+        self.offsets = None  # which are kept, since each costs a product with the whole vocabulary
+        if readout.scoring != "logits":
+            self.offsets = torch.cat([readout.offsets(readout.normalise(part)) for part in x.split(BLOCK)])
+        self.shape = torch.Size([len(x), readout.head.d_model + (self.offsets is not None)])
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: slice | list[int]) -> Float[Tensor, "row d"]:
+        normed = self.readout.normalise(self.x[rows])
+        return normed if self.offsets is None else torch.cat([normed, self.offsets[rows]], dim=1)
 
 
 class ItemScores(Reducer):
@@ -63,27 +93,3 @@ class ItemScores(Reducer):
 
     def merge(self, a: list[dict[str, Tensor]], b: list[dict[str, Tensor]]) -> list[dict[str, Tensor]]:
         return a + b
-
-
-class _Unembedding:
-    def __init__(self, rows: Float[Tensor, "vocab d"]) -> None:
-        self.rows = rows
-
-    def __call__(self, x: Float[Tensor, "*token d"]) -> Float[Tensor, "*token vocab"]:
-        return x.to(self.rows) @ self.rows.T
-
-
-def random_head(head: Head, seed: int) -> Head:
-    """The model's final norm before Gaussian items with its vocabulary's size, mean and covariance."""
-    real = head.rows()
-    device = float64_device(real.device)
-    with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        mean, covariance = row_moments(real, torch.ones(real.shape[1], dtype=torch.float64, device=device))
-        values, vectors = torch.linalg.eigh(covariance)
-        # The symmetric root doesn't depend on the signs of the eigenvectors, which differ between devices.
-        root = (vectors * values.clamp(min=0).sqrt()) @ vectors.T
-        rows = torch.empty_like(real)
-        generator = torch.Generator().manual_seed(seed)
-        for part in rows.split(BLOCK):
-            part.copy_(torch.randn(part.shape, generator=generator).to(root) @ root + mean)
-    return Head(head.norm, _Unembedding(rows), head.softcap, head.d_model, head.dtype, head.device, rows)
