@@ -69,6 +69,28 @@ def test_checksums_follow_every_value_and_its_place(dtype, monkeypatch):
     assert len(set(state.checksums([weight, shifted, weight.T.contiguous().T]))) == 1
 
 
+def test_checksums_are_those_that_stored_files_have(monkeypatch):
+    """On either side of each size at which the summing changes, with numpy, its threads and torch."""
+    rows = [0, 0.5, 1, 1.5, 2, 8, 9.5, 17]
+    weights = [torch.arange(int(2 * state.LANES * count) + 1).float() for count in rows]
+    expected = [
+        "25bebef0d832",
+        "df0f8016433c",
+        "583d8001b124",
+        "e75faf38d29f",
+        "f26f4e5dab09",
+        "93331983b346",
+        "31cd783255f4",
+        "8fa6757e5725",
+    ]
+    assert state.checksums(weights) == expected
+    assert state._sums_on_device(weights, torch.float16) == state._sums_on_cpu(weights, torch.float16)
+    monkeypatch.setattr(state, "CHUNK", weights[-1].numel())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert state.checksums(weights) == expected
+    assert all(weight.untyped_storage().resizable() for weight in weights)
+
+
 def test_weights_are_read_once_in_a_run(monkeypatch):
     model = fresh()
     read = []

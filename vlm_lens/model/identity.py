@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.model.additions import attached_code
 from vlm_lens.model.placement import is_plain, quantised
-from vlm_lens.model.state import State, checksums, digest, state_of
+from vlm_lens.model.state import State, checksums, digest, known_identities, state_of
 
 Identity = dict[str, Any]
 SIZES = ("model_type", "d_model", "n_layers", "vocabulary")
@@ -37,12 +37,21 @@ def identify(model: nn.Module, adapter: Adapter) -> Identity:
     it when rounded to bfloat16 and to float16, and in `weights` two of its values, which is all that files of
     release 0.1.0 can be compared by. `unlisted` says that some weights lack them.
     """
+    known = known_identities()
+    if model not in known:
+        known[model] = _identify(model, adapter)
+    identity: Identity = known[model]
+    return identity
+
+
+def _identify(model: nn.Module, adapter: Adapter) -> Identity:
     state = state_of(model)
     exact = state.checksums()
     plain = {name: checksum for name, checksum in exact.items() if checksum and is_plain(state.weights[name])}
     known = _described.get(model, {})
     described = {
-        checksum: known.get(checksum) or _describe(state.values(name)) for name, checksum in plain.items()
+        checksum: known.get(checksum) or _describe(state.values(name), checksum)
+        for name, checksum in plain.items()
     }
     _described[model] = described
     return {
@@ -136,12 +145,12 @@ def _adapter(model: nn.Module, name: str, layers: dict[str, Any]) -> dict[str, A
     }
 
 
-def _describe(weight: Tensor | None) -> tuple[list[float], list[str]]:
+def _describe(weight: Tensor | None, exact: str) -> tuple[list[float], list[str]]:
     assert weight is not None
     row = weight.detach()[len(weight) // 2] if weight.ndim > 1 else weight.detach()
     values = row.flatten()[:SAMPLED_VALUES].float().tolist()
     sample = [float(f"{value:.5g}") if math.isfinite(value) else 0.0 for value in values]
-    return sample, [checksums([weight], dtype)[0] for dtype in ROUNDINGS]
+    return sample, [exact if weight.dtype == dtype else checksums([weight], dtype)[0] for dtype in ROUNDINGS]
 
 
 def _adapter_difference(a: Identity, b: Identity) -> str | None:

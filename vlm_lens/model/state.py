@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Int64
 from torch import Tensor, nn
@@ -27,11 +30,21 @@ BOOKKEEPING = frozenset(
     }
 )
 
-# Within `unchanged`: by a weight's id, the weight (so that the id stays its own) and its checksum.
-_read: ContextVar[dict[int, tuple[Tensor, str | None]] | None] = ContextVar("read", default=None)
 # Words are summed in this many lanes. It is prime, so that rows or columns that change places change lanes.
 LANES = 8191
 CHUNK = 8 * LANES * 512  # values that are rounded at a time, which bounds the memory that is needed
+MOST_THREADS = 8  # which use up a processor's bandwidth
+
+
+@dataclass
+class Known:
+    """Within `unchanged`. By a weight's id, `checksums` has the weight too, so that the id stays its own."""
+
+    checksums: dict[int, tuple[Tensor, str | None]] = field(default_factory=dict)
+    identities: dict[nn.Module, Any] = field(default_factory=dict)
+
+
+_known: ContextVar[Known | None] = ContextVar("known", default=None)
 
 
 @dataclass
@@ -51,20 +64,14 @@ class State:
 
     def checksums(self) -> dict[str, str | None]:
         """Of every weight. A change through `.data` leaves no trace but its values, so all are read."""
-        read = _read.get()
-        read = {} if read is None else read
+        read = (_known.get() or Known()).checksums
         unread = {id(weight): name for name, weight in self.weights.items() if id(weight) not in read}
-        held: list[Tensor] = []
-
-        def fetch() -> Iterator[Tensor]:  # one at a time, since offloaded weights don't fit together
-            for key, name in unread.items():
-                read[key] = (self.weights[name], None)
-                if (values := self.values(name)) is not None:
-                    held.append(self.weights[name])
-                    yield values
-
-        found = checksums(fetch())
-        read.update({id(weight): (weight, checksum) for weight, checksum in zip(held, found, strict=True)})
+        here = [self.weights[name] for name in unread.values() if not self.weights[name].is_meta]
+        read.update({id(x): (x, checksum) for x, checksum in zip(here, checksums(here), strict=True)})
+        for key, name in unread.items():
+            if key not in read:  # one at a time, since offloaded weights don't fit together
+                values = self.values(name)
+                read[key] = (self.weights[name], None if values is None else checksums([values])[0])
         return {name: read[id(weight)][1] for name, weight in self.weights.items()}
 
     def digest(self, weights: Mapping[str, str | None]) -> str:
@@ -76,13 +83,17 @@ class State:
 
 @contextmanager
 def unchanged() -> Iterator[None]:
-    """A block in which no weight changes, so that each is read once at most."""
-    outer = _read.get()
-    token = _read.set({} if outer is None else outer)
+    """A block in which the model doesn't change, so that each weight is read once at most."""
+    token = _known.set(_known.get() or Known())
     try:
         yield
     finally:
-        _read.reset(token)
+        _known.reset(token)
+
+
+def known_identities() -> dict[nn.Module, Any]:
+    """Where to keep a model's identity for the rest of an `unchanged` block. Outside one, nothing is kept."""
+    return (_known.get() or Known()).identities
 
 
 def state_of(model: nn.Module) -> State:
@@ -170,44 +181,73 @@ def checksums(tensors: Iterable[Tensor], rounded_to: torch.dtype | None = None) 
         tensors: Any tensors that hold values, quantised ones too.
         rounded_to: A dtype to which floats are rounded first.
     """
-    shapes = []
-    sums = []
-    for tensor in tensors:
-        shapes.append(list(tensor.shape))
-        sums.append([_sum(chunk, rounded_to) for part in parts_of(tensor) for chunk in _chunks(part)])
-    values = iter(_read_back([total for totals in sums for total in totals]))
-    texts = [str([shape, [next(values) for _ in totals]]) for shape, totals in zip(shapes, sums, strict=True)]
+    tensors = list(tensors)
+    parts = [parts_of(tensor) for tensor in tensors]
+    by_device: dict[torch.device, list[Tensor]] = {}
+    for part in chain.from_iterable(parts):
+        by_device.setdefault(part.device, []).append(part)
+    sums = {
+        device: iter((_sums_on_cpu if device.type == "cpu" else _sums_on_device)(own, rounded_to))
+        for device, own in by_device.items()
+    }
+    texts = [
+        str([list(tensor.shape), [total for part in own for total in next(sums[part.device])]])
+        for tensor, own in zip(tensors, parts, strict=True)
+    ]
     return [hashlib.sha256(text.encode()).hexdigest()[:12] for text in texts]
 
 
 def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
-    plain = tensor.detach().as_subclass(Tensor)
-    return torch.split(plain.reshape(-1).contiguous(), CHUNK)
+    flat = tensor.detach().as_subclass(Tensor).reshape(-1).contiguous()
+    return (flat,) if flat.numel() <= CHUNK else torch.split(flat, CHUNK)
 
 
-def _sum(chunk: Tensor, rounded_to: torch.dtype | None) -> Int64[Tensor, ""]:
+def _sums_on_device(tensors: list[Tensor], rounded_to: torch.dtype | None) -> list[list[int]]:
+    """Of each tensor's chunks. It waits for the device only once."""
+    multipliers = _multipliers(tensors[0].device)
+    sums = [[_sum(_words(chunk, rounded_to), multipliers) for chunk in _chunks(x)] for x in tensors]
+    values = iter(torch.stack(list(chain.from_iterable(sums))).tolist())
+    return [[next(values) for _ in own] for own in sums]
+
+
+def _sums_on_cpu(tensors: list[Tensor], rounded_to: torch.dtype | None) -> list[list[int]]:
+    """Of each tensor's chunks. numpy sums rows as fast as memory gives them, which is twice torch's speed."""
+    multipliers = _multipliers(torch.device("cpu")).numpy()
+
+    def sums(x: Tensor) -> list[int]:
+        # Tensor.numpy() would forbid resizing the weight from then on.
+        return [int(_sum(np.from_dlpack(_words(chunk, rounded_to)), multipliers)) for chunk in _chunks(x)]
+
+    threads = min(torch.get_num_threads(), MOST_THREADS, sum(x.numel() for x in tensors) // CHUNK)
+    if threads < 2:
+        return list(map(sums, tensors))
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(sums, tensors))
+
+
+def _sum(words: Any, multipliers: Any) -> Any:
+    """Of the lanes' totals, and the words that fill no row. It takes torch's tensors or numpy's arrays."""
+    whole = len(words) - len(words) % LANES
+    mixed = _mixed(words[whole:], multipliers[min(whole, LANES) :])
+    if not whole:
+        return mixed.sum()
+    lanes = _mixed(words[:whole].reshape(-1, LANES).sum(0), multipliers)
+    lanes[: len(mixed)] += mixed
+    return lanes.sum()
+
+
+def _mixed(words: Any, multipliers: Any) -> Any:
+    # Without the shift, two changes of a word's top bit, which is a float's sign, would cancel.
+    return (words ^ (words >> 32)) * multipliers[: len(words)]
+
+
+def _words(chunk: Tensor, rounded_to: torch.dtype | None) -> Int64[Tensor, " word"]:
+    if not chunk.numel():
+        return chunk.long()
     if rounded_to is not None and chunk.is_floating_point():
         chunk = chunk.to(rounded_to)
-    # A processor reads eight rows at a time twice as fast as all of them at once.
-    words = _fold(_words(chunk), rows=8)
-    words = _fold(words, rows=len(words) // LANES)
-    # Without the shift, two changes of a word's top bit, which is a float's sign, would cancel.
-    return ((words ^ (words >> 32)) * _multipliers(words.device)[: len(words)]).sum()
-
-
-def _fold(words: Int64[Tensor, " word"], rows: int) -> Int64[Tensor, " fewer"]:
-    """Sums each `rows` rows of lanes into one. What is left over follows as it is."""
-    if rows < 2 or len(words) < rows * LANES:
-        return words
-    whole = len(words) - len(words) % (rows * LANES)
-    return torch.cat([words[:whole].view(-1, rows, LANES).sum(1).flatten(), words[whole:]])
-
-
-def _words(chunk: Tensor) -> Int64[Tensor, " word"]:
-    if not len(chunk):
-        return chunk.long()
     data = chunk.view(torch.uint8)
-    if len(data) % 8 or data.storage_offset() % 8:
+    if data.numel() % 8 or data.storage_offset() % 8:
         data = torch.cat([data, data.new_zeros(-len(data) % 8)])
     return data.view(torch.int64)
 
@@ -217,12 +257,3 @@ def _multipliers(device: torch.device) -> Int64[Tensor, " lane"]:
     """Odd numbers without a pattern, which no release of torch can change."""
     noise = bytearray(hashlib.shake_256(b"vlm_lens").digest(16 * LANES))
     return (torch.frombuffer(noise, dtype=torch.int64) | 1).to(device)
-
-
-def _read_back(sums: list[Tensor]) -> list[int]:
-    """Waits for each device only once."""
-    by_device: dict[torch.device, list[Tensor]] = {}
-    for total in sums:
-        by_device.setdefault(total.device, []).append(total)
-    values = {device: iter(torch.stack(totals).tolist()) for device, totals in by_device.items()}
-    return [next(values[total.device]) for total in sums]
