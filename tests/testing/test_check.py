@@ -15,7 +15,8 @@ from vlm_lens.adapters.blocks import LLAMA
 from vlm_lens.adapters.tokens import Patches
 from vlm_lens.cli import main
 from vlm_lens.engine.attention import Attention
-from vlm_lens.errors import UnsupportedModelError
+from vlm_lens.errors import OutOfMemoryError, UnsupportedModelError
+from vlm_lens.model.allocations import Allocations
 from vlm_lens.testing.checks import CHECKS, Trial
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "adapters.md").read_text(encoding="utf-8")
@@ -79,6 +80,35 @@ def test_a_failure_raises_and_leaves_the_model_as_it_was():
         vl.testing.check(hf_model, processor)
     assert hf_model.config.text_config._attn_implementation == "sdpa"
     assert all(weight.requires_grad and weight.grad is None for weight in hf_model.parameters())
+
+
+def test_the_checks_that_take_gradients_hold_one_block_at_a_time():
+    def peaks(layers):
+        config, processor = vl.testing.FAMILIES["idefics3"]()
+        config.vision_config.num_hidden_layers = config.text_config.num_hidden_layers = layers
+        trial = Trial(vl.wrap(hf.AutoModelForImageTextToText.from_config(config).eval(), processor))
+        for run in (Trial.edits, Trial.boxes):
+            with torch.no_grad(), Allocations() as allocations:
+                assert run(trial) is None
+            yield allocations.peak
+
+    for shallow, deep in zip(peaks(2), peaks(6), strict=True):
+        assert deep < 1.5 * shallow  # only the stream is kept of each block
+
+
+def test_no_check_builds_the_attention_patterns_of_all_tiles(tiny, monkeypatch, capsys):
+    built = []
+    full = Attention.full
+    monkeypatch.setattr(Attention, "full", lambda self: built.append(self.shape[0]) or full(self))
+    assert Trial(tiny("idefics3")).batch.inputs["pixel_values"].shape[1] > 1
+    assert vl.testing.check(tiny("idefics3")) and set(built) == {1}
+    assert "edits take effect" in capsys.readouterr().err  # the progress bar
+
+
+def test_running_out_of_memory_is_not_blamed_on_the_adapter(tiny, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(OutOfMemoryError, match="checking that logits are unchanged"):
+        vl.testing.check(tiny("llava"), strict=False)
 
 
 @pytest.mark.parametrize("text", ["mistral", "qwen3", "gemma2"])

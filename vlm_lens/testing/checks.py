@@ -22,27 +22,38 @@ from vlm_lens.testing import prompt_checks
 from vlm_lens.testing.oracle import box_errors
 from vlm_lens.testing.parts import photo
 from vlm_lens.testing.prompt_checks import PROMPT
+from vlm_lens.testing.recomputing import recomputing
 
-SIZE = (120, 84)
+SIZE = (160, 40)  # one row of tiles, where a processor enlarges every photo to its most
+BOX_SIZE = (120, 84)
 BOX_TOLERANCE = 0.125  # half a pixel of the smallest patch in use, which is 4 wide
 
 
 class Trial:
-    """Each check returns what is wrong, or None. They share one photo and its first passes."""
+    """Each check returns what is wrong, or None. They share one photo and its first passes.
+
+    Checks of the tokens' places take the photo as the processor shows it. Checks of the network, which treats all
+    tiles alike, take it untiled: they hold gradients or the tower's attention patterns, which tiles would multiply.
+    """
 
     def __init__(self, model: HookedVLM) -> None:
         self.model = model
+        self.runner = cast(LocalRunner, model.runner)
         self.final = model.adapter.final_site.name
         self.tolerance = 1e-3 if model.hf_model.dtype.itemsize >= 4 else 0.1
         # The tower's patterns are huge, so its first stands for them all.
-        self.sites = [
-            s for s in model.sites.values() if not (s.is_pattern and s.part == "vision" and s.layer)
-        ]
+        self.sites = [site for site in model.sites.values() if not (_is_tower_pattern(site) and site.layer)]
         self.stream = next(site.name for site in self.sites if site.space == "sequence")
 
     @cached_property
     def batch(self) -> Any:
         return self.model.prepare(photo(*SIZE), PROMPT)
+
+    @cached_property
+    def untiled(self) -> Any:
+        adapter = self.model.adapter
+        with adapter.processing({**adapter.processor_kwargs, **adapter.untiled}):
+            return self.model.prepare(photo(*SIZE), PROMPT)
 
     @cached_property
     def plain(self) -> Tensor:
@@ -59,12 +70,22 @@ class Trial:
             if hook.name in (self.stream, self.final):
                 ends[hook.name] = x.clone()
 
-        with self.model.hooks([([site.name for site in self.sites], note)]):
-            return self.model(self.batch), fired, ends
+        def note_unbuilt(site: Site, x: Any, step: int) -> None:
+            fired.append((site.name, torch.Size(x.shape)))
+
+        names = [site.name for site in self.sites if not _is_tower_pattern(site)]
+        unbuilt = list(filter(_is_tower_pattern, self.sites))
+        with self.model.hooks([(names, note)]), self.runner.tapped(self.batch, unbuilt, note_unbuilt):
+            return self.model.hf_model(**self.batch.inputs).logits, fired, ends
 
     def logits_unchanged(self) -> str | None:
-        gap = (self.hooked[0] - self.plain).abs().max()
-        return None if torch.equal(self.hooked[0], self.plain) else f"hooks move the logits by {gap:.3g}"
+        pairs = [(self.hooked[0], self.plain)]
+        if built := [site.name for site in self.sites if _is_tower_pattern(site)]:
+            with self.model.hooks([(built, lambda x, hook: None)]):
+                logits = self.model(self.untiled)
+            pairs.append((logits, self.model.hf_model(**self.untiled.inputs).logits))
+        gaps = [(hooked - plain).abs().max() for hooked, plain in pairs if not torch.equal(hooked, plain)]
+        return f"hooks move the logits by {gaps[0]:.3g}" if gaps else None
 
     def order(self) -> str | None:
         fired = [name for name, _ in self.hooked[1]]
@@ -88,19 +109,28 @@ class Trial:
 
     def edits(self) -> str | None:
         """Nudges every writable site by zero, and asks in one backward pass which nudges reach the logits."""
-        nudges = {}
-        random = torch.Generator().manual_seed(0)
+        nudges: dict[str, Tensor] = {}
+        grads: list[Tensor] = []
 
         def nudge(x: Tensor, hook: Any) -> Tensor:
-            nudges[hook.name] = torch.zeros((), device=x.device, requires_grad=True)
-            return x * (1 + nudges[hook.name] * torch.randn(x.shape[-1], generator=random).to(x))
+            if hook.name not in nudges:  # each block runs twice
+                nudges[hook.name] = torch.zeros((), device=x.device, requires_grad=True)
+            return x * (1 + nudges[hook.name] * _noise(x))
 
-        with torch.enable_grad(), frozen(self.model.hf_model):
-            logits = self.model.run_with_hooks(
-                self.batch, [([s.name for s in self.sites if s.writable], nudge)]
-            )
-            total = (logits @ torch.randn(logits.shape[-1], generator=random).to(logits)).sum()
-            grads = torch.autograd.grad(total, list(nudges.values()), materialize_grads=True)
+        def differentiate(module: Any, args: Any, output: Any) -> None:
+            total = (output.logits @ _noise(output.logits)).sum()
+            grads.extend(torch.autograd.grad(total, list(nudges.values()), materialize_grads=True))
+
+        hf_model = self.model.hf_model
+        writable = [site.name for site in self.sites if site.writable]
+        # The backward pass is taken before the call ends, since the blocks need their hooks again.
+        with (
+            torch.enable_grad(),
+            frozen(hf_model),
+            recomputing(hf_model),
+            hf_model.register_forward_hook(differentiate, prepend=True),
+        ):
+            self.model.run_with_hooks(self.untiled, [(writable, nudge)], use_cache=False)
         lost = [name for name, grad in zip(nudges, grads, strict=True) if grad == 0]
         return f"edits at {len(lost)} site(s) never reach the logits, first {lost[0]}" if lost else None
 
@@ -108,6 +138,7 @@ class Trial:
         """Under edits, which must reach the stream and not only the next module."""
         seen: dict[str, Tensor] = {}
         problems = []
+        needed = {part for site in self.sites for part in _summands(self.model, site)}
 
         def edit(x: Tensor, hook: Any) -> Tensor:
             site = self.model.sites[hook.name]
@@ -115,12 +146,13 @@ class Trial:
             if parts and _gap(sum(seen.pop(part).to(x.device) for part in parts), x) > self.tolerance:
                 problems.append(f"{site.name} isn't {' + '.join(parts)}")
             x = x * 0.75 if site.writable and site.name.endswith(("_out", "hook_resid_mid")) else x
-            seen[site.name] = x.float().clone()
+            if site.name in needed:
+                seen[site.name] = x.float().clone()
             return x
 
         streams = ("_resid_pre", "_resid_mid", "_resid_post", "attn_out", "mlp_out")
         names = [site.name for site in self.sites if site.since or site.name.endswith(streams)]
-        self.model.run_with_hooks(self.batch, [(names, edit)])
+        self.model.run_with_hooks(self.untiled, [(names, edit)], logits_to_keep=1)
         return problems[0] if problems else None
 
     def image_matters(self) -> str | None:
@@ -158,13 +190,13 @@ class Trial:
         def record(name: str) -> Callable[..., None]:
             return lambda _, __, output: eager.update({name: output[1][0][:, _some(output[1].shape[2])]})
 
-        with cast(LocalRunner, self.model.runner).tapped(self.batch, patterns, rows):
-            self.model.hf_model(**self.batch.inputs)
+        with self.runner.tapped(self.untiled, patterns, rows):
+            self.model.hf_model(**self.untiled.inputs)
         with ExitStack() as stack, _eager(self.model.hf_model):
             for site in patterns:
                 module = self.model.hf_model.get_submodule(site.module)
                 stack.enter_context(module.register_forward_hook(record(site.name)))
-            self.model.hf_model(**self.batch.inputs)
+            self.model.hf_model(**self.untiled.inputs)
         gaps = {site.name: float((ours[site.name] - eager[site.name]).abs().max()) for site in patterns}
         return next(
             (f"{name} is off by {gap:.3g}" for name, gap in gaps.items() if not gap <= self.tolerance), None
@@ -184,8 +216,8 @@ class Trial:
         # Over two tiles or windows wide, or their order would go untested.
         vision = getattr(self.model.adapter.config, "vision_config", None)
         side = getattr(vision, "window_size", None) or getattr(vision, "image_size", None) or 0
-        scale = max(2.4 * float(torch.tensor(side).max()) / SIZE[0], 1)
-        size = (round(SIZE[0] * scale), round(SIZE[1] * scale))
+        scale = max(2.4 * float(torch.tensor(side).max()) / BOX_SIZE[0], 1)
+        size = (round(BOX_SIZE[0] * scale), round(BOX_SIZE[1] * scale))
         errors = box_errors(self.model, [size], list(first.values()), most=7)
         wrong = {name: error for name, error in errors.items() if error > BOX_TOLERANCE}
         return next(
@@ -215,6 +247,15 @@ CHECKS: dict[str, Callable[[Trial], str | None]] = {
         trial.model, trial.batch, trial.tolerance
     ),
 }
+
+
+def _is_tower_pattern(site: Site) -> bool:
+    return site.is_pattern and site.part == "vision"
+
+
+def _noise(x: Tensor) -> Tensor:
+    """Along the last axis, and the same at each call."""
+    return torch.randn(x.shape[-1], generator=torch.Generator().manual_seed(0)).to(x)
 
 
 def _summands(model: HookedVLM, site: Site) -> list[str]:

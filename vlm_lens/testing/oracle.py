@@ -44,7 +44,7 @@ def box_errors(
 
     batch = prepare(lambda size, number: photo(*size, seed=number))
     name = next(name for name in batch.inputs if name.startswith("pixel_values"))
-    shown = _shown(lambda paint: prepare(paint).inputs[name].flatten().cpu().double())
+    shown = _shown(lambda paint: prepare(paint).inputs[name].flatten().cpu().float())
     pixels = batch.inputs[name].requires_grad_()
     errors = {}
     with torch.enable_grad(), frozen(model.hf_model):
@@ -74,13 +74,13 @@ def _shown(process: Callable[..., Tensor]) -> Float[Tensor, "pixel 3"]:
         return process(paint)
 
     dark = painted(lambda *_: 0)
-    light = painted(lambda *_: 1)
-    x = painted(lambda size, _: (np.arange(size[0]) + 0.5) / size[0])
-    y = painted(lambda size, _: (np.arange(size[1])[:, None] + 0.5) / size[1])
-    number = painted(lambda _, number: number / MOST_PICTURES)
-    shown = (torch.stack([x, y, number], -1) - dark[:, None]) / (light - dark)[:, None]
-    shown[light - dark < 0.4 * (light - dark).max()] = torch.nan
-    return shown
+    contrast = painted(lambda *_: 1) - dark
+    shown = dark.new_empty(len(dark), 3)
+    shown[:, 0] = painted(lambda size, _: (np.arange(size[0]) + 0.5) / size[0])
+    shown[:, 1] = painted(lambda size, _: (np.arange(size[1])[:, None] + 0.5) / size[1])
+    shown[:, 2] = painted(lambda _, number: number / MOST_PICTURES)
+    shown.sub_(dark[:, None]).div_(contrast[:, None])
+    return shown.masked_fill_((contrast < 0.4 * contrast.max())[:, None], torch.nan)
 
 
 def _without_attention(model: HookedVLM, batch: Any, sites: list[str]) -> dict[str, Float[Tensor, "token d"]]:
@@ -91,10 +91,11 @@ def _without_attention(model: HookedVLM, batch: Any, sites: list[str]) -> dict[s
         x = x[batch.mask("image").to(x.device)] if site.space == "sequence" else x
         found[site.name] = x.clone().reshape(len(batch.patches(site.name)[0]), -1)
 
-    mixing = [site.name for site in model.sites.select("*attn.hook_z") if site.writable]
-    model.run_with_hooks(
-        batch, [(mixing, lambda z, hook: torch.zeros_like(z)), (sites, keep)], logits_to_keep=1
-    )
+    # An MLP mixes no tokens, but with its output dropped too, autograd keeps nothing of the block.
+    ends = ("attn.hook_z", "hook_mlp_out")
+    off = [site.name for site in model.sites.values() if site.writable and site.name.endswith(ends)]
+    hooks = [(sites, keep), (off, lambda x, hook: torch.zeros_like(x))]
+    model.run_with_hooks(batch, hooks, logits_to_keep=1, use_cache=False)
     return found
 
 
@@ -116,9 +117,10 @@ def _extent(shown: Tensor, owners: Tensor, count: int) -> tuple[Tensor, Tensor]:
     index = owners[kept, None].clamp(max=count - 1).expand(-1, 3)
 
     def each(values: Tensor, way: str) -> Tensor:
-        return shown.new_full((count, 3), torch.nan).scatter_reduce(0, index, values, way, include_self=False)
+        empty = values.new_full((count, 3), torch.nan)
+        return empty.scatter_reduce(0, index, values, way, include_self=False)
 
-    values = shown[kept]
+    values = shown[kept].double()
     mean = each(values, "mean")
     reach = (3 * (each(values**2, "mean") - mean**2)).clamp(min=0).sqrt() * torch.tensor([1, 1, 0])
     return each(values, "amin").minimum(mean - reach), each(values, "amax").maximum(mean + reach)

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from tqdm.auto import tqdm
 
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.loading import wrap
+from vlm_lens.model.memory import is_out_of_memory, out_of_memory
 from vlm_lens.model.placement import device_of, quantised
 from vlm_lens.testing.checks import CHECKS, Trial
 
@@ -40,28 +42,59 @@ class Report:
 
 
 def check(
-    model: Any, processor: Any = None, *, strict: bool = True, show: Callable[[str], Any] | None = None
+    model: Any,
+    processor: Any = None,
+    *,
+    strict: bool = True,
+    show: Callable[[str], Any] | None = None,
+    progress: bool = True,
 ) -> Report:
-    """Tests an adapter against its model: a `HookedVLM`, or a Hugging Face model and its processor.
+    """Tests an adapter against its model, in little more memory than a forward pass of two samples takes.
 
-    Raises `CheckError` if a check fails, unless `strict=False`. `show` gets each line as it is ready.
+    Args:
+        model: A `HookedVLM`, or a Hugging Face model.
+        processor: That of a Hugging Face model.
+        strict: Whether a failed check raises.
+        show: Gets each line of the report as it is ready.
+        progress: Shows a progress bar, which names the check that is running.
+
+    Returns:
+        Each check's problem. The report is true if there is none.
+
+    Raises:
+        CheckError: A check failed.
+        OutOfMemoryError: A check ran out of memory, which says nothing of the adapter.
     """
     model = model if isinstance(model, HookedVLM) else wrap(model, processor)
     if device_of(model.hf_model).type == "meta":
         raise InputError("The checks need the model's weights. Load it without `remote`.")
     trial = Trial(model)
     report = Report()
-    for name, run in CHECKS.items():
-        try:
-            with torch.no_grad():
-                report.problems[name] = run(trial)
-        except Exception as error:  # a wrong adapter can fail in any way, and the other checks still help
-            report.problems[name] = f"{type(error).__name__}: {error}"
-        if report.problems[name] and quantised(model.hf_model):
-            report.problems[name] = f"{report.problems[name]} (rounding may be why: check it unquantised)"
-        if show:
-            show(report.line(name))
+    with tqdm(total=len(CHECKS), desc="Checking", unit="check", leave=False, disable=not progress) as bar:
+        for name, run in CHECKS.items():
+            bar.set_postfix_str(name)
+            with out_of_memory(
+                f"checking that {name}", "Load the model with dtype='bfloat16' or untiled=True."
+            ):
+                report.problems[name] = _problem(run, trial)
+            if show:
+                with tqdm.external_write_mode():
+                    show(report.line(name))
+            bar.update()
     if strict and not report:
         lines = [f"{type(model.adapter).__name__} fails:", *map(report.line, report.failed)]
         raise CheckError("\n".join(lines))
     return report
+
+
+def _problem(run: Callable[[Trial], str | None], trial: Trial) -> str | None:
+    try:
+        with torch.no_grad():
+            problem = run(trial)
+    except Exception as error:  # a wrong adapter can fail in any way, and the other checks still help
+        if is_out_of_memory(error):
+            raise
+        problem = f"{type(error).__name__}: {error}"
+    if problem and quantised(trial.model.hf_model):
+        return f"{problem} (rounding may be why: check it unquantised)"
+    return problem
