@@ -1,7 +1,6 @@
 """A stand-in for NDIF's API on loopback, which runs real jobs and fails in the ways that a test asks for."""
 
 import base64
-import email
 import hashlib
 import io
 import json
@@ -131,10 +130,8 @@ class Handler(BaseHTTPRequestHandler):
         size, server = int(self.headers["Content-Length"]), self.server
         if len(body := self.rfile.read(size)) < size:
             return
-        form = email.message_from_bytes(
-            f"Content-Type: {self.headers['Content-Type']}\r\n\r\n".encode() + body
-        )
-        envelope, blob = (part.get_payload(decode=True) for part in form.get_payload())
+        boundary = b"\r\n--" + self.headers.get_param("boundary").encode()
+        envelope, blob = (part.partition(b"\r\n\r\n")[2] for part in body.split(boundary)[:2])
         envelope = json.loads(envelope)
         outcome = server.script.pop(0) if server.script else "ok"
         server.requests += 1

@@ -25,7 +25,8 @@ from vlm_lens.remote.following import LostSocket, Polling, Subscription
 from vlm_lens.remote.server import Server
 from vlm_lens.remote.transfer import Download, Upload
 
-STALL = 300.0  # seconds for which an upload may stand still. Buffers on the way can hide much slow progress
+STALL = 300.0  # seconds for which an upload may stand still
+DRAIN = 600.0  # seconds from its last piece to the answer: buffers on the way may still hold megabytes
 GATEWAY_FAULTS = (502, 504)  # from a proxy, which may have passed the job on
 
 
@@ -118,7 +119,7 @@ class Delivery:
                 data={"data": json.dumps(envelope)},
                 files={"blob": ("request", upload, "application/octet-stream")},
                 headers={**versions, **self.host.headers()},
-                timeout=httpx.Timeout(STALL, connect=server.SILENCE),
+                timeout=httpx.Timeout(server.SILENCE, write=STALL, read=DRAIN),
             )
             self._job = str(answer.raise_for_status().json()["id"])
         except httpx.HTTPError as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -25,8 +26,14 @@ def make_route(
     order = {name: place for place, name in enumerate(adapter.sites)}
     stops: dict[tuple[str, str], tuple[float, Stop]] = {}
 
-    def stop_at(module: str, side: str, place: float) -> Stop:
-        return stops.setdefault((module, side), (place, Stop(module, side)))[1]
+    def stop_at(module: str, side: str, place: float, like: Site) -> Stop:
+        """`like` is a site that fires whenever this boundary is passed."""
+        stop = stops.setdefault((module, side), (place, Stop(module, side)))[1]
+        stop.recurs |= like.space == "sequence" or like.repeats
+        stop.cache |= (
+            side == "input" and like.space != "tower" and _may_take_cache(model.get_submodule(module))
+        )
+        return stop
 
     inside: dict[str, list[Site]] = {}
     for site in sites:
@@ -39,23 +46,29 @@ def make_route(
         if site.side == "attention":
             inside.setdefault(site.module, []).append(site)
             continue
-        stop_at(site.module, site.side, order[site.name]).sites.append(site)
+        stop_at(site.module, site.side, order[site.name], site).sites.append(site)
         if site.in_place and site.name in written and (end := enclosing(adapter.sites, site)):
-            stop_at(end.module, end.side, order[end.name]).closes = True
+            stop_at(end.module, end.side, order[end.name], end).closes = True
     for path, wanted in inside.items():
         q, k, v, z = projections(adapter.sites, wanted[0]) or []
-        stop_at(path, "input", order[q.name] - 0.5).part = "call"
+        stop_at(path, "input", order[q.name] - 0.5, q).part = "call"
         for part, site in zip("qkv", (q, k, v), strict=True):
-            stop_at(site.module, site.side, order[site.name]).part = part
+            stop_at(site.module, site.side, order[site.name], site).part = part
         if k.space == q.space and hasattr(model.get_submodule(path), adapter.inside.rotary_table):
-            stop_at(f"{path}.{adapter.inside.rotary_table}", "output", order[v.name] + 0.5).part = "table"
+            stop_at(f"{path}.{adapter.inside.rotary_table}", "output", order[v.name] + 0.5, q).part = "table"
         injectors = (site.injector for site in adapter.sites.values() if site.module == path)
         if injector := next(filter(None, injectors), None):
-            stop_at(injector, "output", order[z.name] - 0.5).part = "injected"
-        stop_at(z.module, z.side, order[z.name]).spec = _describe_attention(model, adapter, wanted, q, k)
+            stop_at(injector, "output", order[z.name] - 0.5, z).part = "injected"
+        stop_at(z.module, z.side, order[z.name], z).spec = _describe_attention(model, adapter, wanted, q, k)
     for path, last in (keeps or {}).items():
-        stop_at(path, "output", order[last] + (0.25 if path == adapter.sites.tower else 0)).keeps = True
+        place = order[last] + (0.25 if path == adapter.sites.tower else 0)
+        stop_at(path, "output", place, adapter.sites[last]).keeps = True
     return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
+
+
+def _may_take_cache(module: nn.Module) -> bool:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return any(one.kind == one.VAR_KEYWORD or "past_key_value" in one.name for one in parameters)
 
 
 def end_route_at(route: list[Stop], site: Site) -> None:

@@ -42,9 +42,12 @@ class Download:
         try:
             self._fetch()
             self.is_whole = True
-        except httpx.TransportError:
+        except httpx.TransportError as error:
             if len(self.data) <= self._furthest:
-                raise
+                store = httpx.URL(self.address).netloc.decode()  # the rest is a signed link
+                raise Passing(
+                    f"The reply can't be fetched from its object store, {store}: {error!r}."
+                ) from None
             self._furthest = len(self.data)
 
     def _fetch(self) -> None:

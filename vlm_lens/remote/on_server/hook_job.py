@@ -51,7 +51,8 @@ class HookJob:
                     self.passes[hook] = Pass(hook, samples, served.head)
                 else:
                     self.idle[hook] = name
-        walk = Walk(served.model, self.route, samples, self.visit, lambda site: True)
+        visitor = (samples, self.visit, lambda site: True)
+        walk = Walk(served.model, self.route, *visitor)
 
         def logits(tracer: Any) -> Any:
             walk.forward()
@@ -64,7 +65,7 @@ class HookJob:
         elif settings is None:
             result = served.forward({"logits_to_keep": 0, **inputs}, logits)
         elif self.route:
-            result = served.reply_stepwise(inputs, settings, walk, work["seed"])
+            result = served.reply_followed(inputs, settings, work["seed"], self.route, *visitor)
         else:
             result = served.reply(inputs, settings)
             # A reply chosen from NaN looks like any other, and only a second pass can see its logits.

@@ -65,6 +65,13 @@ class Recomputed:
         self.value = parts["v"]
         self.injected = injected[0].shape[2] if injected else 0
 
+    def prepend(self, key: Tensor, value: Tensor) -> None:
+        """Adds the earlier steps' keys and values, but for those that a sliding window's mask has let go of."""
+        self.injected = self.mask.shape[-1] - 1 if isinstance(self.mask, Tensor) else key.shape[2]
+        start = key.shape[2] - self.injected
+        self.key = torch.cat([key[:, :, start:], self.key], 2)
+        self.value = torch.cat([value[:, :, start:], self.value], 2)
+
     def verify(self, z: Float[Tensor, "batch query d"]) -> None:
         """The last query's weights must give what the model's own attention gave."""
         end = self.query.shape[2]

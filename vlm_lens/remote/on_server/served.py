@@ -14,7 +14,7 @@ from vlm_lens.engine.finite import finite
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.rows import replies
 from vlm_lens.errors import InputError
-from vlm_lens.remote.on_server.walk import Walk
+from vlm_lens.remote.on_server.walk import CachedWalk, Stop, Walk, can_use_cache
 
 ONE_TOKEN = {"input_ids": torch.zeros(1, 1, dtype=torch.long)}
 # Settings of `generate` that need to know where the reply began, each with the value at which it does nothing.
@@ -91,15 +91,51 @@ class Served:
         ids: Tensor = self.generate(inputs, settings, lambda tracer: tracer.result)
         return ids[:, inputs["input_ids"].shape[1] :].cpu()
 
-    def reply_stepwise(
-        self, inputs: dict[str, Any], settings: dict[str, Any], walk: Walk, seed: int
+    def reply_followed(
+        self, inputs: dict[str, Any], settings: dict[str, Any], seed: int, route: list[Stop], *visitor: Any
     ) -> Int[Tensor, "batch token"]:
-        """One whole forward pass a token, so that edits can reach any site and sampling can have our seed."""
+        """A reply that edits can steer, or that is sampled from our seed. `visitor` is the rest of a `Walk`."""
         given = {**self.layout["generation"], **settings}
         if refused := [name for name in NOT_STEPWISE if given.get(name) not in (None, NOT_STEPWISE[name])]:
             raise InputError(
                 f"A server can't follow {refused[0]} together with edits, hooks or sampling. Pass it as None."
             )
+        # A sandbox's model draws its random numbers in another process, and we see tokens through the streamer.
+        is_hidden = (self.sandboxed and settings["do_sample"]) or settings.get("streamer") is not None
+        if is_hidden or not can_use_cache(route, self.sandboxed):
+            return self._reply_by_passes(inputs, settings, Walk(self.model, route, *visitor), seed)
+        with torch.random.fork_rng(range(torch.cuda.device_count()), enabled=bool(settings["do_sample"])):
+            if settings["do_sample"]:
+                torch.manual_seed(seed)
+            return self._reply_cached(inputs, settings, CachedWalk(self.model, route, *visitor))
+
+    def _reply_cached(
+        self, inputs: dict[str, Any], settings: dict[str, Any], walk: CachedWalk
+    ) -> Int[Tensor, "batch token"]:
+        ends = torch.tensor(self.eos(settings), dtype=torch.long)
+
+        def run_step(step: int) -> None:
+            walk.step(step)
+            finite(self.model.get(self.layout["head"]).output[:, -1], "The model's output")
+
+        def follow(tracer: Any) -> Tensor:
+            new = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long)
+            run_step(0)
+            for step in tracer.iter[1:]:  # the streamer is given the prompt, and then each token
+                new = torch.cat([new, self.model.generator.streamer.output.cpu()[:, None]], 1)
+                if step == settings["max_new_tokens"] or torch.isin(new, ends).any(-1).all():
+                    break
+                run_step(step)
+            return new
+
+        new: Tensor = self.generate(inputs, {**settings, "use_cache": True}, follow)
+        return new
+
+    def _reply_by_passes(
+        self, inputs: dict[str, Any], settings: dict[str, Any], walk: Walk, seed: int
+    ) -> Int[Tensor, "batch token"]:
+        """One whole forward pass a token, which every server allows at every site."""
+        given = {**self.layout["generation"], **settings}
         new = torch.zeros(len(inputs["input_ids"]), 0, dtype=torch.long)
         random = torch.Generator()
         random.manual_seed(seed)

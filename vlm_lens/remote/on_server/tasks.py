@@ -127,13 +127,14 @@ class Reduce:
         kept.update(walk.kept)
 
     def _follow_reply(self, served: Served, inputs: dict[str, Any], engine: Pass, states: States) -> None:
-        walk = self._start_walk(served, engine)
         settings, seed = self.plan.seed_reply(engine.samples[0])
         if self.plan.edits or settings["do_sample"]:
-            new = served.reply_stepwise(inputs, settings, walk, seed)
+            visitor = (engine.samples, engine.visit, engine.writes)
+            new = served.reply_followed(inputs, settings, seed, self.routes[engine.plan], *visitor)
             served.within(lambda: engine.finish(states, served.replies(new, settings)))
             return
         new = served.reply(inputs, settings)
+        walk = self._start_walk(served, engine)
 
         def follow(tracer: Any) -> None:
             walk.forward(new.shape[1])

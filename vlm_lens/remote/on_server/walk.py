@@ -1,8 +1,8 @@
 """Feeds `Taps` from inside an nnsight trace.
 
-A sandbox hands over copies and writes each back when we move on. So nothing here counts on an edit in place,
-and no pass uses a key cache: a module whose inputs we had read would fill a copy of it. A reply is followed
-by running prompt and reply together, and showing each site one step's positions at a time.
+A sandbox hands over copies and writes each back when we move on, so nothing here counts on an edit in place.
+`Walk` follows a reply by running prompt and reply together, and showing each site one step's positions at a
+time. `CachedWalk` follows the model's own generation, over its key cache.
 """
 
 from __future__ import annotations
@@ -28,6 +28,8 @@ class Stop:
     spec    at z: the attention whose inner sites are due now
     closes  this is the output of a block whose residual may have been edited inside it
     keeps   a sweep will want this output again
+    recurs  it is passed again at each new token of a generation
+    cache   the key cache may be among these inputs. In a sandbox, the module would then fill a copy of it
     """
 
     def __init__(self, module: str, side: str) -> None:
@@ -36,7 +38,7 @@ class Stop:
         self.sites: list[Site] = []
         self.part: str | None = None
         self.spec: AttentionSpec | None = None
-        self.closes = self.keeps = False
+        self.closes = self.keeps = self.recurs = self.cache = False
 
 
 class Walk:
@@ -70,7 +72,11 @@ class Walk:
         while len(self._taps) < steps:
             self._taps.append(Taps(self._sites, self.samples, self._visit_once))
             self._taps[-1].step = len(self._taps) - 1
-        for stop in self.route:
+        self._pass(self.route)
+        self._visited = steps
+
+    def _pass(self, stops: list[Stop]) -> None:
+        for stop in stops:
             module = self.model.get(stop.module)
             try:
                 value = module.output if stop.side == "output" else module.inputs
@@ -85,7 +91,6 @@ class Walk:
                 self._at_output(stop, module, value)
             else:
                 self._at_input(stop, module, *value)
-        self._visited = steps
 
     def feed_step(self, site: Site, raw: Any, step: int) -> Any:
         """The replacement for one step's part of a tensor, or None."""
@@ -129,18 +134,23 @@ class Walk:
         if any(old is not new for old, new in pairs):
             module.inputs = (tuple(new_args), new_kwargs)
 
-    def _spans(self, space: str, total: int) -> list[tuple[int, int]]:
-        """Each step's positions."""
+    def _spans(self, space: str, total: int) -> dict[int, tuple[int, int]]:
+        """By step, its positions."""
         if space != "sequence" or len(self._taps) == 1:
-            return [(0, total)]
-        return [(0, self.length), *((start, start + 1) for start in range(self.length, total))]
+            return {0: (0, total)}
+        return dict(
+            enumerate([(0, self.length), *((start, start + 1) for start in range(self.length, total))])
+        )
 
     def _feed(self, site: Site, raw: Any) -> Any:
         if raw is None:
             return None
         spans = self._spans(site.gather or site.space, raw.shape[1])
-        old = [raw] if len(spans) == 1 else [raw[:, start:end] for start, end in spans]
-        new = [self.feed_step(site, x.clone() if site.in_place else x, step) for step, x in enumerate(old)]
+        old = [raw] if len(spans) == 1 else [raw[:, start:end] for start, end in spans.values()]
+        new = [
+            self.feed_step(site, x.clone() if site.in_place else x, step)
+            for step, x in zip(spans, old, strict=True)
+        ]
         if all(x is None for x in new):
             return raw
         edited = torch.cat([a if b is None else b for a, b in zip(old, new, strict=True)], 1)
@@ -149,12 +159,54 @@ class Walk:
             self._carried = change if self._carried is None else self._carried + change
         return edited
 
+    def _recompute(self, spec: AttentionSpec) -> Recomputed:
+        return Recomputed(spec, self._seen, self.model)
+
     def _attend(self, spec: AttentionSpec, z: Tensor) -> Tensor:
-        attention = Recomputed(spec, self._seen, self.model)
+        attention = self._recompute(spec)
         attention.verify(z)
         spans = self._spans(next(iter(spec.sites.values())).space, z.shape[1])
-        changes = [attention.change(self, step, *span) for step, span in enumerate(spans)]
+        changes = [attention.change(self, step, *span) for step, span in spans.items()]
         if all(change is None for change in changes):
             return z
-        parts = [z[:, start:end] for start, end in spans]
+        parts = [z[:, start:end] for start, end in spans.values()]
         return torch.cat([a if b is None else a + b.to(a) for a, b in zip(parts, changes, strict=True)], 1)
+
+
+class CachedWalk(Walk):
+    """One batch through a generation, in which each pass after the first holds only the new token."""
+
+    def __init__(self, *arguments: Any) -> None:
+        Walk.__init__(self, *arguments)
+        self._taps = [Taps(self._sites, self.samples, self._visit_once)]
+        self._earlier: dict[AttentionSpec, tuple[Tensor, Tensor]] = {}  # keys and values
+
+    def step(self, step: int) -> None:
+        """Call inside the trace, before that step's forward pass."""
+        self._taps[0].step = step
+        self._pass([stop for stop in self.route if stop.recurs or not step])
+        self._edits.clear()  # no pass repeats them
+
+    def feed_step(self, site: Site, raw: Any, step: int) -> Any:
+        self._changed = False
+        new = self._taps[0].feed(site, raw)
+        return new if self._changed or (step and site.repeats and new is not raw) else None
+
+    def _spans(self, space: str, total: int) -> dict[int, tuple[int, int]]:
+        return {self._taps[0].step: (0, total)}
+
+    def _recompute(self, spec: AttentionSpec) -> Recomputed:
+        attention = Recomputed(spec, self._seen, self.model)
+        if spec in self._earlier:
+            attention.prepend(*self._earlier[spec])
+        if spec.causal:
+            self._earlier[spec] = (attention.key, attention.value)
+        return attention
+
+
+def can_use_cache(route: list[Stop], sandboxed: bool) -> bool:
+    """Whether a `CachedWalk` can follow it. Only plain self-attention can be rebuilt a token at a time."""
+    if sandboxed and any(stop.cache for stop in route):
+        return False
+    later = [stop for stop in route if stop.recurs]
+    return not any(stop.part in ("table", "injected") or (stop.spec and stop.spec.cross) for stop in later)
