@@ -1,5 +1,6 @@
 """The look page in headless Chromium."""
 
+import re
 import shutil
 
 import numpy as np
@@ -9,6 +10,8 @@ import vlm_lens as vl
 from vlm_lens.viz.look import LookPage
 
 pytestmark = pytest.mark.filterwarnings("ignore:lens. ")
+STRONGEST = 0.68
+FAINTEST = 0.08
 AWKWARD = ["</script><script>document.title='ran'</script>", "<!--", "<img src=x>", "$&", "=1", "🙂", r"\xe2"]
 
 
@@ -49,6 +52,12 @@ def tip(tab, patch):
     return [word[1:-1] for word in cells[::2]], numbers
 
 
+def opacity(tab):
+    """Of each patch's colour, which grows with its value; 0 where it has none."""
+    colours = tab.locator(".patch").evaluate_all("all => all.map(cell => cell.style.background)")
+    return np.array([float(colour[:-1].rpartition(",")[2]) if colour else 0 for colour in colours])
+
+
 def test_slider_hover_and_heat_map(gemma, photos, show):
     page = vl.look(gemma, photos[0], words=["q"], top=3)
     tab, data = show(page.html), page.result.dataset.isel(sample=0)
@@ -59,8 +68,7 @@ def test_slider_hover_and_heat_map(gemma, photos, show):
         heat = data["chosen_probability"].to_numpy()[site, :, 0]
         assert words == [*data["word"].to_numpy()[site, 5], "q"]
         np.testing.assert_allclose(numbers, [*data["probability"].to_numpy()[site, 5], heat[5]], rtol=0.05)
-        red = tab.locator(".patch").evaluate_all("all => all.map(c => +c.style.background.match(/\\d+/)[0])")
-        assert (red[heat.argmax()], red[heat.argmin()]) == (255, 20)
+        assert (opacity(tab)[heat.argmax()], opacity(tab)[heat.argmin()]) == (STRONGEST, FAINTEST)
 
     tab.locator(".patch").nth(2).click()
     words, numbers = tip(tab, 2)
@@ -72,6 +80,43 @@ def test_slider_hover_and_heat_map(gemma, photos, show):
     assert tab.locator(".labels span").count() == data.sizes["patch"]
     tab.uncheck("#show-words")
     assert tab.locator(".labels span").count() == 0
+
+
+@pytest.fixture(scope="module")
+def skies(tiny, photos):
+    """A page on which " sky" is written on the first two patches, and "sky" is a rare token that comes earlier."""
+    result = vl.look(tiny("gemma3"), photos[0], sites="blocks.[01].hook_visual").result
+    data = result.dataset
+    data["appearing_word"].data[0, :2] = ["sky", " sky"]
+    data["word"].data[0, :, :2, 0] = " sky"
+    data["appearing_probability"].data[0, :, :, :2] = 1e-4
+    data["appearing_probability"].data[0, :, 0, :2] = [0.009, 0.42]
+    data["appearing_probability"].data[0, 1, 0, 1] = 0.01
+    return LookPage(result).html
+
+
+def test_typing_maps_the_token_that_is_shown(skies, show):
+    tab = show(skies)
+    tab.fill("#word", "sky")
+    assert (tab.inner_text("#mapped"), tab.inner_text("#high")) == ("the token “␣sky”", "42.0%")
+    tab.locator("#alike button", has_text=re.compile("^sky$")).click()
+    assert (tab.inner_text("#mapped"), tab.inner_text("#high")) == ("the token “sky”", "0.900%")
+
+
+def test_only_the_same_patch_turns_its_map_off(skies, show):
+    tab = show(skies)
+    for patch, is_mapped in [(0, True), (1, True), (1, False)]:
+        tab.locator(".patch").nth(patch).click()
+        assert opacity(tab).any() == is_mapped
+
+
+def test_one_scale_for_all_sites(skies, show):
+    tab = show(skies)
+    tab.fill("#word", "sky")
+    tab.locator("#site").fill("1")
+    assert (tab.inner_text("#high"), opacity(tab)[0]) == ("1.00%", STRONGEST)
+    tab.check("#one-scale")
+    assert tab.inner_text("#high") == "42.0%" and FAINTEST < opacity(tab)[0] < STRONGEST
 
 
 def test_words_stay_text(gemma, photos, show):

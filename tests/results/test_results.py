@@ -58,7 +58,7 @@ def test_every_result_draws_itself_and_text_stays_text(results, tmp_path):
 def test_tables_are_tidy(gemma, samples):
     result = gemma.probe(samples, vl.probes.Fourier(), groupby="task")["fourier"]
     table = result.to_pandas()
-    assert list(table) == ["task", "site", "score", "score_sem", "score_count"] and len(table) == 8
+    assert list(table) == ["task", "site", "score", "score_sem", "score_count", "layer"] and len(table) == 8
     assert table.score[5] == result.data.sel(task=table.task[5], site=table.site[5])
     assert "frequency" in result.to_pandas("curve") and "<img" in result.sel(task="what")._repr_html_()
 

@@ -70,7 +70,8 @@ def test_results(name):
 def test_stored_results_are_what_the_stored_model_gives_today():
     saved = vl.load_results("results-1")
     for name, result in make.probe(make.load()).items():
-        xr.testing.assert_allclose(result.data, saved[name].data, atol=1e-4)
+        today = result.data.drop_vars(["layer", "other_layer"], errors="ignore")  # that release had neither
+        xr.testing.assert_allclose(today, saved[name].data, atol=1e-4)
         assert result.meta["data_fingerprint"] == saved[name].meta["data_fingerprint"]
 
 

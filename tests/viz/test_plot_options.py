@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -162,3 +163,15 @@ def test_characters_come_from_any_font_that_has_them(tmp_path, monkeypatch):
             figure.savefig(tmp_path / "a.png")
         texts = [text.get_text() for text in figure.axes[0].get_legend().get_texts()]
         assert texts == ["task = 猫", r"task = \u72ac"]
+
+
+def test_studies_and_comparisons_take_the_same_options(results):
+    study = vl.load_study(STORED / "study-1")
+    causal = vl.load_study(STORED / "causal-1")
+    comparison = vl.paradigms.compare({"a": STORED / "results-1", "b": STORED / "results-1"})
+    plots = [study.plot, causal.plot_causal, *(partial(comparison.plot, name) for name in ("pca", "gates"))]
+    for plot in plots:
+        left, right = Figure().subplots(1, 2)
+        plot(ax=left, title="Mine")
+        plot(ax=right, cmap="Greens")
+        assert left.get_title() == "Mine" and left.lines[0].get_color() != right.lines[0].get_color()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import pandas as pd
@@ -27,8 +27,8 @@ from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.run import reduce
+from vlm_lens.viz.canvas import Canvas, PlotOptions
 from vlm_lens.viz.depth import detections_plot
-from vlm_lens.viz.style import Figure
 
 
 @dataclass(repr=False, eq=False)
@@ -49,16 +49,15 @@ class Detections:
         fires = np.append((self.margins[:, names.index(known_concept(concept, names))] >= 0).numpy(), False)
         return fires[pixel_owners(self.boxes, self.photo.height, self.photo.width)]
 
-    def plot(self, most: int = 8) -> Figure:
-        """The detectors that fire here, those that cover the most first."""
+    def plot(self, most: int = 8, **options: Unpack[PlotOptions]) -> Any:
+        """The detectors that fire here, those that cover the most first. It takes the options of every plot."""
         ranked = self.table.sort_values("fired", ascending=False, kind="stable")
         shown = ranked if len(ranked) <= most or not ranked["fired"].any() else ranked[ranked["fired"] > 0]
-        return detections_plot(
-            self.photo, shown[:most], [self.mask(name) for name in shown["concept"][:most]]
-        )
+        masks = [self.mask(name) for name in shown["concept"][:most]]
+        return detections_plot(self.photo, shown[:most], masks, Canvas(**options))
 
     def _repr_png_(self) -> bytes:
-        return self.plot()._repr_png_()
+        return bytes(self.plot()._repr_png_())
 
     def __repr__(self) -> str:
         return f"Detections({(self.table['fired'] > 0).sum()} of {len(self.table)} detectors fire)"

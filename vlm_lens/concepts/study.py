@@ -6,7 +6,7 @@ import html
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 import torch
@@ -23,9 +23,10 @@ from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.storage.atomic import PathLike, atomic, find_current
 from vlm_lens.storage.files import holds, read_json, to_json, write_csv, write_text
+from vlm_lens.viz.canvas import Canvas, PlotOptions
 from vlm_lens.viz.depth import causal_plot, depth_plot, series_name
 from vlm_lens.viz.explorer import explorer
-from vlm_lens.viz.style import Figure, short_names
+from vlm_lens.viz.style import short_names
 
 KIND = "study"
 FORMAT = 1
@@ -146,15 +147,15 @@ class Study:
             drop=True
         )
 
-    def plot(self) -> Figure:
-        """Mean held-out IoU against depth, with controls and intervals."""
-        return depth_plot(self.summary, self.meta)
+    def plot(self, **options: Unpack[PlotOptions]) -> Any:
+        """Mean held-out IoU against depth, with controls and intervals. It takes the options of every plot."""
+        return depth_plot(self.summary, self.meta, Canvas(**options))
 
-    def plot_causal(self) -> Figure:
+    def plot_causal(self, **options: Unpack[PlotOptions]) -> Any:
         """The causal test against depth: the detectors' effects, their random controls', and the difference."""
         if self.causal.empty:
             raise InputError("This study has no causal test. Repeat its call with causal=True (--causal).")
-        return causal_plot(self.causal, self.meta)
+        return causal_plot(self.causal, self.meta, Canvas(**options))
 
     def to_html(self) -> str:
         """The explorer, as one page that needs no network. It holds small copies of held-out photos."""

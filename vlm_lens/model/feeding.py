@@ -161,7 +161,8 @@ class Feeder:
         seen = self._note(items, digest, self._copies_elsewhere(sample) if shared else 0)
         seen.photo_samples = self.samples_showing(seen.photo, sample)
         if self.options.previews and len(part.seen) < MAX_PREVIEWS:
-            seen.previews = [preview(photo) for photo in items[0].photos]
+            videos = [preview(clip.frames[0], frames=clip.frames) for clip in items[0].videos]
+            seen.previews = videos or [preview(photo) for photo in items[0].photos]
         is_first = part.first_sample is None
         part.prompt = sample.prompt if is_first or _is_same(sample.prompt, part.prompt) else OWN_PROMPTS
         part.first_sample = part.first_sample or items[0].text

@@ -37,6 +37,7 @@ from vlm_lens.storage.fingerprints import fingerprint
 from vlm_lens.storage.outputs import Output
 from vlm_lens.storage.processes import Processes
 from vlm_lens.viz.averages import with_photos
+from vlm_lens.viz.layers import with_layers
 
 LOWER = "Lower batch_size, choose fewer sites, or load the model with untiled=True or dtype='bfloat16'."
 
@@ -114,8 +115,9 @@ class Run:
         }
 
     def annotated(self, result: Result) -> Result:
-        """Names each sample's photo, adds the run's caveats to the result's notes, and warns of them all."""
+        """Names each sample's photo and site's layer, adds the run's caveats to the notes, and warns of them all."""
         result.dataset = with_photos(result.dataset, {one.id: one.photo for one in self.samples})
+        result.dataset = with_layers(result.dataset)
         result.notes.extend(self.caveats())
         warn_of_notes(result)
         return result

@@ -8,4 +8,5 @@ from .lens import Lens as Lens
 from .linear.probe import LinearProbe as LinearProbe
 from .pca import PCA as PCA
 from .reconstruction import Reconstruction as Reconstruction
+from .text_lens import TextLens as TextLens
 from .top_patches import TopPatches as TopPatches

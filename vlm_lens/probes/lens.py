@@ -90,9 +90,9 @@ class Lens(Probe):
         if self.appearing:
             dims.update(appearing_probability=(*PATCH, "appearing"), appearing_id=("appearing",))
         data = measured(state, dims, coords)
-        data["word"] = _texts(tokenizer, data["token_id"])
+        data["word"] = texts_of(tokenizer, data["token_id"])
         if self.appearing:
-            data["appearing_word"] = _texts(tokenizer, data["appearing_id"])
+            data["appearing_word"] = texts_of(tokenizer, data["appearing_id"])
         if self.words:
             items = [_items(tokenizer, word) for word in self.words]
             data = data.assign_coords(chosen_items=("chosen", np.array(items, dtype=object)))
@@ -107,6 +107,7 @@ def _items(tokenizer: Any, word: str) -> str:
     return ", ".join(" + ".join(map(repr, token_text(tokenizer, one.ids))) for one in spell(tokenizer, word))
 
 
-def _texts(tokenizer: Any, ids: xr.DataArray) -> xr.DataArray:
+def texts_of(tokenizer: Any, ids: xr.DataArray) -> xr.DataArray:
+    """Each token id as text, and "" for the -1 that pads."""
     items, which = np.unique(ids, return_inverse=True)
     return ids.copy(data=np.array(token_text(tokenizer, items), dtype=object)[which].reshape(ids.shape))

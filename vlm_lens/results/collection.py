@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 from vlm_lens.errors import InputError
-from vlm_lens.results import store
+from vlm_lens.results import store, views
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.storage.files import MARKS, holds
@@ -19,12 +20,19 @@ class Results(dict[str, Result]):
     def __missing__(self, name: str) -> Result:
         raise InputError(f"No result named {name!r}. This run has {', '.join(self)}.")
 
-    def save(self, path: PathLike, overwrite: bool = False) -> None:
+    def save(self, path: PathLike, overwrite: bool = False, **options: Any) -> None:
         """A folder with everything in results.safetensors and a CSV table for each probe.
 
         A path that ends in .safetensors gets that file alone. Another run's results are kept unless `overwrite`.
+
+        Other endings save a view, which replaces any earlier one and can't be loaded: .pdf has each result's figure
+        on a page, drawn with any `options` of `Result.plot`, and .html is the page of `write_html`. A picture such as
+        .png or .svg, or a .csv table, holds one result.
         """
-        store.save(self, path, overwrite, single=False)
+        if views.names_view(path, options):
+            views.save_view(self, path, overwrite, options)
+        else:
+            store.save(self, path, overwrite, single=False)
 
     def write_html(self, path: PathLike, title: str = "Probe results", overwrite: bool = False) -> None:
         """One self-contained page. The index.html of another run's folder is kept unless `overwrite`."""

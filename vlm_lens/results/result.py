@@ -10,10 +10,11 @@ import xarray as xr
 
 from vlm_lens.data.previews import Preview
 from vlm_lens.errors import InputError
-from vlm_lens.results import store
+from vlm_lens.results import store, views
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.viz.averages import average
 from vlm_lens.viz.html import result_html
+from vlm_lens.viz.layers import LAYERS, sites_in
 
 
 @dataclass(repr=False, eq=False)
@@ -60,7 +61,15 @@ class Result:
         return self.dataset[name]
 
     def sel(self, **labels: Any) -> Result:
-        """A part, by label: `result.sel(task="ocr").plot()`."""
+        """A part, by label: `result.sel(task="ocr").plot()`. `layer` takes a number, a list or a slice of them."""
+        for axis, name in LAYERS.items():
+            if (
+                name in labels
+                and axis in self.dataset.dims
+                and name not in (*self.dataset.dims, self.meta.get("groupby"))
+            ):
+                part = replace(self, dataset=self.dataset.sel({axis: sites_in(self[axis], labels.pop(name))}))
+                return part.sel(**labels)
         if (field := self.meta.get("groupby")) in labels:  # groups are named by text, whatever their type was
             wanted = labels.pop(field)
             wanted = [str(one) for one in wanted] if isinstance(wanted, list) else str(wanted)
@@ -83,14 +92,34 @@ class Result:
         return table[table[array.name].notna()].reset_index(drop=True) if "sample" in array.dims else table
 
     def plot(self, **options: Any) -> Any:
-        """A matplotlib figure, which Jupyter shows."""
-        from vlm_lens.viz.plots import plot
+        """A matplotlib figure, which Jupyter shows.
+
+        Args:
+            **options: Every plot takes `ax` (matplotlib axes to draw on, one or a list), `cmap`, `title` and
+                `figsize` (in inches). Plots of curves also take `label`, which names this run on axes that it shares
+                with others; `together`, which puts groups on the same axes; and `show`, the panels to draw.
+
+        Raises:
+            InputError: This plot has no such option, or more panels than `ax` has axes. It lists what it has.
+
+        Example:
+            figure, ax = matplotlib.pyplot.subplots()
+            before.plot(ax=ax, label="before")
+            after.plot(ax=ax, label="after")
+        """
+        from vlm_lens.viz.plots import plot  # matplotlib takes a while to import
 
         return plot(self, **options)
 
-    def save(self, path: PathLike, overwrite: bool = False) -> None:
-        """As `Results.save`, for this result alone; `vl.load_results` gives it back as a `Result`."""
-        store.save({self.name or self.kind: self}, path, overwrite, single=True)
+    def save(self, path: PathLike, overwrite: bool = False, **options: Any) -> None:
+        """As `Results.save`, for this result alone; `vl.load_results` gives it back as a `Result`.
+
+        `save("cka.pdf")` saves its figure instead, drawn with any `options` of `plot`, and `dpi`.
+        """
+        if views.names_view(path, options):
+            views.save_view({self.name or self.kind: self}, path, overwrite, options)
+        else:
+            store.save({self.name or self.kind: self}, path, overwrite, single=True)
 
     def _repr_html_(self) -> str:
         return result_html(self)

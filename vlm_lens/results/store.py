@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -24,21 +23,11 @@ from vlm_lens.viz.html import is_drawn_from, is_report
 KIND = "results"
 FORMAT = 1
 FILE = "results.safetensors"
-VIEWS = {
-    **dict.fromkeys((".png", ".jpg", ".pdf", ".svg"), "result.plot().savefig(path)"),
-    ".html": "results.write_html(path)",
-    ".csv": "result.to_pandas().to_csv(path)",
-}
 FIELDS = ("kind", "main", "notes", "meta", "photos")
 
 
 def save(results: Mapping[str, Drawable], path: PathLike, overwrite: bool, single: bool) -> None:
     file = _file(path)
-    if file.parent.suffix.lower() in VIEWS and not file.parent.is_dir():
-        warnings.warn(
-            f"`save` makes {file.parent.name} a folder. For such a file, use {VIEWS[file.parent.suffix.lower()]}.",
-            stacklevel=3,
-        )
     with claim_results(path, None, overwrite=overwrite, results=results) as output:
         if output.finished and set(_saved_names(file)) != set(results):
             output.keys = []  # they are more than the call that has those keys gives

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.colors import Colormap
+from matplotlib.colors import Colormap, to_hex
 
 from vlm_lens.errors import InputError
 from vlm_lens.viz.fonts import add_fallbacks
@@ -122,21 +122,21 @@ class Canvas:
             "vmax": reach if vmax is None else vmax,
         }
 
-    def colours(self, count: int, start: int = 0) -> list[Any]:
+    def colours(self, count: int, start: int = 0) -> list[str]:
         """For `count` curves, on axes that have `start` already."""
         if self.cmap is None:
             return [f"C{start + i}" for i in range(count)]
         if self.cmap.N <= MOST_LISTED_COLOURS:
-            return [self.cmap((start + i) % self.cmap.N) for i in range(count)]
+            return [to_hex(self.cmap((start + i) % self.cmap.N)) for i in range(count)]
         # Short of the ends, which are often white. Later runs go on in steps that never repeat.
         places = np.linspace(0.2, 0.85, count) if count > 1 else np.array([0.8])
-        return list(self.cmap(0.2 + (places - 0.2 + 0.27 * start) % 0.7))
+        return [to_hex(colour) for colour in self.cmap(0.2 + (places - 0.2 + 0.27 * start) % 0.7)]
 
-    def role_colours(self, names: Sequence[str]) -> list[Any]:
+    def role_colours(self, names: Sequence[str]) -> list[str]:
         """A role has one colour in every plot, unless the user gave `cmap`. Other names get other colours."""
         if self.cmap is not None:
             return self.colours(len(names))
-        spare = ("#56b4e9", "#9467bd", "#8c564b", "#bcbd22", "#000000", "#f781bf")
+        spare = ("#56b4e9", "#9467bd", "#8c564b", "#bcbd22", "#e69f00", "#f781bf")
         others = [name for name in names if name not in ROLE_COLOURS]
         return [ROLE_COLOURS.get(name) or spare[others.index(name) % len(spare)] for name in names]
 

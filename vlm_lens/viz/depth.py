@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from vlm_lens.viz.style import Figure, legend, panels, plain, short_names, site_axis
+from vlm_lens.viz.canvas import Canvas
+from vlm_lens.viz.style import legend, plain, short_names, site_axis
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -21,6 +22,7 @@ DASHES = {
     "supervised": (),
     "everywhere": (2, 2),
 }
+BELOW: dict[str, Any] = {"ncols": 3, "loc": "upper center", "bbox_to_anchor": (0.5, -0.16)}  # for a legend
 CAUSAL_EDITS = {
     "patches": "Ablating the patches that fire",
     "direction": "Projecting out the word's direction",
@@ -42,43 +44,41 @@ def colour(transport: str, transports: Sequence[str]) -> str:
     return COLOURS[transports.index(transport) % len(COLOURS)] if transport else GREY
 
 
-def depth_plot(summary: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
+def depth_plot(summary: pd.DataFrame, meta: Mapping[str, Any], canvas: Canvas) -> Any:
     """On the left the transports, and on the right the main one among its controls. Upsampling adds a row."""
     sites = meta["sites"]
     transports = meta["transports"]
-    factors = sorted(set(summary["upsample"]))
-    figure, axes = panels(len(factors), 2, 5.8, 4.6, sharey=True)
-    for (left, right), factor in zip(axes, factors, strict=True):
-        rows = summary[summary["upsample"] == factor]
+    shades = {name: colour(name, transports) for name in [*transports, ""]}
+    if canvas.cmap is not None:
+        shades.update(zip(transports, canvas.colours(len(transports)), strict=True))
+    shown = []
+    for factor, rows in summary.groupby("upsample"):
         suffix = f", upsampled {factor} times" if factor > 1 else ""
-        for ax, title, chosen in (
-            (left, "Transports", (rows["control"] == "none") | (rows["transport"] == "")),
-            (right, f"Controls of {transports[0]}", rows["transport"].isin([transports[0], ""])),
-        ):
-            groups = dict(list(rows[chosen].groupby(["transport", "control"], sort=False)))
-            keys = sorted(groups, key=lambda key: ([*transports, ""].index(key[0]), [*DASHES].index(key[1])))
-            lines = [_curve(ax, groups[key], sites, colour(key[0], transports), key[1]) for key in keys]
-            legend(
-                ax,
-                lines,
-                [series_name(*key) for key in keys],
-                ncols=3,
-                handlelength=3.5,
-                columnspacing=1,
-                loc="upper center",
-                bbox_to_anchor=(0.5, -0.16),
-            )
-            site_axis(ax.xaxis, sites, most=14)
-            ax.set_xlabel("site (V: vision block, proj: projector, L: language layer)")
-            ax.set_title(plain(title + suffix), fontsize="medium")
-            ax.grid(alpha=0.25)
-        left.set_ylabel(f"mean held-out IoU over {len(meta['common'])} concepts")
-    axes[0, 0].set_ylim(bottom=0)
-    figure.suptitle(
-        plain(f"{meta['model']['name']}: 95% intervals over {meta['heldout_photos']} held-out photos"),
-        fontsize="medium",
+        shown += [
+            ("Transports" + suffix, rows[(rows["control"] == "none") | (rows["transport"] == "")]),
+            (f"Controls of {transports[0]}{suffix}", rows[rows["transport"].isin([transports[0], ""])]),
+        ]
+    axes = canvas.panels(canvas.most(len(shown)), 2, 5.8, 4.6, sharey=True)
+    for ax, (title, rows) in zip(axes, shown, strict=False):
+        groups = dict(list(rows.groupby(["transport", "control"], sort=False)))
+        keys = sorted(groups, key=lambda key: ([*transports, ""].index(key[0]), [*DASHES].index(key[1])))
+        lines = [_curve(ax, groups[key], sites, shades[key[0]], key[1]) for key in keys]
+        legend(ax, lines, [series_name(*key) for key in keys], handlelength=3.5, columnspacing=1, **BELOW)
+        _label_depth(ax, sites, title)
+    for ax in axes[::2]:
+        ax.set_ylabel(f"mean held-out IoU over {len(meta['common'])} concepts")
+    for ax in axes:
+        ax.set_ylim(bottom=0)
+    return canvas.finish(
+        plain(f"{meta['model']['name']}: 95% intervals over {meta['heldout_photos']} held-out photos")
     )
-    return figure
+
+
+def _label_depth(ax: Any, sites: list[str], title: str) -> None:
+    site_axis(ax.xaxis, sites, most=14)
+    ax.set_xlabel("site (V: vision block, proj: projector, L: language layer)")
+    ax.set_title(plain(title), fontsize="medium")
+    ax.grid(alpha=0.25)
 
 
 def _curve(ax: Any, rows: pd.DataFrame, sites: list[str], shade: str, control: str) -> Any:
@@ -95,47 +95,40 @@ def _curve(ax: Any, rows: pd.DataFrame, sites: list[str], shade: str, control: s
     return line
 
 
-def causal_plot(causal: pd.DataFrame, meta: Mapping[str, Any]) -> Figure:
+def causal_plot(causal: pd.DataFrame, meta: Mapping[str, Any], canvas: Canvas) -> Any:
     """For patches and for directions: the detectors' effect, their random control's, and the paired difference."""
     sites = meta["causal"]["sites"]
-    (figure, axes) = panels(1, 2, 5.8, 4.6)
-    for ax, (edit, title) in zip(axes[0], CAUSAL_EDITS.items(), strict=True):
+    names, shades = zip(*CAUSAL_SERIES.values(), strict=True)
+    chosen = shades if canvas.cmap is None else canvas.colours(len(shades))
+    axes = canvas.panels(canvas.most(len(CAUSAL_EDITS)), 2, 5.8, 4.6)
+    for ax, (edit, title) in zip(axes, CAUSAL_EDITS.items(), strict=False):
         rows = causal[causal["edit"] == edit]
         lines = []
-        for shift, (column, (_, shade)) in enumerate(CAUSAL_SERIES.items(), -1):
+        for shift, (column, shade) in enumerate(zip(CAUSAL_SERIES, chosen, strict=True), -1):
             x = [sites.index(site) + 0.1 * shift for site in rows["site"]]
             lines += ax.plot(x, rows[column], color=shade, marker="o", markersize=4)
             ax.vlines(x, rows[f"{column}_low"], rows[f"{column}_high"], color=shade, lw=1)
-        names = [name for name, _ in CAUSAL_SERIES.values()]
-        legend(ax, lines, names, ncols=3, loc="upper center", bbox_to_anchor=(0.5, -0.16))
+        legend(ax, lines, names, **BELOW)
         ax.axhline(0, color="black", lw=0.6)
         ax.set_xlim(-0.5, len(sites) - 0.5)
-        site_axis(ax.xaxis, sites, most=14)
-        ax.set_xlabel("site (V: vision block, proj: projector, L: language layer)")
         ax.set_ylabel(plain(f"mean change in log P({meta['causal']['answer']})"))
-        ax.set_title(title, fontsize="medium")
-        ax.grid(alpha=0.25)
-    figure.suptitle(
-        plain(f"{meta['model']['name']}, {meta['transports'][0]}: 95% intervals over held-out photos"),
-        fontsize="medium",
+        _label_depth(ax, sites, title)
+    return canvas.finish(
+        plain(f"{meta['model']['name']}, {meta['transports'][0]}: 95% intervals over held-out photos")
     )
-    return figure
 
 
-def detections_plot(photo: Any, table: pd.DataFrame, masks: Sequence[Any]) -> Figure:
+def detections_plot(photo: Any, table: pd.DataFrame, masks: Sequence[Any], canvas: Canvas) -> Any:
     """A panel for each detector, with the photo dimmed where it doesn't fire."""
-    columns = min(len(masks), 4)
     pixels = np.asarray(photo)
-    figure, axes = panels(
-        -(-len(masks) // columns), columns, 3.4, 0.7 + 3.2 * min(photo.height / photo.width, 1.5)
-    )
-    for ax in axes.flat:
+    outline = "#ff9d1a" if canvas.cmap is None else canvas.colours(1)[0]
+    axes = canvas.panels(canvas.most(len(masks)), 4, 3.4, 0.7 + 3.2 * min(photo.height / photo.width, 1.5))
+    for ax, row, mask in zip(axes, table.itertuples(), masks, strict=False):
         ax.set_axis_off()
-    for ax, row, mask in zip(axes.flat, table.itertuples(), masks, strict=False):
         ax.imshow(np.where(mask[..., None], pixels, pixels // 4))
         if mask.any() and not mask.all():
-            ax.contour(mask, [0.5], colors="#ff9d1a", linewidths=1.2)
+            ax.contour(mask, [0.5], colors=[outline], linewidths=1.2)
         score = "not measured" if pd.isna(row.heldout_iou) else f"{row.heldout_iou:.2f}"
         lines = (row.concept, f"“{row.token}” at {short_names([row.site])[0]}, held-out IoU {score}")
         ax.set_title("\n".join(map(plain, lines)), fontsize="small")
-    return figure
+    return canvas.finish()

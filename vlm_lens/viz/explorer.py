@@ -12,8 +12,8 @@ import pandas as pd
 
 from vlm_lens.storage.files import to_json
 from vlm_lens.viz.depth import CAUSAL_EDITS, CAUSAL_SERIES, DASHES, colour, series_name
-from vlm_lens.viz.html import templates
 from vlm_lens.viz.style import short_names
+from vlm_lens.viz.templating import templates
 
 SHOWN = ("detectors", "summary", "best_sites", "overall", "comparisons")
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from vlm_lens.errors import InputError
+
 LAYERS = {"site": "layer", "other_site": "other_layer"}
 PARTS = ("vision_encoder", "vision_projector")  # the language model comes after these
 
@@ -26,6 +28,30 @@ def with_layers(data: xr.Dataset) -> xr.Dataset:
             layers = np.vectorize(layer_of, otypes=[np.int64])(data[axis].to_numpy())
             data = data.assign_coords({name: (data[axis].dims, layers)})
     return data
+
+
+def sites_in(sites: xr.DataArray, layers: Any) -> str | list[str]:
+    """The sites of one layer, a list of layers or a slice, which includes its end as xarray's do.
+
+    One layer's only site is given alone, so that selecting it drops the axis.
+    """
+    names = sites.to_numpy().tolist()
+    known = list(dict.fromkeys(map(layer_of, names)))
+    if isinstance(layers, slice):
+        stop = max(known) if layers.stop is None else layers.stop
+        wanted = [layer for layer in range(layers.start or 0, stop + 1, layers.step or 1) if layer in known]
+    else:
+        wanted = np.atleast_1d(layers if np.ndim(layers) == 0 else list(layers)).tolist()
+    if not wanted or not set(wanted) <= set(known):
+        raise InputError(f"This result has no layer {layers!r}. It has {', '.join(map(str, sorted(known)))}.")
+    chosen = [name for layer in wanted for name in names if layer_of(name) == layer]
+    if len({name.split(".")[0] for name in chosen}) > 1:
+        raise InputError(
+            f"Layer {layers!r} is in the vision tower and in the language model. Choose with site=, as in "
+            f".sel(site={chosen[-1]!r})."
+        )
+    is_one = not isinstance(layers, slice) and np.ndim(layers) == 0 and len(chosen) == 1
+    return chosen[0] if is_one else chosen
 
 
 def depths(sites: Iterable[Any]) -> list[tuple[int, float]]:

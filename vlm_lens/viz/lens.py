@@ -59,7 +59,7 @@ def plot(
         {} if word is None else _scale(canvas, np.concatenate([x for x in heat if x is not None]), vmin, vmax)
     )
     for ax, (view, site), values in zip(axes, cells, heat, strict=True):
-        drawn = draw(ax, view.photo, view.boxes, values, **scale)
+        drawn = draw(ax, view.photo, view.boxes, values, hatched=view.hatched, **scale)
         ax.set_title(plain(f"{view.title[-44:]} at {short[site]}"), fontsize="medium")
         if word is not None:
             canvas.colourbar(drawn, ax, plain(f"log10 probability of {word!r}"), shrink=0.7, extend="min")

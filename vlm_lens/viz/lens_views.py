@@ -1,4 +1,4 @@
-"""A lens result cut into what one panel shows: a photo with its tiles' patches, or its thumbnail's."""
+"""A result's patches cut into what one panel shows: a photo with its tiles, its thumbnail, or a video's frame."""
 
 from __future__ import annotations
 
@@ -7,17 +7,30 @@ from pathlib import PurePath
 
 import numpy as np
 import xarray as xr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from vlm_lens.data.previews import Preview
+from vlm_lens.data.previews import Preview, frame_of
 from vlm_lens.viz.drawable import Drawable
 
 
 @dataclass
 class ShownPhoto:
-    title: str
+    sample: str
+    part: str  # which of the sample's views it is, such as "image 1, thumbnail"; "" for the only one
     photo: Preview
     data: xr.Dataset  # of one sample, and only this view's patches
+    patches: Int[np.ndarray, " patch"]  # their places among the sample's
+    is_thumbnail: bool
+    is_alone: bool  # no other view shows the same photo or frame
+
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [PurePath(self.sample).name, self.part]))
+
+    @property
+    def hatched(self) -> str:
+        """What to call the pixels that no patch covers. A thumbnail may see what its tiles miss."""
+        return "never seen" if self.is_alone else "not in this view"
 
     @property
     def boxes(self) -> Float[np.ndarray, "patch 4"]:
@@ -25,20 +38,35 @@ class ShownPhoto:
 
 
 def views(result: Drawable) -> list[ShownPhoto]:
-    """Of every sample whose photos were kept. Of a video only the first frame is."""
+    """Of every sample of a lens result whose photos were kept."""
     data = result.dataset
+    axes = [
+        dim for dim in ("sample", "site", "rank", "chosen") if dim in data.coords and dim not in data.dims
+    ]
+    data = data.expand_dims(axes)
+    kept = [number for number, name in enumerate(data["sample"].to_numpy()) if name in result.photos]
+    return [view for number in kept for view in sample_views(result, data.isel(sample=number))]
+
+
+def sample_views(result: Drawable, sample: xr.Dataset) -> list[ShownPhoto]:
+    """Of one sample, given its part of the result. There are none if its photos weren't kept."""
+    name = sample["sample"].item()
+    if not (photos := result.photos.get(name, [])):
+        return []
+    keys = np.stack([sample[field].to_numpy() for field in ("image", "frame", "overview")], -1)
+    placed = sample["x0"].notnull().to_numpy()
+    every = np.unique(keys[placed], axis=0).astype(int)
     found = []
-    data = data.expand_dims([dim for dim in ("sample", "site", "rank") if dim not in data.dims])
-    for number, name in enumerate(data["sample"].to_numpy()):
-        sample = data.isel(sample=number)
-        keys = np.stack([sample[field].to_numpy() for field in ("image", "frame", "overview")], -1)
-        placed = sample["x0"].notnull().to_numpy() & (keys[:, 1] <= 0)
-        photos = result.photos.get(name, [])
-        for image, frame, overview in np.unique(keys[placed], axis=0).astype(int) if photos else ():
-            title = PurePath(name).name + f", image {image}" * (len(photos) > 1)
-            title += ", first frame" * int(frame == 0) + ", thumbnail" * int(overview)
-            mine = placed & (keys == (image, frame, overview)).all(-1)
-            found.append(ShownPhoto(title, photos[image], sample.isel(patch=mine)))
+    for image, frame, overview in every:
+        if (photo := frame_of(photos[image], frame)) is None:
+            continue
+        words = [f"{'image' if frame < 0 else 'video'} {image}"] * (len(photos) > 1)
+        words += [f"frame {frame}"] * int(frame >= 0) + ["thumbnail"] * int(overview)
+        mine = np.flatnonzero(placed & (keys == (image, frame, overview)).all(-1))
+        alone = (every[:, :2] == (image, frame)).all(-1).sum() == 1
+        found.append(
+            ShownPhoto(name, ", ".join(words), photo, sample.isel(patch=mine), mine, bool(overview), alone)
+        )
     return found
 
 

@@ -22,6 +22,7 @@ from vlm_lens.viz.style import plain
 UNSEEN: dict[str, Any] = {"facecolor": (0.2, 0.2, 0.2, 0.6), "edgecolor": "white", "hatch": "///", "lw": 0}
 MOST_COLUMNS = 4
 HEAT = "plasma"
+OPACITY = 0.68
 FAINTEST = 0.12  # of the strongest value's opacity, so that a low value still differs from a missing one
 
 
@@ -88,9 +89,15 @@ def overlay(
     return canvas.finish(plain(site))
 
 
-def photo_panels(canvas: Canvas, count: int, columns: int, width: float, shape: float) -> list[Any]:
-    """Axes for photos whose height is `shape` times their width."""
-    axes = canvas.panels(count, columns, width, 1.0 + 0.82 * width * min(shape, 1.5))
+def photo_panels(
+    canvas: Canvas, count: int, columns: int, width: float, shape: float, margin: float = 1.0, bar: float = 0
+) -> list[Any]:
+    """Axes for photos whose height is `shape` times their width.
+
+    Each gets `margin` more inches of height for its labels, and the figure `bar` more of width for a colour bar.
+    """
+    across = min(count, columns)
+    axes = canvas.panels(count, columns, width + bar / across, margin + 0.82 * width * min(shape, 1.5))
     if not canvas.given:
         canvas.figure.set_layout_engine("compressed")
     return axes
@@ -106,7 +113,7 @@ def draw(
     cmap: str | Colormap = HEAT,
     vmin: float | None = None,
     vmax: float | None = None,
-    alpha: float = 0.75,
+    alpha: float = OPACITY,
     fontsize: float = 6,
     hatched: str = "never seen",
 ) -> PolyCollection:

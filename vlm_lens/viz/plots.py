@@ -7,11 +7,9 @@ from inspect import signature
 from typing import Any
 
 from vlm_lens.errors import InputError
-from vlm_lens.viz import curves, lens, linear_probe, pca, sweep, units
-from vlm_lens.viz.averages import PHOTO
+from vlm_lens.viz import curves, lens, linear_probe, pca, sweep, text_lens, units, word_maps
 from vlm_lens.viz.canvas import Canvas, PlotOptions
 from vlm_lens.viz.drawable import Drawable
-from vlm_lens.viz.layers import LAYERS
 
 # Each takes the result, a `Canvas` and options of its own, and returns `canvas.finish()`.
 PLOTS: dict[str, Callable[..., Any]] = {
@@ -22,28 +20,33 @@ PLOTS: dict[str, Callable[..., Any]] = {
     "pca": pca.plot,
     "lens": lens.plot,
     "linear_probe": linear_probe.plot,
+    "text_lens": text_lens.plot,
+    "word_maps": word_maps.plot,
+    "word_confidence": word_maps.confidence,
     "sweep": sweep.plot,
     "top_patches": units.top_patches,
     "feature_maps": units.feature_maps,
     "reconstruction": units.reconstruction,
 }
-OPTIONAL_AXES = {
-    "pca": ("site",),
-    "linear_probe": ("site", "label"),
-    "lens": ("site", "rank", "transport"),
-    "sweep": ("site", "edit", "patch"),
-    "top_patches": ("site", "unit", "rank"),
-    "feature_maps": ("site", "unit"),
-    "reconstruction": ("modality",),
+# A part chosen with `sel` may lack an axis that its kind's plot needs, and is then drawn as plain values.
+NEEDED_AXES = {
+    "cka": {"site", "other_site"},
+    "fourier": {"site", "side", "frequency"},
+    "attention_mass": {"site", "step", "segment", "image"},
+    "gates": {"site"},
+    "pca": {"modality", "point", "component", "angle"},
+    "lens": {"patch"},
+    "word_maps": {"patch"},
+    "feature_maps": {"patch"},
 }
 
 
+def has_own_plot(result: Drawable) -> bool:
+    return result.kind in PLOTS and NEEDED_AXES.get(result.kind, set()) <= set(result.dataset.dims)
+
+
 def plot(result: Drawable, **options: Any) -> Any:
-    # A part chosen with `sel` may lack an axis that its kind's plot needs, so it is drawn as plain values.
-    cut = {name for name, labels in result.dataset.coords.items() if not labels.ndim}
-    optional = ("sample", PHOTO, result.meta.get("groupby"), *OPTIONAL_AXES.get(result.kind, ()))
-    whole = not cut - {*optional, *LAYERS.values()}
-    draw = PLOTS.get(result.kind, curves.values) if whole else curves.values
+    draw = PLOTS[result.kind] if has_own_plot(result) else curves.values
     shared = list(PlotOptions.__annotations__)
     own = list(signature(draw).parameters)[2:]
     if unknown := [name for name in options if name not in (*shared, *own)]:

@@ -88,7 +88,12 @@ def draw_curves(
     ax.grid(alpha=0.25)
     named = [curve for curve in shared.curves if curve.series.name]
     if dim and named and len(shared.curves) > 1:
-        legend(ax, [curve.line for curve in named], [shortened(curve.series.name, 48) for curve in named])
+        legend(
+            ax,
+            [curve.line for curve in named],
+            [shortened(curve.series.name, 48) for curve in named],
+            handlelength=3,
+        )
 
 
 def _order(series: Series, dim: str, known: int) -> dict[Any, Any]:

@@ -19,8 +19,8 @@ SEQUENTIAL = "viridis"
 DIVERGING = "RdBu"  # red below zero and blue above, as in TransformerLens's tutorials
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 ROLE_COLOURS = {
-    "system": "#555555",
-    "template": "#e69f00",
+    "system": "#222222",
+    "template": "#999999",
     "image": "#d55e00",
     "text": "#0072b2",
     "prompt": "#0072b2",

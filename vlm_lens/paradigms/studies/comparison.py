@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import pandas as pd
 
@@ -26,7 +26,8 @@ from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike, atomic, find_current
 from vlm_lens.storage.files import read_labels, write_csv, write_text
 from vlm_lens.storage.outputs import PAGE, Earlier, claim
-from vlm_lens.viz.html import templates
+from vlm_lens.viz.canvas import Canvas, PlotOptions
+from vlm_lens.viz.templating import templates
 
 TABLE = "comparison.csv"
 
@@ -74,21 +75,41 @@ class Comparison:
 
     def figures(self) -> dict[str, Any]:
         """Those of "scores", "cka", "fourier", "pca", "attention_mass" and "gates" that some run can fill."""
-        drawn = {"scores": figures.scores(self.table)}
-        for kind, draw in figures.BY_KIND.items():
-            found = [
-                figures.Entry(run_name, number, name, result)
-                for number, (run_name, run) in enumerate(self.runs.items())
-                for name, result in run.results.items()
-                if result.kind == kind
-            ]
-            found = [entry for entry in found if kind == "cka" or by_group(entry.result)[0][1].sizes["site"]]
-            drawn[kind] = draw(found) if found else None
-        kept = {name: figure for name, figure in drawn.items() if figure is not None}
-        differences = self.differences
-        for kind, figure in kept.items():
-            figures.stamp(figure, [str(one) for one in differences if kind in one.kinds or not one.kinds])
-        return kept
+        drawn = {name: self._draw(name, Canvas()) for name in figures.CAPTIONS}
+        return {name: figure for name, figure in drawn.items() if figure is not None}
+
+    def plot(self, name: str, **options: Unpack[PlotOptions]) -> Any:
+        """One of `figures()`, with any of `ax`, `cmap`, `title` and `figsize`.
+
+        On your own axes it lacks the note of how the runs differ, which `differences` has.
+
+        Raises:
+            InputError: No run can fill that figure.
+        """
+        if name not in figures.CAPTIONS or (figure := self._draw(name, Canvas(**options))) is None:
+            raise InputError(f"These runs have no figure {name!r}. They have {', '.join(self.figures())}.")
+        return figure
+
+    def _draw(self, kind: str, canvas: Canvas) -> Any:
+        if kind == "scores":
+            figure = figures.scores(self.table, canvas)
+        else:
+            entries = self._entries(kind, canvas.colours(len(self.runs)))
+            figure = figures.BY_KIND[kind](entries, canvas) if entries else None
+        if figure is not None and not canvas.given:
+            figures.stamp(
+                figure, [str(one) for one in self.differences if kind in one.kinds or not one.kinds]
+            )
+        return figure
+
+    def _entries(self, kind: str, colours: list[Any]) -> list[figures.Entry]:
+        found = [
+            figures.Entry(run_name, colour, name, result)
+            for colour, (run_name, run) in zip(colours, self.runs.items(), strict=True)
+            for name, result in run.results.items()
+            if result.kind == kind
+        ]
+        return [entry for entry in found if kind == "cka" or by_group(entry.result)[0][1].sizes["site"]]
 
     def save(self, folder: PathLike, overwrite: bool = False) -> None:
         """index.html, which stands alone, with comparison.csv and a PNG of each figure.

@@ -14,8 +14,9 @@ from matplotlib.ticker import MaxNLocator
 
 from vlm_lens.paradigms.studies.summaries import by_group, gate_kinds, layers
 from vlm_lens.results.result import Result
+from vlm_lens.viz.canvas import Canvas
 from vlm_lens.viz.pca import MODALITIES, scatter
-from vlm_lens.viz.style import Figure, legend, panels, plain, site_axis
+from vlm_lens.viz.style import Figure, legend, plain, site_axis
 
 CAPTIONS = {
     "scores": ("Accuracy and cost", "A black line marks the control, which is shown the wrong picture."),
@@ -37,7 +38,7 @@ DASHES = ("-", "--", ":", "-.")
 @dataclass
 class Entry:
     run: str
-    number: int
+    colour: Any
     name: str
     result: Result
 
@@ -45,7 +46,7 @@ class Entry:
 @dataclass
 class Curve:
     label: str
-    style: dict[str, str]
+    style: dict[str, Any]
     data: xr.Dataset
 
 
@@ -54,57 +55,72 @@ def stamp(figure: Figure, differences: list[str]) -> None:
     width = int(LETTERS_AN_INCH * figure.get_figwidth())
     if lines := [plain(line) for text in differences for line in textwrap.wrap(text, width, max_lines=6)]:
         figure.set_figheight(figure.get_figheight() + LINE_INCHES * len(lines))
+        lines = [*filter(None, [figure.get_suptitle()]), *lines]
         figure.suptitle("\n".join(lines), x=0.01, ha="left", fontsize="small", color="#a4262c")
 
 
-def scores(table: pd.DataFrame) -> Figure | None:
+def scores(table: pd.DataFrame, canvas: Canvas) -> Any:
     if not (columns := [name for name in table if name.startswith(("accuracy: ", "cost: "))]):
         return None
     across = len(columns) if len(columns) <= 5 else 4
-    figure, axes = panels(-(-len(columns) // across), across, 2.9, 0.9 + 0.35 * len(table), sharey=True)
+    axes = canvas.panels(canvas.most(len(columns)), across, 2.9, 0.9 + 0.35 * len(table), sharey=True)
     places = np.arange(len(table))
-    for ax, column in zip(axes.flat, columns, strict=False):
-        ax.barh(places, table[column], color=[f"C{number}" for number in places])
+    for ax, column in zip(axes, columns, strict=False):
+        ax.barh(places, table[column], color=canvas.colours(len(table)))
         if (control := column.replace("accuracy: ", "control: ", 1)) != column and control in table:
             ax.vlines(table[control], places - 0.45, places + 0.45, color="black")
         ax.set_title(plain(column), fontsize="medium")
         ax.set(yticks=places, yticklabels=map(plain, table.index), ylim=(len(table) - 0.4, -0.6))
-    for ax in axes.flat[len(columns) :]:
-        ax.set_axis_off()
-    return figure
+    return canvas.finish()
 
 
-def cka(entries: list[Entry]) -> Figure:
+def cka(entries: list[Entry], canvas: Canvas) -> Any:
     rows: dict[str, dict[str, xr.DataArray]] = {}
     for entry in entries:
         for title, data in by_group(entry.result, language_only=False):
             rows.setdefault(f"{plain(entry.name)} {title}".strip(), {})[entry.run] = data["cka"]
     names = list(dict.fromkeys(entry.run for entry in entries))
-    figure, axes = panels(len(rows), len(names), 2.6 + 0.8 / len(names), 3)
-    for row, (label, maps) in zip(axes, rows.items(), strict=True):
+    count = max(canvas.most(len(rows) * len(names)) // len(names), 1)
+    axes = canvas.panels(count * len(names), len(names), 2.6 + 0.8 / len(names), 3)
+    for number, (label, maps) in enumerate(list(rows.items())[:count]):
+        row = axes[number * len(names) : (number + 1) * len(names)]
         lowest = min(float(cka.fillna(1).min()) for cka in maps.values())
+        scale = canvas.scale([], signed=False, vmin=min(lowest, 0.99), vmax=1)
         for ax, name in zip(row, names, strict=True):
             if name not in maps:
                 ax.set_axis_off()
                 continue
-            image = ax.imshow(np.atleast_2d(maps[name]), vmin=min(lowest, 0.99), vmax=1, origin="lower")
+            image = ax.imshow(np.atleast_2d(maps[name]), origin="lower", **scale)
             site_axis(ax.xaxis, np.atleast_1d(maps[name]["other_site"]), most=5)
             site_axis(ax.yaxis, maps[name]["site"].values, most=5)
             ax.set(title=plain(name), xlabel="", ylabel="")
-        figure.colorbar(image, ax=row, label=label, shrink=0.85, pad=0.01)
-    return figure
+        for ax in row:
+            canvas.colourbar(image, ax, label, shrink=0.85, pad=0.01)
+    return canvas.finish()
 
 
-def fourier(entries: list[Entry]) -> Figure:
-    figure, axes = panels(1, 1, 8, 4)
-    _draw(axes[0, 0], _curves(entries), lambda data: (data["score"], data.get("score_sem")))
-    axes[0, 0].set_ylabel("relative log amplitude (mean ± s.e.)")
-    return figure
+def fourier(entries: list[Entry], canvas: Canvas) -> Any:
+    (ax,) = canvas.panels(1, 1, 8, 4)
+    _draw(ax, _curves(entries), lambda data: (data["score"], data.get("score_sem")))
+    ax.set_ylabel("relative log amplitude (mean ± s.e.)")
+    return canvas.finish()
 
 
-def pca(entries: list[Entry]) -> Figure:
+def pca(entries: list[Entry], canvas: Canvas) -> Any:
+    """On the user's axes, only the curves."""
     curves = _curves(entries)
-    figure = Figure(figsize=(11, 2.2 * len(curves) + 3.4), layout="constrained")
+    axes = canvas.panels(canvas.most(2)) if canvas.given else _draw_points(curves, canvas)
+    _draw(axes[0], curves, lambda data: (data["centroid_cosine"], None), key=len(axes) == 1)
+    axes[0].set_ylabel("cosine of the two centroids")
+    for ax in axes[1:]:
+        _draw(ax, curves, lambda data: (data["principal_angle"].sel(angle=1), None))
+        ax.set_ylabel("smallest principal angle (degrees)")
+    return canvas.finish()
+
+
+def _draw_points(curves: list[Curve], canvas: Canvas) -> list[Any]:
+    """Each run's tokens at a few depths. Returns two axes below them."""
+    figure = canvas.new_figure(11, 2.2 * len(curves) + 3.4)
     top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[2.2 * len(curves), 3.4])[:, 0]
     for row, curve in zip(top.subplots(len(curves), DEPTHS, squeeze=False), curves, strict=True):
         chosen = np.unique(np.linspace(0, curve.data.sizes["site"] - 1, DEPTHS).round().astype(int))
@@ -114,19 +130,14 @@ def pca(entries: list[Entry]) -> Figure:
         for ax in row[len(chosen) :]:
             ax.set_axis_off()
     legend(top.axes[0], dots, MODALITIES)
-    left, right = bottom.subplots(1, 2)
-    _draw(left, curves, lambda data: (data["centroid_cosine"], None), key=False)
-    _draw(right, curves, lambda data: (data["principal_angle"].sel(angle=1), None))
-    left.set_ylabel("cosine of the two centroids")
-    right.set_ylabel("smallest principal angle (degrees)")
-    return figure
+    return list(bottom.subplots(1, 2))
 
 
-def attention_mass(entries: list[Entry]) -> Figure:
+def attention_mass(entries: list[Entry], canvas: Canvas) -> Any:
     """A panel a run, and a curve a task."""
-    figure, axes = panels(1, len(entries), 3.2 + 1.2 / len(entries), 3.4, sharey=True)
+    axes = canvas.panels(len(entries), None, 3.2 + 1.2 / len(entries), 3.4, sharey=True)
     tasks = list(dict.fromkeys(title for entry in entries for title, _ in by_group(entry.result)))
-    for ax, entry in zip(axes[0], entries, strict=True):
+    for ax, entry in zip(axes, entries, strict=True):
         curves = [
             Curve(title, _style(entry, tasks.index(title)), data.sel(segment="image"))
             for title, data in by_group(entry.result)
@@ -135,22 +146,23 @@ def attention_mass(entries: list[Entry]) -> Figure:
         ax.set(title=_label(entry, entries), ylim=(0, 1.02))
         if len(curves) > 1:
             ax.legend(ax.lines, [curve.label for curve in curves], fontsize="small", frameon=False)
-    axes[0, 0].set_ylabel("mass on the image (mean ± s.e.)")
-    return figure
+    axes[0].set_ylabel("mass on the image (mean ± s.e.)")
+    return canvas.finish()
 
 
-def gates(entries: list[Entry]) -> Figure:
-    figure, axes = panels(1, 2, 5.6)
+def gates(entries: list[Entry], canvas: Canvas) -> Any:
+    axes = canvas.panels(canvas.most(2), 2, 5.6)
     curves = [
         Curve(f"{curve.label}, {kind}", {**curve.style, "ls": DASHES[kind == "FFN"]}, data)
         for curve in _curves(entries)
         for kind, data in gate_kinds(curve.data).items()
     ]
-    _draw(axes[0, 0], curves, lambda data: (data["gate"], None), key=False)
-    _draw(axes[0, 1], curves, lambda data: (data["relative_norm"], data.get("relative_norm_sem")))
-    axes[0, 0].set_ylabel("gate: tanh(alpha) or tanh(beta)")
-    axes[0, 1].set_ylabel("update's norm over the stream's")
-    return figure
+    _draw(axes[0], curves, lambda data: (data["gate"], None), key=len(axes) == 1)
+    axes[0].set_ylabel("gate: tanh(alpha) or tanh(beta)")
+    for ax in axes[1:]:
+        _draw(ax, curves, lambda data: (data["relative_norm"], data.get("relative_norm_sem")))
+        ax.set_ylabel("update's norm over the stream's")
+    return canvas.finish()
 
 
 BY_KIND = {draw.__name__: draw for draw in (cka, fourier, pca, attention_mass, gates)}
@@ -173,8 +185,8 @@ def _label(entry: Entry, entries: list[Entry]) -> str:
     return plain(entry.run if entry is first else f"{entry.run} {entry.name}")
 
 
-def _style(entry: Entry, dash: int) -> dict[str, str]:
-    return {"color": f"C{entry.number}", "ls": DASHES[dash % len(DASHES)]}
+def _style(entry: Entry, dash: int) -> dict[str, Any]:
+    return {"color": entry.colour, "ls": DASHES[dash % len(DASHES)]}
 
 
 def _draw(ax: Any, curves: Iterable[Curve], pick: Callable[[xr.Dataset], Any], key: bool = True) -> None:

@@ -1,0 +1,59 @@
+// The reply. Pointing at a word shows its map, and a click keeps it there.
+const reply = {
+  pointed: -1,
+  kept: -1,
+
+  get shown() {
+    return this.pointed >= 0 ? this.pointed : this.kept;
+  },
+
+  build() {
+    this.pointed = this.kept = -1;
+    this.maps = sample.reply.maps.map(unpack);
+    $("reply").replaceChildren();
+    $("reply-kind").textContent = sample.reply.forced ? "Forced answer" : "Reply";
+    this.buttons = sample.reply.words.map((text, word) => {
+      $("reply").append(text.slice(0, text.length - text.trimStart().length));
+      const button = add($("reply"), "button", { textContent: text.trimStart(), disabled: !sample.reply.mapped[word] });
+      if (button.disabled) return button;
+      button.onpointerenter = button.onfocus = () => this.point(word);
+      button.onblur = () => this.point(-1);
+      button.onclick = () => { this.kept = this.kept === word ? -1 : word; draw(); };
+      return button;
+    });
+    $("reply").onpointerleave = () => this.point(-1); // and not each word's, or the gaps would flicker
+  },
+
+  point(word) {
+    this.pointed = word;
+    draw();
+  },
+
+  value(view, patch) {
+    const maps = this.maps[sample.views.indexOf(view)];
+    return maps.getFloat32(4 * (this.shown * view.boxes.length + patch), true);
+  },
+
+  heat() {
+    if (this.shown < 0) return null;
+    const values = sample.views.map((view) => view.boxes.map((_, patch) => this.value(view, patch)));
+    const high = values.flat().reduce((peak, x) => (Math.abs(x) > peak ? Math.abs(x) : peak), 0);
+    const { signed, words } = sample.reply;
+    const reach = high || 1;
+    const format = (x) => (high && x ? x.toPrecision(2) : "0");
+    return { name: `the word “${words[this.shown].trim()}”`, values, low: signed ? -reach : 0, high: reach, signed, format, unit: "" };
+  },
+
+  draw() {
+    this.buttons.forEach((button, word) => {
+      button.classList.toggle("shown", word === this.shown);
+      button.setAttribute("aria-pressed", word === this.kept);
+    });
+  },
+
+  tipRows(view, patch) {
+    if (this.shown < 0 || Number.isNaN(this.value(view, patch))) return [];
+    return [[sample.reply.words[this.shown].trim(), this.value(view, patch).toPrecision(3), "reply"]];
+  },
+};
+parts.push(reply);

@@ -1,0 +1,138 @@
+"""Each word's map on the photo, and each word's confidence."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from vlm_lens.errors import InputError
+from vlm_lens.viz.canvas import Canvas
+from vlm_lens.viz.drawable import Drawable, one_sample
+from vlm_lens.viz.lens_views import ShownPhoto, sample_views
+from vlm_lens.viz.overlay import HEAT, draw, photo_panels
+from vlm_lens.viz.style import name_ticks, plain, shortened
+
+MOST_PANELS = 12
+MOST_BARS = 80
+COLUMNS = 4
+Words = str | int | Sequence[str | int] | None
+
+
+def sample_maps(result: Drawable, sample: int | str) -> xr.Dataset:
+    """One sample's [word, patch] maps without the padding words, averaged over any sites and heads."""
+    data = _own_words(one_sample(result.dataset, sample))
+    further = [dim for dim in data["map"].dims if dim not in ("word", "patch")]
+    return data.assign(map=data["map"].mean(further).transpose("word", "patch"))
+
+
+def _own_words(data: xr.Dataset) -> xr.Dataset:
+    if "word" not in data.dims:
+        data = data.expand_dims("word").assign_coords(text=("word", np.atleast_1d(data["text"])))
+    return data.isel(
+        word=[i for i, text in enumerate(data["text"].to_numpy()) if isinstance(text, str) and text]
+    )
+
+
+def describe(result: Drawable) -> str:
+    """What the maps show, and from where in the model."""
+    data = result.dataset
+    averaged = [f"{data.sizes[dim]} {dim}s" for dim in ("site", "head") if data.sizes.get(dim, 1) > 1]
+    chosen = [
+        f"{dim} {data[dim].item()}" for dim in ("site", "head") if dim in data.coords and data[dim].size == 1
+    ]
+    mean = [f"mean of {' and '.join(averaged)}"] if averaged else []
+    return ", ".join([result.meta["word_maps"]["label"], *chosen, *mean])
+
+
+def plot(
+    result: Drawable,
+    canvas: Canvas,
+    *,
+    words: Words = None,
+    sample: int | str = 0,
+    shared_scale: bool = False,
+) -> Any:
+    """A panel for each word and view of one sample. Each word's map is scaled to its peak, unless `shared_scale`."""
+    data = sample_maps(result, sample)
+    about = result.meta["word_maps"]
+    views = sample_views(result, data)
+    if (
+        len(views) > len(canvas.given) > 0
+    ):  # thumbnails are the first to go, since tiles cover the same pixels
+        views = [view for view in views if not view.is_thumbnail] or views
+    each = max(len(views), 1)
+    chosen = _choose_words(data, words, max(canvas.most(MOST_PANELS) // each, 1))
+    if not chosen:
+        canvas.panels(1, 1, 5.2, 1)[0].set_axis_off()
+        return canvas.finish("No word of this reply has a map.")
+    maps = data["map"].to_numpy()
+    if not shared_scale:
+        peaks = np.nan_to_num(np.abs(maps)).max(-1, keepdims=True)
+        maps = maps / np.where(peaks > 0, peaks, 1)
+    limits = np.append(maps[chosen], 0)
+    scale = canvas.scale(limits, signed=True if about["signed"] else None, sequential=HEAT)
+    label = plain(about["label"]) + ",\nover each word's peak" * (not shared_scale)
+    shape = views[0].photo["height"] / views[0].photo["width"] if views else 0.6
+    columns = each if 1 < each <= COLUMNS and COLUMNS % each else COLUMNS
+    axes = iter(photo_panels(canvas, len(chosen) * each, columns, 3.1, shape, margin=0.5, bar=1.2))
+    for word in chosen:
+        text = plain(f"“{shortened(data['text'].to_numpy()[word].strip(), 24)}”")
+        for view in views or [None]:
+            ax = next(axes)
+            _draw_map(ax, canvas, view, maps[word], scale, label)
+            ax.set_title(text + (f"\n{plain(view.part)}" if view and each > 1 else ""), fontsize="medium")
+    return canvas.finish(plain(about["shows"].capitalize()) + "\n" + plain(describe(result)))
+
+
+def _draw_map(
+    ax: Any, canvas: Canvas, view: ShownPhoto | None, values: np.ndarray, scale: dict[str, Any], label: str
+) -> None:
+    if view is None:  # the tokens have no place, or the photo wasn't kept
+        ax.bar(range(len(values)), values, color=canvas.colours(1)[0])
+        ax.set(xlabel="patch", ylim=(1.05 * scale["vmin"], 1.05 * scale["vmax"] or 1))
+        return
+    drawn = draw(ax, view.photo, view.boxes, values[view.patches], hatched=view.hatched, **scale)
+    ax.set(xlabel="", ylabel="", xticks=[], yticks=[])
+    canvas.colourbar(drawn, ax, label, shrink=0.9)
+
+
+def _choose_words(data: xr.Dataset, words: Words, most: int) -> list[int]:
+    """Places in the reply: every one of a word that is named, or by default the first that have letters."""
+    texts = [text.strip().casefold() for text in data["text"].to_numpy()]
+    mapped = np.flatnonzero(data["map"].notnull().any("patch")).tolist()
+    if words is None:
+        return ([i for i in mapped if any(map(str.isalnum, texts[i]))] or mapped)[:most]
+    chosen: list[int] = []
+    for word in [words] if isinstance(words, str | int | Integral) else words:
+        if isinstance(word, str):
+            found = [i for i, text in enumerate(texts) if text == word.strip().casefold()]
+        else:
+            found = [i for i in range(len(texts)) if word in (i, i - len(texts))]
+        if not found:
+            reply = shortened("".join(data["text"].to_numpy()), 200)
+            raise InputError(f"There is no word {word!r} among the {len(texts)} of {reply!r}.")
+        if not set(found) & set(mapped):
+            raise InputError(f"The word {word!r} has no map. Run WordMaps again with it among `words`.")
+        chosen += [i for i in found if i in mapped]
+    return chosen
+
+
+def confidence(result: Drawable, canvas: Canvas, *, sample: int | str = 0) -> Any:
+    """A bar for each word of one sample that has letters, on a logarithmic axis."""
+    data = _own_words(one_sample(result.dataset, sample))
+    texts = [text.strip() for text in data["text"].to_numpy()]
+    every = [i for i, text in enumerate(texts) if any(map(str.isalnum, text))]
+    shown = every[:MOST_BARS]
+    (ax,) = canvas.panels(1, 1, max(1.5 + 0.22 * len(shown), 5), 3.6)
+    if shown:
+        values = data["confidence"].to_numpy()[shown]
+        ax.bar(range(len(shown)), values, color=canvas.colours(1)[0], log=bool((values > 0).any()))
+        name_ticks(ax.xaxis, [texts[i] for i in shown], MOST_BARS)
+    ax.set(ylabel="highest probability under the lens", xlim=(-0.7, len(shown) - 0.3))
+    ax.grid(axis="y", alpha=0.25)
+    part = f", the first {len(shown)} of {len(every)} words" if len(shown) < len(every) else ""
+    return canvas.finish(plain(shortened(data["sample"].item(), 60) + part))
