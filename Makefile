@@ -3,12 +3,12 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
-REMOTE_TESTS := tests/remote/test_remote_text_lens.py tests/remote/test_remote_server.py tests/remote/test_remote_link_server.py tests/test_examples.py tests/test_notebooks.py
+REMOTE_TESTS := tests/remote/test_remote_text_lens.py tests/remote/test_remote_server.py tests/remote/test_remote_link_server.py tests/remote/test_remote_sae.py tests/test_examples.py tests/test_notebooks.py
 LOWEST := .venv/lowest
 # Between them, these use every dependency and every model family.
 LOWEST_TESTS := checkpoints cli collect copies data_coco data_download deep_photos families hooks identity \
 	label_forms lens linear_probe paradigms_training photo_forms probes question_files remote_jobs \
-	remote_local results search stored study templates transformer_lens transport_fit unreadable \
+	remote_local results sae search stored study templates transformer_lens transport_fit unreadable \
 	versions video
 
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -41,7 +41,7 @@ test-wheel: $(INSTALLED)
 # Each direct dependency is at its lower bound, and what those need in turn is at its newest.
 test-lowest: $(INSTALLED)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
-	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable '.[peft]'
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct --editable '.[peft,sae]'
 	$(BIN)/uv pip install --quiet --python $(LOWEST) --constraint constraints.txt hypothesis pytest pytest-xdist
 	LOWEST_VERSIONS=1 PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest -q -n 2 \
 		--dist loadfile --disable-warnings -m 'not remote and not real and not slow' $(foreach name,$(LOWEST_TESTS),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))

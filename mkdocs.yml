@@ -62,6 +62,7 @@ nav:
       - Built-in probes: built-in-probes.md
       - The lens: lens.md
       - Causal tests: causal.md
+      - Neurons and sparse autoencoders: features.md
       - Inputs: inputs.md
       - Photos: photos.md
       - Question files: questions.md

@@ -13,7 +13,8 @@ from vlm_lens.cli import main
 
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-REQUIRED = [Requirement(line) for line in PROJECT["dependencies"] + PROJECT["optional-dependencies"]["peft"]]
+EXTRAS = PROJECT["optional-dependencies"]
+REQUIRED = [Requirement(line) for line in PROJECT["dependencies"] + EXTRAS["peft"] + EXTRAS["sae"]]
 
 
 @pytest.mark.skipif("LOWEST_VERSIONS" not in os.environ, reason="runs in make test-lowest")

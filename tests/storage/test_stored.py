@@ -95,6 +95,12 @@ def test_transports(name):
             assert error.norm() <= tolerance * np.linalg.norm(moved)
 
 
+@pytest.mark.parametrize("name", named("sae"))
+def test_saes(name):
+    pytest.importorskip("sae_lens")
+    assert make.describe_sae(vl.sae.load(make.load(), name)) == expected(name)
+
+
 @pytest.mark.parametrize("name", named("study"))
 def test_studies(name):
     wanted = expected(name)

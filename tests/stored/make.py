@@ -12,6 +12,7 @@ import hashlib
 import json
 import shutil
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -73,6 +74,11 @@ def describe_result(result):
 def describe_transport(transport):
     maps = {site: {name: summary(x) for name, x in transport[site].parts.items()} for site in transport.sites}
     return [transport.method, transport.scoring, maps, summary(json.dumps(plain(transport.meta)))]
+
+
+def describe_sae(sae):
+    features = sae.encode(torch.linspace(-1, 1, 8)).double().round(decimals=4)
+    return {"site": sae.site, "photos": sae.photos, "features": features.tolist()}
 
 
 def describe_table(table):
@@ -198,6 +204,16 @@ def transport(name):
     return {"full": describe_transport(fitted), "moved": moved}
 
 
+def sae(name):
+    import sae_lens
+
+    model = load()
+    with tempfile.TemporaryDirectory() as folder:
+        stored = model.collect(samples(), SITES[1], folder, progress=False)
+        trained = vl.sae.train(model, stored, sae_lens.TopKTrainingSAEConfig(8, 6, k=3), name, epochs=2)
+    return describe_sae(trained)
+
+
 def study(name):
     """With its store, in which the sums that a finished fit removes are kept, as a kill would leave them."""
     from vlm_lens.storage.checkpoints import Checkpoints
@@ -267,7 +283,7 @@ def small_study(name):
 
 MAKERS = {
     f.__name__: f
-    for f in (inputs, training, results, result, sweep, transport, study, causal, unfinished, small_study)
+    for f in (inputs, training, results, result, sweep, transport, sae, study, causal, unfinished, small_study)
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.adapters.sites import Selector
-from vlm_lens.data.samples import Sample
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.on_server.changes import Steer
 from vlm_lens.edits.on_server.gathering import Readers
@@ -30,10 +29,9 @@ from vlm_lens.lens.defaults import as_transport, choose_transport, fallback_note
 from vlm_lens.lens.on_server.affine import Affine
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import Spelling, spell, token_text
-from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
-from vlm_lens.model.run import reduce
 from vlm_lens.model.state import unchanged
+from vlm_lens.model.weights_run import measure_weights
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 
@@ -214,14 +212,4 @@ def word_readers(
 ) -> Float[Tensor, "word d_model"]:
     """For tokens or spellings. It runs the model on one word, which reaches the weights wherever they are."""
     ids = [word if isinstance(word, tuple) else (word,) for word in words]
-    # The first layer of self-attention, since those of cross-attention don't run without a photo.
-    layer = next(site.layer for site in model.sites.values() if site.keys == "sequence")
-    reducer = Readers(f"blocks.{layer}.hook_resid_pre", ids, centred)
-    outer = model.edits
-    try:
-        model.edits = ()
-        run = reduce(model, [Sample(None, "a")], {"words": reducer}, Options(progress=False))
-    finally:
-        model.edits = outer
-    directions: Tensor = run.states["words"][None][0][1]["directions"]
-    return directions
+    return measure_weights(model, Readers(ids, centred))["directions"]

@@ -89,6 +89,8 @@ class LibraryCoder(Coder):
         self.weights = weights
         self.kept = torch.arange(sae.cfg.d_sae) if kept is None else kept
         self.parts = {**weights, "directions": weights["W_dec"][self.kept]}
+        self.normalisation = sae.cfg.normalize_activations
+        self.rule = repr({k: v for k, v in sae.cfg.to_dict().items() if k not in ("metadata", "device")})
 
     def encode(self, x: Rows) -> Features:
         with torch.autocast(self.sae.device.type, enabled=False):

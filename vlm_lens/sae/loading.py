@@ -65,7 +65,7 @@ def load(
     meta = {
         "source": f"{source} {sae_id or ''}".strip() if isinstance(source, str | os.PathLike) else None,
         "architecture": theirs.cfg.architecture(),
-        "hash": fingerprint([coder.parts, _rules(theirs.cfg)]),
+        "hash": fingerprint([coder.parts, coder.rule]),
     }
     if reason:
         meta["transferred_from"] = (
@@ -142,8 +142,3 @@ def _other_site(model: HookedVLM, site: str, name: Any) -> str | None:
     if not name:
         return "doesn't say which site it was trained at"
     return None if name in (site, twin_site(model, site)) else f"was trained at {name}, and not at {site}"
-
-
-def _rules(config: Any) -> dict[str, Any]:
-    """The settings that shape its features."""
-    return {name: value for name, value in config.to_dict().items() if name not in ("metadata", "device")}

@@ -148,7 +148,7 @@ def _trainer_settings(steps: int, epochs: int, batch_size: int, device: str, giv
 
 def _record(model: HookedVLM, stored: Activations, used: set[str]) -> dict[str, Any]:
     samples = stored.samples
-    photos = set(samples[samples["sample"].isin(used)]["photo"]) - {""}
+    photos = {one for hashes in samples[samples["sample"].isin(used)]["pixel_hashes"] for one in hashes}
     about = {name: stored.meta[name] for name in ("prompt", "processor_kwargs", "edits", "settings")}
     record = {"format": FORMAT, "model": model.identity, "photos": sorted(photos), "collection": about}
     return dict(json.loads(to_json(record)))

@@ -20,6 +20,7 @@ from vlm_lens.viz.style import plain, shortened
 EDGES = ("x0", "y0", "x1", "y1")
 OUTLINE = "#ff9d1a"
 CROP_PIXELS = 160
+LABEL_WIDTH = 2.1  # in crops
 MOST_VIEWS = 4
 MOST_MAPS = 4  # for each view
 MEASURES = {"unexplained": "share of variance unexplained", "l0": "features that fire on a token"}
@@ -35,15 +36,17 @@ def top_patches(result: Drawable, canvas: Canvas, *, most: int = 8, context: flo
     data = _with_axes(result.dataset, "unit", "rank")
     rows = _units_to_draw(data, canvas.most(most), result.meta.get("groupby"))
     ranks = min(data.sizes["rank"], 12)
-    axes = canvas.panels(len(rows), 1, 2.4 + 1.15 * ranks, 1.2 + 0.4 / len(rows))
+    axes = canvas.panels(len(rows), 1, 1.15 * (LABEL_WIDTH + ranks), 1.2 + 0.4 / len(rows))
     for ax, unit in zip(axes, rows, strict=True):
         for rank in range(ranks):
             _draw_crop(ax, rank, unit.isel(rank=rank), result.photos, context)
         if unit["activation"].isnull().all():
             ax.text(0.1, 0.5, "It never fired.", va="center", color="grey")
-        ax.set(xlim=(0, ranks), ylim=(1, 0), xticks=[], yticks=[], aspect="equal", frame_on=False)
-        label = _unit_label(unit.isel(rank=0), result.meta)
-        ax.set_ylabel(label, rotation=0, ha="right", va="center", multialignment="right", fontsize="small")
+        ax.text(
+            -0.05, 0.5, _unit_label(unit.isel(rank=0), result.meta), ha="right", va="center", size="small"
+        )
+        ax.set(xlim=(-LABEL_WIDTH, ranks), ylim=(1, 0), aspect="equal")
+        ax.set_axis_off()
     count = len(set(map(_name, rows)))
     part = f"; {count} of {data.sizes['unit']:,} shown" * (count < data.sizes["unit"])
     lines = [f"Top patches at {data['site'].item()}{part}"]

@@ -73,8 +73,7 @@ class Readers(Measuring):
 
     reduce = "none"
 
-    def __init__(self, site: str, spellings: Sequence[Sequence[int]], centred: bool) -> None:
-        self.sites = site
+    def __init__(self, spellings: Sequence[Sequence[int]], centred: bool) -> None:
         self.spellings = spellings
         self.centred = centred
 

@@ -14,9 +14,16 @@ EPSILON = 1e-5  # of SAELens's layer norm
 
 
 class Coder:
-    """An SAE's weights and rules, in float32. Rows are tokens, with any heads side by side."""
+    """An SAE's weights in float32, and as `rule` all else that shapes its features. Heads lie side by side."""
 
     parts: dict[str, Tensor]
+    rule: str
+    normalisation: str
+
+    @property
+    def readers(self) -> Float[Tensor, "feature d"]:
+        """The directions along which the features read, or failing an encoder matrix those that they write."""
+        return self.parts["weight" if "weight" in self.parts else "directions"]
 
     @property
     def width(self) -> int:
@@ -29,6 +36,17 @@ class Coder:
     def decode(self, features: Features, x: Rows) -> Rows:
         """`x` is what was encoded. An SAE that normalises its input takes its scale from there."""
         raise NotImplementedError
+
+    def normalise(self, x: Rows) -> tuple[Rows, Tensor | float, Tensor | float]:
+        """What the encoder sees, and the scale and shift that undo it."""
+        if self.normalisation == "layer_norm":
+            spread, mean = torch.std_mean(x, -1, keepdim=True)
+            return (x - mean) / (spread + EPSILON), spread, mean
+        if self.normalisation == "constant_norm_rescale":
+            scale = x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
+            scale = scale.masked_fill(scale == 0, 1)
+            return x / scale, scale, 0.0
+        return x, 1.0, 0.0
 
     def only(self, chosen: Int[Tensor, " feature"]) -> Coder:
         """These features alone. Its reconstruction lacks the others, but a change to one moves it just as far."""
@@ -55,6 +73,7 @@ class MatrixCoder(Coder):
         self.normalisation = normalisation
         self.k = k
         self.signed = signed
+        self.rule = f"{normalisation} {k} {signed}"
 
     @property
     def width(self) -> int:
@@ -81,17 +100,6 @@ class MatrixCoder(Coder):
         _, scale, shift = self.normalise(x.float())
         with torch.autocast(x.device.type, enabled=False):
             return (features.float() @ parts["directions"] + parts["offset"]) * scale + shift
-
-    def normalise(self, x: Rows) -> tuple[Rows, Tensor | float, Tensor | float]:
-        """What the encoder sees, and the scale and shift that undo it."""
-        if self.normalisation == "layer_norm":
-            spread, mean = torch.std_mean(x, -1, keepdim=True)
-            return (x - mean) / (spread + EPSILON), spread, mean
-        if self.normalisation == "constant_norm_rescale":
-            scale = x.norm(dim=-1, keepdim=True) / x.shape[-1] ** 0.5
-            scale = scale.masked_fill(scale == 0, 1)
-            return x / scale, scale, 0.0
-        return x, 1.0, 0.0
 
     def only(self, chosen: Int[Tensor, " feature"]) -> Coder:
         chosen = chosen.to(self.parts["weight"].device)
