@@ -42,6 +42,9 @@ from .results.activations.stored import load_activations as load_activations
 from .results.collection import Results as Results
 from .results.collection import load_results as load_results
 from .results.result import Result as Result
+from .scoring.deletion import score_deletion as score_deletion
+from .scoring.hallucinations import score_hallucinations as score_hallucinations
+from .scoring.masks import score_masks as score_masks
 from .viz.overlay import overlay as overlay
 
 __version__: str

@@ -83,6 +83,10 @@ class Patches:
             grids.append(grid)
         return grids
 
+    def views(self) -> list[Int[Tensor, " member"]]:
+        """The placed tokens of each photo or frame, with those of its thumbnail apart."""
+        return list(self._groups(self.overview.long()).values())
+
     def cells(self, coarse: Patches) -> Int[Tensor, " token"]:
         """For each token, the token of `coarse` that covers its centre in the same view, or -1."""
         cells = torch.full((len(self),), -1)
@@ -119,6 +123,7 @@ class Tokens:
     photo_samples: int | None = None  # how many of its run and group show these photos, if that is known
     respellings: tuple[int, ...] = ()  # in a sweep, the first tokens of other ways to write the forced answer
     forced = 0  # how many tokens of a forced answer end the sequence
+    replied = False  # that answer is the model's own reply, written beforehand
     begun: Tensor | None = None  # in a sweep that resumes, its effects so far
     swept = False  # in a sweep, "last" is every position that predicts a token of that answer
 

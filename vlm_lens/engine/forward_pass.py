@@ -144,7 +144,7 @@ class Pass:
 
     def _wants_grad(self, site: Site) -> bool:
         return self.plan.needs_grad and any(
-            readings.reducer.needs_grad for readings, _ in self._readers.get(site.name, ())
+            site in readings.reader.graded for readings, _ in self._readers.get(site.name, ())
         )
 
     def _without_autocast(self) -> torch.autocast:
@@ -181,7 +181,7 @@ class Pass:
         """One backward pass for each entry of the objective, shared by the batch, whose samples never mix."""
         objectives = [self._objective(readings, item) for item in range(len(self.samples))]
         entries = [len(objective) for objective in objectives]
-        sites = [site for site, _ in readings.reader.requests]
+        sites = readings.reader.graded
         leaves = [self._leaves[site.name] for site in sites]
         for entry in range(max(entries)):
             total = torch.stack(

@@ -26,6 +26,8 @@ class Reader:
         self.reducer = reducer
         self.requests = requests
         self.needs_generation = reducer.needs_generation or any("generated" in kinds for _, kinds in requests)
+        ungraded = reducer.without_grad
+        self.graded = [site for site, _ in requests if reducer.needs_grad and site.name not in ungraded]
         self.exports = defines(reducer, "export")
         self.reads_batches = defines(reducer, "read_batch")
 
@@ -33,6 +35,8 @@ class Reader:
     def reads_answer(self) -> bool:
         """Whether a forced answer can change its readings. Tokens before the answer never see it."""
         asked = {kind for site, tokens in self.requests if site.space == "sequence" for kind in tokens}
+        if self.reducer.answer_or_reply:
+            return True
         return not self.needs_generation and (
             self.reducer.needs_grad or bool(asked & {"all", "text", "answer"})
         )
@@ -83,6 +87,23 @@ class Plan:
         return any(reader.needs_generation for reader in self.readers.values())
 
     @property
+    def takes_answers(self) -> bool:
+        """Whether a sample's forced answer stands in for its reply."""
+        wanting = [
+            one for one in self.readers.values() if one.needs_generation or one.reducer.answer_or_reply
+        ]
+        return bool(wanting) and all(one.reducer.answer_or_reply for one in wanting)
+
+    @property
+    def replies_first(self) -> bool:
+        """Whether a sample with no answer has its reply written beforehand, and forced."""
+        return self.takes_answers and not self.follows_reply
+
+    def generates(self, samples: list[Tokens]) -> bool:
+        """Whether the model writes a reply for this batch. Samples with and without answers never share one."""
+        return self.generate is not None and not (self.takes_answers and samples[0].forced)
+
+    @property
     def answer_readers(self) -> list[str]:
         return [name for name, reader in self.readers.items() if reader.reads_answer]
 
@@ -95,6 +116,10 @@ class Plan:
         """The settings for the model's `generate`, and the sample's own seed, which no batch or runner changes."""
         settings = dict(self.generate or {})
         seed = (sample.key + settings.pop("seed", 0)) % 2**63
+        if any(one.needs_generation and one.reducer.answer_or_reply for one in self.readers.values()):
+            settings["max_new_tokens"] += (
+                1  # so that the last token enters the model; the extra one is dropped
+            )
         return settings, seed
 
     def merge(self, a: States, b: States) -> States:
@@ -143,7 +168,8 @@ def make_plan(
         raise InputError("Gradients can't be taken during generation. Run those probes in separate calls.")
     if needs_grad and torch.is_inference_mode_enabled():
         raise InputError("Gradients can't be taken under torch.inference_mode(). Run this outside it.")
-    settings = generate if follows_reply or always_generate else None
+    may_reply = any(reducer.answer_or_reply for reducer in reducers.values())
+    settings = generate if follows_reply or may_reply or always_generate else None
     final = sites.select("blocks.*.hook_resid_post")[-1]
     if needs_grad or settings:  # it is checked, since a reply chosen from NaN looks like any other
         names.add(final.name)

@@ -28,7 +28,6 @@ class Readings:
         self.source = source
         self.found: dict[Any, list[tuple[int, Any]]] = {}  # the reducer's readings, each with its step
         self.waiting: dict[Any, list[Any]] = {}  # activations that wait for a gradient or for the reply's end
-        self.waits = self.reducer.needs_grad or (reader.needs_generation and not self.reducer.each_step)
 
     def read(self, site: Site, tokens: tuple[str, ...], x: Any, step: int) -> None:
         raise NotImplementedError
@@ -40,6 +39,14 @@ class Readings:
     def gather(self) -> list[Any]:
         """For each sample, what the reducer's `update` gets. Nothing is held afterwards."""
         raise NotImplementedError
+
+    def _waits(self, site: Site) -> bool:
+        return site in self.reader.graded or (self.reader.needs_generation and not self.reducer.each_step)
+
+    def _steps(self, item: int) -> int:
+        """How many of the batch's steps this probe reads for a sample."""
+        reads_last = self.reducer.answer_or_reply and self.reducer.each_step
+        return self.source.passes[item] if reads_last else self.source.steps(item)
 
     def _choose(self, site: Site, item: int, tokens: tuple[str, ...], step: int) -> Tensor:
         rows = self.source.rows
@@ -63,7 +70,7 @@ class SampleReadings(Readings):
             if not len(index := self._choose(site, item, tokens, step)):
                 continue
             value = self.source.take(site, x, item, index, step)
-            if self.waits:
+            if self._waits(site):
                 self.waiting.setdefault((site.name, item), []).append((step, index, value))
             else:
                 context = self.source.context(item, site, index, step, value.device)
@@ -90,8 +97,8 @@ class SampleReadings(Readings):
         site, _ = request
         found = self.found.pop((site.name, item), [])
         waiting = self.waiting.pop((site.name, item), [])
-        if not self.reducer.needs_grad:
-            steps = self.source.steps(item)
+        if site not in self.reader.graded:
+            steps = self._steps(item)
             found = [(step, reading) for step, reading in found if step < steps]
             if pieces := [(index, value) for step, index, value in waiting if step < steps]:
                 return self._read_whole(site, item, pieces)
@@ -120,7 +127,7 @@ class BatchReadings(Readings):
             return
         choice = self._choice(site, tokens, step)
         value = self.source.take_batch(site, x, indices, step, choice)
-        if self.waits:
+        if self._waits(site):
             self.waiting.setdefault(site.name, []).append((step, indices, value, choice))
         else:
             batch = self.source.batch_context(self.name, site, indices, step, value.device, choice)
@@ -151,7 +158,7 @@ class BatchReadings(Readings):
 
     def _steps_read(self, readings: dict[str, list[Any]]) -> list[int]:
         """How many of each site's readings are a sample's own. Those of "generated" begin at step 1."""
-        taken = [self.source.steps(item) for item in range(len(self.source.samples))]
+        taken = [self._steps(item) for item in range(len(self.source.samples))]
         unread = max(taken) - max(map(len, readings.values()))
         counts = [count - unread for count in taken]
         if min(counts) < 1:
@@ -162,8 +169,8 @@ class BatchReadings(Readings):
         site, _ = request
         found = self.found.pop(site.name, [])
         waiting = self.waiting.pop(site.name, [])
-        if not self.reducer.needs_grad:
-            steps = max(map(self.source.steps, range(len(self.source.samples))))
+        if site not in self.reader.graded:
+            steps = max(map(self._steps, range(len(self.source.samples))))
             found = [(step, reading) for step, reading in found if step < steps]
             if waiting:
                 return self._read_whole(request, waiting)
@@ -194,7 +201,7 @@ class BatchReadings(Readings):
         start = 0
         for step, chosen, value, _ in pieces:
             for item, index in enumerate(chosen):
-                if step < self.source.steps(item):
+                if step < self._steps(item):
                     indices[item] += index.tolist()
                     places[item] += range(start, start + len(index))
             start += value.shape[1]

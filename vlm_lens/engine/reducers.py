@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ class Reducer:
         tokens: The kinds of token to read, as for `vl.probe`.
         needs_grad: Whether `ctx.grad` has the gradient of `objective`.
         needs_generation: Whether the model generates, so that `tokens="last"` is each position that chooses a token.
+        without_grad: The names of sites at which a `needs_grad` probe wants none. `read` runs once there.
+        answer_or_reply: Whether it reads a sample's forced answer, and the model's own reply where there is none.
+            With `needs_generation` and `each_step`, one more step reads the last token of a reply that was cut
+            off. With `needs_grad`, the reply is written first and then forced.
         each_step: Whether `read` runs for each generation step, or each entry of a vector objective. A site's
             readings are then a list.
         sees_padding: Whether it gets the tokens of padding tiles too, as an edit does.
@@ -43,6 +47,8 @@ class Reducer:
     tokens: Any = "all"
     needs_grad: bool = False
     needs_generation: bool = False
+    without_grad: Collection[str] = ()
+    answer_or_reply: bool = False
     each_step: bool = False
     sees_padding: bool = False
     one_job: bool = False
@@ -152,7 +158,7 @@ class Measuring(Reducer):
         fields = self.measure(readings, ctx)
         if self.reduce == "none":
             state = [] if state is None else state
-            state.append((ctx.sample_id, {name: value.cpu() for name, value in fields.items()}))
+            state.append((ctx.sample_id, {name: _kept(value) for name, value in fields.items()}))
             return state
         new = {name: moments_of(value) for name, value in fields.items()}
         state = {} if state is None else state
@@ -201,22 +207,35 @@ class FunctionReducer(Measuring):
         self.reduce = reduce
         self.needs_grad = needs_grad
 
-    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
+    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """Its numbers and its texts, by name."""
         value = self.function(x, ctx)
         fields = value if isinstance(value, dict) else {"value": value}
-        return {str(name): _numbers(value, ctx) for name, value in fields.items()}
+        texts = {str(name): text for name, value in fields.items() if (text := _as_text(value)) is not None}
+        if texts and self.reduce != "none":
+            raise InputError(
+                "Text has no mean. Pass reduce='none' to @vl.probe, which keeps each sample's own."
+            )
+        numbers = {
+            str(name): _numbers(value, ctx) for name, value in fields.items() if str(name) not in texts
+        }
+        return numbers, texts
 
-    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
+    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Any]:
+        numbers, texts = zip(*readings.values(), strict=True)
         by_site = [
-            _checked(fields, site, ctx)
-            for site, fields in zip(readings, on_host(list(readings.values())), strict=True)
+            _checked(fields, site, ctx) for site, fields in zip(readings, on_host(list(numbers)), strict=True)
         ]
-        if any(fields.keys() != by_site[0].keys() for fields in by_site):
-            raise InputError("A probe must return the same keys at every site. Use NaN for a missing value.")
+        if any(fields.keys() != kind[0].keys() for kind in (numbers, texts) for fields in kind):
+            raise InputError(
+                "A probe must return the same keys at every site, each always numbers or always text. Use NaN "
+                "or '' for a missing value."
+            )
         values = {name: [fields[name] for fields in by_site] for name in by_site[0]}
         stacked = {name: torch.stack(pad_alike(value, torch.nan)) for name, value in values.items()}
         had_nan = any(part.isnan().any() for value in values.values() for part in value)
-        return {**stacked, HAD_NAN: torch.tensor(float(had_nan))}
+        listed = {name: [fields[name] for fields in texts] for name in texts[0]}
+        return {**stacked, **listed, HAD_NAN: torch.tensor(float(had_nan))}
 
     def _merge_moments(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         if a and _shapes(a) != _shapes(b):
@@ -235,9 +254,29 @@ def _shapes(state: dict[str, Any]) -> dict[str, torch.Size]:
     return {name: moments.shape for name, moments in _moments(state).items()}
 
 
+def _kept(value: Any) -> Any:
+    return value.cpu() if isinstance(value, Tensor) else value
+
+
+def _as_text(value: Any) -> Any:
+    """Text, or nested lists of it, in plain types. None for anything else."""
+    if isinstance(value, str):
+        return str(value)
+    if getattr(getattr(value, "dtype", None), "kind", "") in ("U", "O"):  # numpy's
+        return _as_text(value.tolist())
+    parts = [_as_text(part) for part in value] if isinstance(value, list | tuple) else []
+    if all(part is None for part in parts):
+        return None
+    if None in parts:
+        raise InputError(
+            "A probe returned a list that mixes text and numbers. Return a dict with one of each."
+        )
+    return parts
+
+
 def _numbers(value: Any, ctx: Context) -> Tensor:
-    if value is None or isinstance(value, str):
-        raise InputError(f"A probe must return a number, a tensor or a dict of them, but got {value!r}.")
+    if value is None:
+        raise InputError("A probe must return a number, a tensor, text or a dict of them, but got None.")
     if not isinstance(value, Tensor):
         return torch.tensor(value, dtype=torch.float64)
     # Small values leave the device together later. Large ones would fill it, and their copy outlasts the wait.

@@ -24,6 +24,7 @@ class Source:
 
     Attributes:
         whole: The samples, with their replies once these have ended.
+        passes: How many each sample took, with one that only read the last token of its reply.
     """
 
     def __init__(
@@ -39,13 +40,16 @@ class Source:
             None if plan.groupby is None else str(sample.metadata[plan.groupby]) for sample in samples
         ]
         self.scratch: list[dict[Any, Any]] = scratch or [{} for _ in samples]
+        self.passes = [1] * len(samples)
+        self._longest = (plan.generate or {}).get("max_new_tokens")
         self._batch_scratch: dict[str, dict[Any, Any]] = {}
         self._watched: set[Hashable] = set()
 
     def end_replies(self, generated: list[Int[Tensor, " token"]]) -> None:
         """`generated` is each sample's new tokens, to its end-of-text token."""
         pairs = zip(self.samples, generated, strict=True)
-        self.whole = [sample.followed_by(ids.cpu(), GENERATED) for sample, ids in pairs]
+        self.whole = [sample.followed_by(ids[: self._longest].cpu(), GENERATED) for sample, ids in pairs]
+        self.passes = [len(ids) for ids in generated]
         self.scratch = [{"ended": True} for _ in self.samples]
 
     def steps(self, item: int) -> int:

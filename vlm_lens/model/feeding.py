@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,6 +45,7 @@ class Options:
         answer: In place of the samples' own.
         previews: Whether small copies of the first photos are kept, for results that draw on them.
         leftover_hooks: The hooked sites that the call didn't ask for. By default all are.
+        write_reply: Gives a sample's reply as token ids, for a plan that needs it beforehand.
     """
 
     prompt: Prompt | None = None
@@ -62,6 +63,7 @@ class Options:
     answer: Answer | None = None
     previews: bool = False
     leftover_hooks: list[str] | None = None
+    write_reply: Callable[[Plan, Prepared], list[int]] | None = None
 
 
 def read_data(adapter: Adapter, data: Any, options: Options) -> tuple[Iterable[Sample], int | None]:
@@ -135,7 +137,7 @@ class Feeder:
         items: list[Prepared] = []
         for sample, digest in samples:
             for item in self._prepare(sample, digest, part, shared):
-                if items and self.adapter.batch_key(item) != self.adapter.batch_key(items[0]):
+                if items and self._batch_key(item) != self._batch_key(items[0]):
                     yield self.adapter.collate(items)
                     items = []
                 items.append(item)
@@ -144,6 +146,17 @@ class Feeder:
                     items = []
         if items:
             yield self.adapter.collate(items)
+
+    def _batch_key(self, item: Prepared) -> tuple[Any, bool]:
+        return self.adapter.batch_key(item), self.plan.generates([item.tokens])
+
+    def _with_own_reply(self, sample: Sample, item: Prepared) -> Prepared:
+        assert self.options.write_reply is not None
+        replied = self.adapter.prepare(replace(sample, answer=self.options.write_reply(self.plan, item)))
+        replied.tokens.id = item.tokens.id
+        replied.tokens.key = item.tokens.key
+        replied.tokens.replied = True
+        return replied
 
     def _prepare(self, sample: Sample, digest: str, part: Part, shared: bool) -> list[Prepared]:
         forced = replace(sample, answer=self._answer_to_force(sample))
@@ -158,6 +171,8 @@ class Feeder:
             part.seen.append(Seen(name, name, digest, fault=str(error)))
             return []
         self._check(items)
+        if self.plan.replies_first and not items[0].tokens.forced:
+            items = [self._with_own_reply(sample, items[0])]
         seen = self._note(items, digest, self._copies_elsewhere(sample) if shared else 0)
         seen.photo_samples = self.samples_showing(seen.photo, sample)
         if self.options.previews and len(part.seen) < MAX_PREVIEWS:
@@ -209,6 +224,8 @@ class Feeder:
         """The call's answer or else the sample's, but none where it would displace the model's own reply."""
         if self.options.answer is not None:
             return self.options.answer
+        if self.plan.takes_answers:
+            return first_spelling(sample.answer)
         readers = self.plan.answer_readers
         if self.plan.follows_reply and readers and spellings(sample.answer):
             raise InputError(

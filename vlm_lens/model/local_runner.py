@@ -89,7 +89,7 @@ class LocalRunner:
     def _reduce(self, plan: Plan, batch: Batch, tally: Tally) -> None:
         engine = Pass(plan, batch.samples, self.head)
         generated = None
-        if plan.generate is None:
+        if not plan.generates(batch.samples):
             self._follow_forward(engine, batch, {})
         else:
             generated = self._follow_reply(engine, batch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -15,11 +16,13 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import as_samples
 from vlm_lens.engine.edit import PassHook
 from vlm_lens.engine.forward_pass import Pass
-from vlm_lens.engine.plan import Kinds, Plan, States, make_plan, require_sites, token_kinds
-from vlm_lens.engine.reducers import HAD_NAN, FunctionReducer, photo_key
+from vlm_lens.engine.plan import Kinds, Plan, Reader, States, make_plan, require_sites, token_kinds
+from vlm_lens.engine.reducers import HAD_NAN, FunctionReducer, Reducer, as_reducer, photo_key
+from vlm_lens.engine.replies import REPLIES, KeepReplies
 from vlm_lens.errors import InputError
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable
+from vlm_lens.model.replies import Replies, keep_replies, label_steps, write_reply
 from vlm_lens.model.run import Run, measure, plan_run
 from vlm_lens.model.state import unchanged
 from vlm_lens.results.build import field_names, from_state, grouped, measured
@@ -149,8 +152,8 @@ def probe(
     """Makes a probe of `function(x, ctx)`, which gets one sample's float32 activation at each site.
 
     The function returns a number, a tensor or a dict of them; NaN means "not measured". `reduce="mean"` gives
-    means over samples with standard errors, and "none" keeps each sample. `dims` names a tensor's axes.
-    `needs_grad` fills `ctx.grad`.
+    means over samples with standard errors, and "none" keeps each sample, whose values may then be text or lists
+    of it too. `dims` names a tensor's axes. `needs_grad` fills `ctx.grad`.
     """
     require_sites(sites, "probe")
     kinds = token_kinds(tokens)
@@ -180,12 +183,13 @@ def run_probes(
     named = named_probes(probes)
 
     def present(run: Run) -> dict[str, Result]:
-        return {name: _present(name, named[name], run) for name in run.plan.readers}
+        return {name: _present(name, named[name], run) for name in run.plan.readers if name != REPLIES}
 
     def in_order(found: dict[str, Result]) -> Results:
         return Results({name: found[name] for name in named if name in found})
 
     options = replace(options, previews=any(one.wants_photos for one in named.values()))
+    options = replace(options, write_reply=partial(write_reply, model, options.edits))
     presenters = [getattr(one.present, "__func__", one.present) for one in named.values()]
     settings = [one.settings() for one in named.values()]
     with unchanged():
@@ -197,15 +201,43 @@ def run_probes(
 
 
 def plan_probes(model: Hookable, data: Any, probes: Any, options: Options) -> list[Plan]:
-    """One plan, unless some probes read the samples' answers and others follow the model's own replies."""
-    reducers = {name: one.reducer(model) for name, one in named_probes(probes).items()}
-    plan = plan_run(model, reducers, options)
+    """One plan, unless the probes need different passes. Each plan that generates keeps its replies."""
+    reducers = {name: as_reducer(one.reducer(model), name) for name, one in named_probes(probes).items()}
+    # Their replies are forced, which other probes must not take for answers.
+    replayed = {
+        name: one for name, one in reducers.items() if one.answer_or_reply and not one.needs_generation
+    }
+    others = {name: one for name, one in reducers.items() if name not in replayed}
+    if replayed and others and isinstance(data, Iterator):
+        raise InputError(
+            f"The probe {next(iter(replayed))!r} takes a pass of its own, and an iterator can be read only once. "
+            "Give a list, or run the probes apart."
+        )
+    plans = _plan_answers_apart(model, data, others, options, bool(replayed)) if others else []
+    plans += [plan_run(model, replayed, options)] if replayed else []
+    for plan in plans:
+        if plan.generate is not None:
+            plan.readers[REPLIES] = Reader(KeepReplies(), [])
+    return plans
+
+
+def _plan_answers_apart(
+    model: Hookable, data: Any, reducers: dict[str, Reducer], options: Options, generated_elsewhere: bool
+) -> list[Plan]:
+    """Two plans if some probes read the samples' answers and others follow the model's own replies."""
+
+    def plan_if_needed(some: dict[str, Reducer]) -> Plan:
+        """It generates only for a probe of its own."""
+        plan = plan_run(model, some, replace(options, generate=None))
+        return plan if plan.generate is None else plan_run(model, some, options)
+
+    plan = plan_if_needed(reducers) if generated_elsewhere else plan_run(model, reducers, options)
     forced = plan.answer_readers
-    if not (forced and plan.follows_reply and _starts_with_answers(data, options)):
+    if plan.takes_answers or not (forced and plan.follows_reply and _starts_with_answers(data, options)):
         return [plan]
     free = {name: reducer for name, reducer in reducers.items() if name not in forced}
     answered = {name: reducers[name] for name in forced}
-    return [plan_run(model, answered, replace(options, generate=None)), plan_run(model, free, options)]
+    return [plan_if_needed(answered), plan_run(model, free, options)]
 
 
 def named_probes(probes: Any) -> dict[str, Probe]:
@@ -240,4 +272,22 @@ def _present(name: str, probe: Probe, run: Run) -> Result:
     result = results[None] if run.plan.groupby is None else grouped(results, run.plan.groupby)
     result.name = name
     result.meta = {**run.provenance(), "settings": probe.settings(), **result.meta}
+    if found := {sample: ids for state in run.states.get(REPLIES, {}).values() for sample, ids in state}:
+        keep_replies(result, found, run.model.tokenizer)
+        _label_steps(result, probe, run.plan.readers[name], found, run.model.tokenizer)
     return run.annotated(result)
+
+
+def _label_steps(result: Result, probe: Probe, reader: Reader, found: Replies, tokenizer: Any) -> None:
+    """For a probe that reads one token a step: its axis "step", or else the first of a function's own axes."""
+    kinds = {kind for _, tokens in reader.requests for kind in tokens}
+    if not reader.needs_generation or not kinds <= {"last", "generated"}:
+        return
+    data = result.dataset
+    axes = [(array, "step") for array in data.data_vars.values() if "step" in array.dims]
+    if not axes and isinstance(probe, FunctionProbe):
+        own = ((array, array.dims[array.dims.index("site") + 1 :]) for array in data.data_vars.values())
+        axes = [(array, str(dims[0])) for array, dims in own if dims]
+    first = 0 if "last" in kinds else 1
+    labels = (label_steps(array, axis, first, found, tokenizer) for array, axis in axes)
+    result.dataset = data.assign_coords(next(filter(None, labels), {}))

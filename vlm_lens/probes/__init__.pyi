@@ -10,3 +10,5 @@ from .pca import PCA as PCA
 from .reconstruction import Reconstruction as Reconstruction
 from .text_lens import TextLens as TextLens
 from .top_patches import TopPatches as TopPatches
+from .word_maps import WordConfidence as WordConfidence
+from .word_maps import WordMaps as WordMaps

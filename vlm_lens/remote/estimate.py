@@ -139,7 +139,8 @@ def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
     states = States()
     largest = 0
     engine = Pass(plan, [sample], head)
-    steps = plan.generate["max_new_tokens"] if plan.generate else 1
+    generates = plan.generates([sample])
+    steps = plan.generate["max_new_tokens"] if plan.generate and generates else 1
     with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(plan.needs_grad):
         torch.manual_seed(0)
         link: Any = 0  # so that the last site depends on those that ask for gradients
@@ -150,7 +151,7 @@ def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
                 x = engine.visit(site, x + link if isinstance(x, Tensor) else x, step)
                 link = link if x is None else link + 0 * x.sum()
         held = size_of(engine.held)
-        engine.finish(states, [torch.zeros(steps, dtype=torch.long)] if plan.generate else None)
+        engine.finish(states, [torch.zeros(steps, dtype=torch.long)] if generates else None)
     return states, held + 4 * largest + head.recovered  # a site's tensor, and copies of it
 
 

@@ -30,8 +30,7 @@ def make_task(client: Client, plan: Plan) -> Reduce:
 
     def route(plan: Plan) -> list[Stop]:
         written = {site.name for edit in plan.edits for site, _ in edit.requests}
-        graded = (reader for reader in plan.readers.values() if reader.reducer.needs_grad)
-        written |= {site.name for reader in graded for site, _ in reader.requests}
+        written |= {site.name for reader in plan.readers.values() for site in reader.graded}
         return make_route(client.model, client.adapter, plan.sites, written, plan.keeps)
 
     return Reduce(plan, {one: route(one) for one in plan.stages or [plan]})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -36,7 +36,10 @@ def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str,
     """
     arrays: dict[str, Any] = {}
     for name, axes in dims.items():
-        if isinstance(state, list):
+        if isinstance(state, list) and any(isinstance(fields.get(name), list) for _, fields in state):
+            texts = _text_array(name, [fields.get(name, []) for _, fields in state])
+            arrays[name] = (("sample", *_axes(name, axes, texts.ndim - 1)), texts)
+        elif isinstance(state, list):
             absent = torch.empty((0,) * len(axes))  # some fields exist only for some samples
             values = [fields.get(name, absent) for _, fields in state]
             stacked = torch.stack(pad_alike(values, torch.nan if values[0].is_floating_point() else -1))
@@ -48,6 +51,31 @@ def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str,
         coords = {"sample": [name for name, _ in state], **coords}
     dataset = xr.Dataset(arrays, {dim: _labels(labels) for dim, labels in coords.items()})
     return dataset.assign_coords({dim: np.arange(n) for dim, n in dataset.sizes.items() if dim not in coords})
+
+
+def _text_array(name: str, nested: Any) -> np.ndarray:
+    """Nested lists of text, padded with None. A probe's empty list comes as an empty tensor."""
+    found = dict(_texts_by_place(name, nested, ()))
+    if len({len(place) for place in found}) > 1:
+        raise InputError(
+            f"The probe's {name!r} is text in one place and a list in another. Keep to one shape."
+        )
+    array = np.full(np.max([*found], 0) + 1, None, dtype=object)
+    for place, text in found.items():
+        array[place] = text
+    return np.concatenate([array, np.full((len(nested) - len(array), *array.shape[1:]), None)])
+
+
+def _texts_by_place(name: str, value: Any, place: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], str]]:
+    if isinstance(value, str):
+        yield place, value
+    elif isinstance(value, list):
+        for number, part in enumerate(value):
+            yield from _texts_by_place(name, part, (*place, number))
+    elif value.numel():
+        raise InputError(
+            f"The probe's {name!r} is text for some samples and numbers for others. Keep to one."
+        )
 
 
 def _summary(state: dict[str, Any], name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -113,6 +141,9 @@ def grouped(results: Mapping[str, Result], field: str) -> Result:
         for name, array in parts[0].dataset.data_vars.items()
         if array.dtype.kind == "i"
     }
+    for name, labels in parts[0].dataset.coords.items():
+        if labels.ndim > 1 and labels.dtype.kind in "iO":  # padded as within a group
+            fill[name] = -1 if labels.dtype.kind == "i" else ""
     options: dict[str, Any] = {"join": "outer", "fill_value": fill, "data_vars": "all"}
     datasets = _in_first_seen_order([part.dataset for part in parts], fill)
     shared = _second_labels(datasets)

@@ -106,7 +106,7 @@ class Reduce:
 
         if isinstance(self.plan, SweepPlan):
             self.plan.sweep(follow, served.head, samples[0], states, lambda status: None)
-        elif self.plan.generate is None:
+        elif not self.plan.generates(samples):
             follow(Pass(self.plan, samples, served.head), states)
         else:
             self._follow_reply(served, inputs, Pass(self.plan, samples, served.head), states)

@@ -1,0 +1,1 @@
+"""The half of the deletion test that runs beside the model."""
