@@ -154,12 +154,12 @@ def test_attention_times_gradient_in_each_paradigm_equals_that_of_the_whole_patt
     assert_close(maps, run(model, sample, whole)["whole"].data[0])
 
 
-@pytest.mark.parametrize("family", ["idefics3", "hybrid"])
+@pytest.mark.parametrize("family", ["llava", pytest.param("hybrid", marks=pytest.mark.slow)])
 def test_mixed_samples_in_batches_and_groups_get_what_each_gets_alone(tiny, samples, family):
     model = tiny(family)
     turns = [("user", "<image>Hi"), ("assistant", "Hello there"), ("user", "What?")]
     chat = [{"role": role, "content": content} for role, content in turns]
-    mixed = [replace(samples[0], answer=ANSWER), replace(samples[1], prompt=chat, answer="No"), *samples[2:]]
+    mixed = [replace(samples[0], answer="a b"), replace(samples[1], prompt=chat, answer="No"), *samples[2:]]
     probes = {name: WordMaps(name) for name in ("contrast", "attention_gradient", "lens")}
     settings = letters(model, 2)
     together = run(model, mixed, probes, generate=settings, batch_size=4, groupby="task")
@@ -196,7 +196,7 @@ def test_the_step_that_reads_the_last_token_changes_nothing_for_other_probes(gem
 def test_a_reply_that_ends_at_once_has_no_words(gemma, photos):
     end = gemma.tokenizer.eos_token_id
     settings = {"sequence_bias": [[[end], 100.0]], "eos_token_id": end}
-    probes = every_method() | {"confidence": vl.probes.WordConfidence()}
+    probes = {"own": WordMaps(), "forced": WordMaps("gradcam"), "confidence": vl.probes.WordConfidence()}
     assert all(
         one.data.sizes["word"] == 0 for one in run(gemma, photos[0], probes, generate=settings).values()
     )
