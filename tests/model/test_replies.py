@@ -9,7 +9,7 @@ from vlm_lens.errors import InputError
 
 SITE = "blocks.1.hook_resid_post"
 PATTERN = "blocks.1.attn.hook_pattern"
-REPLY = {"max_new_tokens": 4}
+REPLY = {"max_new_tokens": 4, "no_repeat_ngram_size": 1}
 
 
 def run(model, data, probes, **options):
@@ -29,7 +29,7 @@ def test_a_step_is_the_same_position_in_every_result_and_has_its_tokens(gemma, s
         "mean": vl.probes.AttentionMass(PATTERN),
     }
     batch = gemma.prepare_batch(samples[:2])
-    ids = gemma.generate(batch, 4, return_type="tokens")[:, batch.shape[1] - 1 :]
+    ids = gemma.generate(batch, **REPLY, return_type="tokens")[:, batch.shape[1] - 1 :]
     # The first reply ends early.
     settings = {**REPLY, "eos_token_id": next(n for n in ids[0, 2:4].tolist() if n not in ids[1])}
     run(gemma, samples[:2], probes, generate=settings, batch_size=2, groupby="task", out=tmp_path / "run")
@@ -55,7 +55,7 @@ def test_a_step_is_the_same_position_in_every_result_and_has_its_tokens(gemma, s
 
 def test_a_mean_over_one_reply_has_its_tokens_and_a_run_without_replies_has_none(gemma, photos):
     result = run(gemma, photos[0], vl.probes.AttentionMass(), generate=REPLY)["attention_mass"]
-    ids = gemma.generate(gemma.prepare(photos[0]), 4, return_type="tokens")[0, -4:]
+    ids = gemma.generate(gemma.prepare(photos[0]), **REPLY, return_type="tokens")[0, -4:]
     assert result["token_chosen"].values.tolist() == token_text(gemma.tokenizer, ids)
     assert "replies" not in run(gemma, photos[0], vl.probes.Fourier())["fourier"].meta
 

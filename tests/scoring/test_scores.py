@@ -21,12 +21,12 @@ def llava(tiny):
 
 @pytest.fixture(scope="module")
 def sample():
-    """Its patches are 10 pixels square, 4 by 4. The ox fills patch 0 and half of patch 1, and the cat patch 5."""
-    ox = np.zeros((40, 40), dtype=bool)
+    """Its patches are 10 pixels square, 8 by 8. The ox fills patch 0 and half of patch 1, and the cat patch 27."""
+    ox = np.zeros((80, 80), dtype=bool)
     cat = ox.copy()
     ox[:10, :15] = True
-    cat[10:20, 10:20] = True
-    return vl.Sample(vl.testing.photo(40, 40), "What?", "Big ox, cats", labels={"big ox": ox, "cat": cat})
+    cat[30:40, 30:40] = True
+    return vl.Sample(vl.testing.photo(80, 80), "What?", "Big ox, cats", labels={"big ox": ox, "cat": cat})
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +43,11 @@ def with_values(result, values):
 
 
 def test_masks_score_the_top_patch_beside_chance_and_the_centre(maps, sample):
-    given = {"second": with_values(maps, np.eye(16)[1]), "flat": with_values(maps, 1.0)}
+    given = {"second": with_values(maps, np.eye(64)[1]), "flat": with_values(maps, 1.0)}
     scored = vl.score_masks(given, [sample])
     assert scored["text"].values.tolist() == ["big ox", "cat"]
     assert scored["map"].values.tolist() == ["second", "flat", "chance", "centre"]
-    np.testing.assert_allclose(scored.data, [[0.5, 1.5 / 16, 1.5 / 16, 0], [0, 1 / 16, 1 / 16, 0.25]])
+    np.testing.assert_allclose(scored.data, [[0.5, 1.5 / 64, 1.5 / 64, 0], [0, 1 / 64, 1 / 64, 0.25]])
     assert scored.sem.isnull().all()  # one photo
 
 
@@ -55,14 +55,14 @@ def test_masks_of_several_photos(llava, sample):
     both = replace(sample, images=[sample.images] * 2, labels={"cat": [None, sample.labels["cat"]]})
     maps = llava.probe([both], vl.probes.WordMaps(), **QUIET)["word_maps"]
     scored = vl.score_masks(
-        {"first": with_values(maps, np.eye(32)[5]), "second": with_values(maps, np.eye(32)[21])}, [both]
+        {"first": with_values(maps, np.eye(128)[27]), "second": with_values(maps, np.eye(128)[91])}, [both]
     )
-    np.testing.assert_allclose(scored.data, [[0, 1, 1 / 32, 1 / 8]])
+    np.testing.assert_allclose(scored.data, [[0, 1, 1 / 128, 1 / 8]])
 
 
 def test_masks_must_be_those_of_the_probed_photo(maps, sample):
     for data, message in [
-        ([replace(sample, images=vl.testing.photo(40, 40, seed=1))], "The data lacks"),
+        ([replace(sample, images=vl.testing.photo(80, 80, seed=1))], "The data lacks"),
         ([replace(sample, labels=None)], "has no labels"),
         ([replace(sample, labels={"dog": sample.labels["cat"]})], "No word with a map"),
         ([replace(sample, labels={"cat": np.ones((4, 4))})], "for each pixel"),
@@ -74,7 +74,7 @@ def test_masks_must_be_those_of_the_probed_photo(maps, sample):
 
 def test_deletion_equals_replacing_embeddings_in_plain_transformers(llava, maps, sample):
     scored = vl.score_deletion(
-        llava, {"last": with_values(maps, np.arange(16.0))}, [sample], words="ox", share=0.25, **QUIET
+        llava, {"last": with_values(maps, np.arange(64.0))}, [sample], words="ox", share=1 / 16, **QUIET
     )
     inputs = llava.prepare_batch([replace(sample, answer="Big ox")]).inputs
     ids = inputs["input_ids"][0]
@@ -88,9 +88,9 @@ def test_deletion_equals_replacing_embeddings_in_plain_transformers(llava, maps,
         return scores[range(3), ids[-3:]].sum().item()
 
     expected = [
-        log_probability([]) - log_probability(deleted) for deleted in ([12, 13, 14, 15], [5, 6, 9, 10])
+        log_probability([]) - log_probability(deleted) for deleted in ([60, 61, 62, 63], [27, 28, 35, 36])
     ]
-    assert min(map(abs, expected)) > 1e-3
+    assert min(map(abs, expected)) > 2e-4
     np.testing.assert_allclose(scored.data.sel(map=["last", "centre"])[0], expected, atol=2e-5)
     with pytest.raises(InputError, match="prompt that were probed"):
         vl.score_deletion(llava, maps, [replace(sample, prompt="Who?")])
