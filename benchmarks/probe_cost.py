@@ -2,6 +2,7 @@
 
 python benchmarks/probe_cost.py forward      CKA, Fourier and PCA against a plain forward pass
 python benchmarks/probe_cost.py generation   attention mass against plain generation
+python benchmarks/probe_cost.py word_maps    the default word maps against plain generation
 python benchmarks/probe_cost.py memory       peak memory for 200 photos against 20 (Linux)
 
 Both sides of a ratio start from the photo, and the probes' side ends with finished results.
@@ -39,6 +40,10 @@ def representation_probes(model, count):
 
 def attention_mass(model, count):
     model.probe(photos(count), vl.probes.AttentionMass(), PROMPT, generate=REPLY, progress=False)
+
+
+def word_maps(model, count):
+    model.probe(photos(count), vl.probes.WordMaps(), PROMPT, generate=REPLY, progress=False)
 
 
 def plain_inputs(model, count, answer):
@@ -106,6 +111,7 @@ def memory(model):
 BENCHMARKS = {
     "forward": lambda model: speed(model, plain_forward, representation_probes, 12),
     "generation": lambda model: speed(model, plain_generation, attention_mass, 4),
+    "word_maps": lambda model: speed(model, plain_generation, word_maps, 2),
     "memory": memory,
 }
 
