@@ -187,6 +187,7 @@ SETTINGS = {
     # On a busy machine, Ray would starve its workers and then take them for dead.
     "RAY_health_check_failure_threshold": "1000",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_raylet_start_wait_time_s": "600",
     "RAY_enable_worker_prestart": "0",
     "RAY_worker_niceness": "0",
     "RAY_worker_register_timeout_seconds": "600",
