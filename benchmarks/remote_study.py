@@ -21,6 +21,7 @@ from vlm_lens.data.labelled import LabelledPhoto
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SITES = ["vision_encoder.encoder_layers.11.hook_resid_post", "blocks.7.hook_visual"]
 OPTIONS = {**vl.preset("gemma3-27b").options, "sites": SITES, "min_photos": 1, "draws": 20, "progress": False}
+OPTIONS["runners_up"] = 0  # on so few photos many items tie, and ranking them takes most of the time
 NUMBERS = ["threshold", "fit_iou", "heldout_iou"]
 
 
@@ -49,7 +50,8 @@ def compare(local, remote):
 
 
 def check(folder, data, local, mode):
-    model = vl.load(folder, remote=vl.Remote(sandbox={"trusted": False, "sandboxed": True}[mode]))
+    sandbox = {"trusted": False, "sandboxed": True}[mode]
+    model = vl.load(folder, remote=replace(vl.preset("gemma3-27b").remote, sandbox=sandbox))
     plan = vl.dry_run.dissect(model, data, **OPTIONS).total
     with tempfile.TemporaryDirectory() as out:
         study = vl.dissect(model, data, out, **OPTIONS)
@@ -66,7 +68,7 @@ def main(coco, out, *modes):
     folder = str(Path(hf_hub_download(MODEL, "config.json")).parent)
     data = few_photos(coco)
     if not (Path(out) / "study.json").exists():
-        vl.dissect(vl.load(folder, device_map="cpu"), data, out, **OPTIONS)
+        vl.dissect(vl.load(folder, device_map="cpu"), data, out, overwrite=True, **OPTIONS)
     passed = [check(folder, data, vl.load_study(out), mode) for mode in modes]
     return not all(passed)
 

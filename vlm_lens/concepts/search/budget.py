@@ -68,12 +68,14 @@ class Budget:
     @cached_property
     def is_exact(self) -> bool:
         """Nothing outlasts a job, so all the fitting photos must fit one upload, and a site's patches the memory."""
-        unfitted = self._one_pass.jobs
-        return all(
-            self._search_upload([arms], ()) <= self.remote.job_bytes
-            and self._search_memory([arms], unfitted) <= self.remote.server_bytes
-            for arms in readings(self.arms)
-        )
+
+        def fits(group: list[Arms]) -> bool:
+            # A few photos take no more memory than a pool would, which then gains nothing.
+            room = max(self.remote.server_bytes, self._pool_memory(group) + self._carried_maps(group))
+            is_sent = self._search_upload(group, ()) <= self.remote.job_bytes
+            return is_sent and self._search_memory(group, self._one_pass.jobs) <= room
+
+        return all(fits([arms]) for arms in readings(self.arms))
 
     @property
     def fitted_in_search(self) -> list[str]:
@@ -239,7 +241,7 @@ class Budget:
     def _pool_memory(self, group: list[Arms]) -> int:
         """A covariance for each reading, and room to add to one."""
         covariances = 8 * self.model.adapter.d_model**2 * (len(group) + 3)
-        return self._vocabularies(group) + covariances + 32 * self._pool_cells(group)
+        return self._vocabularies(group) + self._vocabulary_work + covariances + 32 * self._pool_cells(group)
 
     # The held-out photos
 
@@ -291,11 +293,13 @@ class Budget:
 
     @cached_property
     def _vocabulary_work(self) -> int:
-        """Beside it: the logits of 256 patches, or a random vocabulary's covariance, its root and 4,096 rows."""
+        """Beside it: two blocks of logits, or a random vocabulary's covariance, its root and 4,096 rows."""
         adapter = self.model.adapter
         items = int(adapter.text_config.vocab_size)
         d = adapter.d_model
-        return max(256 * items * 12, 8 * d * (4 * d + 3 * min(items, 4096)))
+        return max(
+            2 * 256 * items * self.model.hf_model.dtype.itemsize, 8 * d * (4 * d + 3 * min(items, 4096))
+        )
 
     def _vocabularies(self, group: list[Arms]) -> int:
         return self._vocabulary * len({arms[0].control == RANDOM for arms in group})

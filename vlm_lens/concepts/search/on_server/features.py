@@ -40,7 +40,8 @@ class Readout:
         """What turns a patch's logits into log-probabilities."""
         with torch.no_grad(), torch.autocast(self.head.device.type, enabled=False):
             chunks = normed.to(self.head.device, self.head.dtype).split(256)
-            totals = torch.cat([self.head.project(chunk).float().logsumexp(-1) for chunk in chunks])
+            parts = (part for chunk in chunks for part in self.head.project(chunk).split(32))
+            totals = torch.cat([part.float().logsumexp(-1) for part in parts])
         return -totals.to(normed.device)[:, None]
 
 
