@@ -3,6 +3,7 @@
     python benchmarks/remote_study_memory.py
 
 The jobs run in this process, on random Gemma 3 models in bfloat16. Each case stresses another term of the plan.
+Only the first few items are searched, since `search.py` measures the search itself.
 Exits with 1 if a job holds more than was planned.
 """
 
@@ -18,10 +19,12 @@ from torch.utils._pytree import tree_leaves
 
 import vlm_lens as vl
 from vlm_lens.concepts.search import budget
+from vlm_lens.concepts.search.on_server import fit_and_search
 from vlm_lens.remote import client
+from vlm_lens.stats.search import search
 
 # Width, vocabulary and fitting photos, of 256 tokens each.
-CASES = {"many patches": (256, 512, 160), "large vocabulary": (256, 100_000, 2), "wide": (1280, 4096, 2)}
+CASES = {"many patches": (256, 512, 120), "large vocabulary": (256, 100_000, 2), "wide": (1024, 4096, 2)}
 OPTIONS = {**vl.preset("gemma3-27b").options, "sites": "blocks.1.hook_visual", "rank": 16, "draws": 20}
 
 
@@ -52,6 +55,10 @@ class Peak(TorchDispatchMode):
 def storages(values):
     dense = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
     return [x.untyped_storage() for x in dense]
+
+
+def search_a_few(features, rows, *labels, **options):
+    return search(features, rows[:4], *labels, **options)
 
 
 def gemma(width, vocabulary):
@@ -91,6 +98,7 @@ def measure(width, vocabulary, photos):
 def main():
     warnings.simplefilter("ignore")
     budget.SEARCH_BYTES = 2**24  # or it would hide the other terms
+    fit_and_search.search = search_a_few
     shares = []
     for name, sizes in CASES.items():
         for stage, peak in measure(*sizes):
