@@ -77,6 +77,7 @@ def test_each_split_goes_up_once_and_the_dry_run_foresees_the_bytes(gemma, data,
     assert 0.5 < plan.up / client.bytes_up < 2 and 0.5 < plan.down / client.bytes_down < 2
 
 
+@pytest.mark.slow
 def test_a_job_out_of_time_hands_back_its_maps_and_first_detectors(gemma, data, local, tmp_path, passes):
     passes.faults += [None, RemoteError("The server has gone.")]
     with pytest.raises(RemoteError, match="has gone"):
