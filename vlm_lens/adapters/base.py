@@ -133,15 +133,20 @@ class Adapter(Prompting):
 
     @cached_property
     def sites(self) -> Sites:
-        return Sites([*self.tower_sites(), *self.projector_sites(), *self.language_sites()])
+        language = list(self.language_sites())
+        first = language[0]
+        where = (first.module, first.side, "sequence", self.d_model)
+        embed = Site("hook_embed", *where, argument=first.argument, text=True, optional=True)
+        return Sites([*self.tower_sites(), *self.projector_sites(), embed, *language])
 
     def tower_sites(self) -> Iterable[Site]:
         vision = self.config.vision_config
         d_head = vision.hidden_size // vision.num_attention_heads
+        d_mlp = getattr(vision, "intermediate_size", None)
         for i in range(vision.num_hidden_layers):
             name = f"vision_encoder.encoder_layers.{i}"
             path = f"{self.tower_layers}.{i}"
-            yield from self.tower_block.sites(name, path, i, "tower", vision.hidden_size, d_head)
+            yield from self.tower_block.sites(name, path, i, "tower", vision.hidden_size, d_head, d_mlp)
 
     def projector_sites(self) -> Iterable[Site]:
         yield Site("vision_projector.hook_out", self.projector, "output", "projector", self.d_model)

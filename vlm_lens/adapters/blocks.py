@@ -31,6 +31,8 @@ class Block:
     rotary: bool = True
     pattern: bool = True  # false where the attention function is called once a window
     keys: str | None = None  # the space of keys and values, in cross-attention
+    pre: str | None = "mlp.gate_proj"  # gives what the MLP's activation function gets
+    pre_linear: str | None = "mlp.up_proj"  # in a gated MLP, gives what the activations are multiplied by
 
     def sites(
         self, name: str, path: str, layer: int, space: str, width: int, d_head: int, d_mlp: int | None = None
@@ -52,16 +54,28 @@ class Block:
 
         mid = stream("hook_resid_mid", self.mlp_norm, "input", in_place=True)
         post = stream("hook_resid_post", "", "output")
-        neurons = Site(f"{name}.mlp.hook_post", f"{path}.{self.neurons}", "input", space, d_mlp, layer)
+        result = stream(
+            "attn.hook_result", f"{self.attn}.{self.o}", "output", heads=True, by_head=True, optional=True
+        )
         return [
             stream("hook_resid_pre", "", "input"),
             *self.attention_sites(f"{name}.attn", f"{path}.{self.attn}", layer, space, d_head),
+            result,
             *update("attn", self.attn_out, self.attn, "hook_resid_pre", mid),
             mid,
-            *([neurons] if self.neurons and d_mlp else []),
+            *(self._neuron_sites(f"{name}.mlp", path, layer, space, d_mlp) if self.neurons and d_mlp else []),
             *update("mlp", self.mlp_out, self.mlp, "hook_resid_mid", post),
             post,
         ]
+
+    def _neuron_sites(self, name: str, path: str, layer: int, space: str, d_mlp: int) -> list[Site]:
+        before = [
+            Site(f"{name}.{hook}", f"{path}.{module}", "output", space, d_mlp, layer, optional=True)
+            for hook, module in (("hook_pre", self.pre), ("hook_pre_linear", self.pre_linear))
+            if module
+        ]
+        where = (f"{path}.{self.neurons}", "input", space, d_mlp, layer)
+        return [*before, Site(f"{name}.hook_post", *where, optional=space != "sequence")]
 
     def attention_sites(self, name: str, path: str, layer: int, space: str, d_head: int) -> list[Site]:
         def heads(hook: str, module: str, side: str, space: str = space, **options: Any) -> Site:
@@ -74,15 +88,17 @@ class Block:
             heads("hook_rot_k", path, "attention", argument="key", writable=False),
         ]
         q, k, v = [(third, 3) if self.q == self.k else None for third in range(3)]
-        pattern = Site(
-            f"{name}.hook_pattern", path, "attention", space, None, layer, argument="pattern", keys=keys
-        )
+        inside = (path, "attention", space, None, layer)
+        weights = [
+            Site(f"{name}.hook_attn_scores", *inside, argument="scores", keys=keys, optional=True),
+            Site(f"{name}.hook_pattern", *inside, argument="pattern", keys=keys),
+        ]
         return [
             heads("hook_q", f"{path}.{self.q}", "output", chunk=q),
             heads("hook_k", f"{path}.{self.k}", "output", keys, chunk=k),
             heads("hook_v", f"{path}.{self.v}", "output", keys, chunk=v),
             *(rotated if self.rotary else []),
-            *([pattern] if self.pattern else []),
+            *(weights if self.pattern else []),
             heads("hook_z", f"{path}.{self.o}", "input"),
         ]
 
@@ -94,7 +110,8 @@ SANDWICH = replace(
     mlp_norm="pre_feedforward_layernorm",
     mlp_out="post_feedforward_layernorm",
 )
-SIGLIP = Block(o="out_proj", mlp_norm="layer_norm2", neurons=None, rotary=False)  # and CLIP
+UNGATED = Block(neurons="mlp.fc2", pre="mlp.fc1", pre_linear=None, rotary=False)  # as most towers' blocks are
+SIGLIP = replace(UNGATED, o="out_proj", mlp_norm="layer_norm2")  # and CLIP
 
 # By the text config's model_type. Others may share Llama's module names and still scale their updates or logits.
 LANGUAGE_BLOCKS = {

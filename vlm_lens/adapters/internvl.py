@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from vlm_lens.adapters.base import Adapter
-from vlm_lens.adapters.blocks import Block
+from vlm_lens.adapters.blocks import UNGATED
 from vlm_lens.adapters.geometry import Size, View, cover, frames, tiles_then_thumbnail
 from vlm_lens.adapters.llava import read_up_to
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Patches
 
 # A learnt scale stands between each sublayer and the stream.
-SCALED = Block(
+SCALED = replace(
+    UNGATED,
     attn="attention",
     o="projection_layer",
     attn_out=None,
     mlp_norm="layernorm_after",
     mlp_out=None,
-    rotary=False,
 )
 
 

@@ -8,14 +8,14 @@ from typing import Any, ClassVar
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Prepared
-from vlm_lens.adapters.blocks import LLAMA, Block
+from vlm_lens.adapters.blocks import LLAMA, UNGATED
 from vlm_lens.adapters.geometry import Size, View, cover, split
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Patches
 
-LOCAL = Block(rotary=False)
+LOCAL = UNGATED
 GATED = replace(LOCAL, attn_out=None, mlp_out=None)
-CROSS = replace(GATED, attn="cross_attn", keys="visual")
+CROSS = replace(LLAMA, attn="cross_attn", attn_out=None, mlp_out=None, rotary=False, keys="visual")
 
 
 class Mllama(Adapter):
@@ -29,10 +29,10 @@ class Mllama(Adapter):
         vision = self.config.vision_config
         layers = [(LOCAL, f"transformer.layers.{i}") for i in range(vision.num_hidden_layers)]
         layers += [(GATED, f"global_transformer.layers.{i}") for i in range(vision.num_global_layers)]
-        d_head = vision.hidden_size // vision.attention_heads
+        widths = (vision.hidden_size, vision.hidden_size // vision.attention_heads, vision.intermediate_size)
         for i, (block, path) in enumerate(layers):
             name = f"vision_encoder.encoder_layers.{i}"
-            yield from block.sites(name, f"model.vision_model.{path}", i, "tower", vision.hidden_size, d_head)
+            yield from block.sites(name, f"model.vision_model.{path}", i, "tower", *widths)
 
     def projector_sites(self) -> Iterable[Site]:
         for site in super().projector_sites():

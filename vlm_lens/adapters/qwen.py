@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -23,7 +24,7 @@ FUSED = Block("attn", "qkv", "qkv", "qkv", "proj", "attn", "norm2", rotary=False
 class Qwen2VL(Adapter):
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl",)
     tower_layers = "model.visual.blocks"
-    tower_block = FUSED
+    tower_block = replace(FUSED, neurons="mlp.fc2", pre="mlp.fc1", pre_linear=None)
     projector = "model.visual.merger"
     language_block = LLAMA
     first_position = None
@@ -33,10 +34,12 @@ class Qwen2VL(Adapter):
         width = getattr(
             vision, "embed_dim", vision.hidden_size
         )  # Qwen2-VL's hidden_size is the merger's output
+        d_mlp = getattr(vision, "intermediate_size", None) or int(width * vision.mlp_ratio)
+        widths = (width, width // vision.num_heads, d_mlp)
         for i in range(vision.depth):
             name = f"vision_encoder.encoder_layers.{i}"
             path = f"{self.tower_layers}.{i}"
-            for site in self.tower_block.sites(name, path, i, "tower", width, width // vision.num_heads):
+            for site in self.tower_block.sites(name, path, i, "tower", *widths):
                 site.leading = ()
                 yield site
             yield from self.after_tower_layer(i)
@@ -88,6 +91,7 @@ class Qwen25VL(Qwen2VL):
     """The tower and the projector hold their cells window by window."""
 
     model_types = ("qwen2_5_vl",)
+    tower_block = FUSED
 
     def tower_order(self, shapes: Int[Tensor, "image 3"]) -> Int[Tensor, " cell"]:
         from transformers.vision_utils import get_vision_window_index
@@ -103,6 +107,7 @@ class Qwen3VL(Qwen2VL):
     """DeepStack: some tower layers have projectors too, whose outputs are added after the first blocks."""
 
     model_types = ("qwen3_vl",)
+    tower_block = replace(FUSED, neurons="mlp.linear_fc2", pre="mlp.linear_fc1", pre_linear=None)
 
     def after_tower_layer(self, i: int) -> Iterable[Site]:
         if i in (layers := list(self.config.vision_config.deepstack_visual_indexes)):

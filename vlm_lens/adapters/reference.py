@@ -53,7 +53,8 @@ class Reference(Adapter):
                 site.name = crossed(site.name)
                 site.since, site.ungated = (name and crossed(name) for name in (site.since, site.ungated))
             return [*_after("hook_q", gated, [tokens]), *sites]
-        next(site for site in sites if site.is_pattern).injector = injector
+        for site in sites:
+            site.injector = injector if site.is_pattern else None
         where: dict[str, Any] = {"side": "output", "space": "visual", "width": self.d_head, "layer": i}
         keys = [
             Site(f"blocks.{i}.attn.hook_injected_{part[0]}", f"{injector}.{part}", heads=True, **where)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+MASKED = -1e5  # the score shown for a key that a query can't see: finite, so that edits can do sums with it
+
 
 class Site:
     """A named activation, described as data so that both runners can reach it.
@@ -12,18 +14,21 @@ class Site:
               tokens that the language model gets), "tower", "projector", or an adapter's own
     width     the size of the last axis
     argument  for inputs: the keyword to look for, before falling back on the first positional argument;
-              for attention: "query", "key" or "pattern"
+              for attention: "query", "key", "scores" or "pattern"
     heads     the last axis is shown as [head, width]
     gather    shown as [batch, visual token, d], picked from an activation in this space
     since     shown less the value at this earlier site: an update that no module returns
     in_place  edits overwrite the tensor, because the block holds it too, as its residual
-    keys      for patterns: the space of the key axis
+    keys      for patterns and their scores: the space of the key axis
     injector  for patterns whose keys begin with the visual tokens, injected: the module that returns their
               rotated keys and their values, [batch, head, token, d_head]
     chunk     (index, count): one of equal parts of the last axis, as in a fused projection
     ungated   for a gated update: the site that holds it before its gate
     repeats   the model computes this again at each step of a generation, though it holds visual tokens
     leading   the names of the axes before the tokens, where they aren't the usual one
+    by_head   shown as each head's share of this module's output, from the `hook_z` beside it
+    text      shown with zeros in place of the visual tokens
+    optional  left out wherever all sites are taken: a selector must spell its hook's name
     """
 
     def __init__(
@@ -46,6 +51,9 @@ class Site:
         ungated: str | None = None,
         repeats: bool = False,
         leading: tuple[str, ...] | None = None,
+        by_head: bool = False,
+        text: bool = False,
+        optional: bool = False,
     ) -> None:
         self.name = name
         self.module = module
@@ -64,11 +72,25 @@ class Site:
         self.ungated = ungated
         self.repeats = repeats
         self.leading = leading
+        self.by_head = by_head
+        self.text = text
+        self.optional = optional
         self.injector: str | None = None
 
     @property
     def is_pattern(self) -> bool:
+        """Whether it is laid out as [head, query, key], as attention weights and their scores are."""
         return self.keys is not None
+
+    @property
+    def absent(self) -> float:
+        """What stands for a key that a query can't see."""
+        return MASKED if self.argument == "scores" else 0.0
+
+    @property
+    def earlier(self) -> str | None:
+        """The site whose value is needed to show this one."""
+        return f"{self.name.rpartition('.')[0]}.hook_z" if self.by_head else self.since
 
     @property
     def part(self) -> str:
@@ -84,7 +106,9 @@ class Site:
         if self.is_pattern:
             return (*first, "head", "query", "key")
         token = "pos" if self.space == "sequence" else "token"
-        return (*first, token, "head", "d_head") if self.heads else (*first, token, "d")
+        if self.heads:
+            return (*first, token, "head", "d" if self.by_head else "d_head")
+        return (*first, token, "d")
 
     def __repr__(self) -> str:
         return f"Site({self.name} [{', '.join(self.axes)}], {self.side} of {self.module})"

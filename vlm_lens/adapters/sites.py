@@ -6,8 +6,9 @@ import difflib
 import html
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 from vlm_lens.adapters.inside import remote_access
@@ -18,8 +19,16 @@ Selector = str | Iterable[str] | Callable[[str], bool]
 
 
 class Sites(Mapping[str, Site]):
+    """By name. Optional sites can be looked up and selected, but iteration leaves them out.
+
+    Attributes:
+        every: All the sites in forward order, the optional ones too.
+    """
+
     def __init__(self, sites: Iterable[Site]) -> None:
         self._sites = {site.name: site for site in sites}
+        self.every = list(self._sites.values())
+        self._usual = [site.name for site in self.every if not site.optional]
 
     def __getitem__(self, name: str) -> Site:
         if name not in self._sites:
@@ -30,15 +39,18 @@ class Sites(Mapping[str, Site]):
         return name in self._sites
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._sites)
+        return iter(self._usual)
 
     def __len__(self) -> int:
-        return len(self._sites)
+        return len(self._usual)
 
     def select(self, selector: Selector) -> list[Site]:
-        """The sites that a name, glob, list of those or predicate picks, in forward order."""
+        """The sites that a name, glob, list of those or predicate picks, in forward order.
+
+        An optional site is picked only for its hook's name: by "blocks.*.mlp.hook_pre", and not by "blocks.0.*".
+        """
         if callable(selector):
-            names = set(filter(selector, self))
+            names = set(self._picked(selector))
         else:
             patterns = [selector] if isinstance(selector, str) else selector
             names = {name for pattern in patterns for name in self._matching(pattern)}
@@ -49,7 +61,7 @@ class Sites(Mapping[str, Site]):
     @cached_property
     def visual_inputs(self) -> list[str]:
         """The sites through which a photo reaches the language model, and apart from which nothing of it does."""
-        language = [site for site in self._sites.values() if site.part == "language"]
+        language = [site for site in self.values() if site.part == "language"]
         names = {site.name for site in language if site.gather == "visual" or "hook_deepstack" in site.name}
         if any(site.gather == "sequence" for site in language):
             names.add(next(site.name for site in language if site.space == "sequence"))
@@ -72,16 +84,19 @@ class Sites(Mapping[str, Site]):
             raise SiteError(f"A site is named by text, such as 'blocks.0.hook_visual', but got {pattern!r}.")
         if pattern in self:
             return [pattern]
-        names = [name for name in self if fnmatchcase(name, pattern)]
+        names = self._picked(partial(fnmatchcase, pat=pattern))
         if not names:
             raise self._unknown(pattern)
         return names
+
+    def _picked(self, test: Callable[[str], bool]) -> list[str]:
+        return [s.name for s in self.every if (_asks_for(test, s.name) if s.optional else test(s.name))]
 
     def _unknown(self, name: str) -> SiteError:
         kinds = self._kinds()
         if same_kind := kinds.get(_kind(name)):
             return SiteError(f"Unknown site {name!r}. This model has {_label([s.name for s in same_kind])}.")
-        nearest = difflib.get_close_matches(name, kinds if "*" in name else self, n=1, cutoff=0.4)
+        nearest = difflib.get_close_matches(name, kinds if "*" in name else self._sites, n=1, cutoff=0.4)
         hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
         return SiteError(f"Unknown site {name!r}. {hint}`model.sites` lists them all.")
 
@@ -97,7 +112,7 @@ class Sites(Mapping[str, Site]):
             site = sites[0]
             remote = {remote_access(self, site) for site in sites if site.writable}
             there = min(remote, default=remote_access(self, site))
-            label = _label([site.name for site in sites])
+            label = _label([site.name for site in sites]) + " (optional)" * site.optional
             rows.append((label, " ".join(site.axes), str(site.width or ""), _edits(sites), there))
         return rows
 
@@ -110,7 +125,14 @@ class Sites(Mapping[str, Site]):
         return f"<pre>{html.escape(repr(self))}</pre>"
 
     def _ipython_key_completions_(self) -> list[str]:
-        return list(self)
+        return list(self._sites)
+
+
+def _asks_for(test: Callable[[str], bool], name: str) -> bool:
+    """Whether the test takes this site for its hook's name, and wouldn't take any hook in its place."""
+    with suppress(LookupError, SiteError):  # a test that looks names up or takes them apart
+        return bool(test(name)) and not test(f"{name.rpartition('hook_')[0]}hook_")
+    return False
 
 
 def listed(selector: object) -> str:

@@ -53,6 +53,13 @@ class Attention:
     ) -> Float[Tensor, "batch head query key"]:
         """The same for several items at once, each with its own queries."""
         with torch.autocast(self.query.device.type, enabled=False):
+            return self.scores(chosen, items).softmax(-1)
+
+    def scores(
+        self, chosen: Int[Tensor, "batch query"] | None = None, items: slice = EVERY
+    ) -> Float[Tensor, "batch head query key"]:
+        """What `batch_rows` is the softmax of."""
+        with torch.autocast(self.query.device.type, enabled=False):
             q = _at_queries(self.query[items], chosen).float()
             k = self.key[items].float()
             # Heads that share their keys go into one product, so the keys are never repeated.
@@ -60,7 +67,7 @@ class Attention:
             scores = scores.reshape(*q.shape[:3], -1)
             if self.softcap:
                 scores = torch.tanh(scores / self.softcap) * self.softcap
-            return self._masked(scores, items, chosen).softmax(-1)
+            return self._masked(scores, items, chosen)
 
     def full(self) -> Float[Tensor, "batch head query key"]:
         return torch.stack([self.rows(item) for item in range(self.shape[0])])

@@ -178,15 +178,15 @@ def make_plan(
 
 def with_earlier(sites: Sites, names: set[str]) -> list[Site]:
     """The named sites and those that they are measured from, in forward order."""
-    names = names | {since for name in names if (since := sites[name].since)}
-    return [site for site in sites.values() if site.name in names]
+    names = names | {earlier for name in names if (earlier := sites[name].earlier)}
+    return [site for site in sites.every if site.name in names]
 
 
 def requests(sites: Sites, selector: Any, tokens: Any) -> list[Request]:
     """`selector` may be a dict from selector to tokens, where sites differ in the tokens wanted."""
     pairs = selector.items() if isinstance(selector, Mapping) else [(selector, tokens)]
     wanted = {site.name: token_kinds(kinds) for pattern, kinds in pairs for site in sites.select(pattern)}
-    return [(site, wanted[site.name]) for site in sites.values() if site.name in wanted]
+    return [(site, wanted[site.name]) for site in sites.every if site.name in wanted]
 
 
 def token_kinds(tokens: str | Iterable[str]) -> tuple[str, ...]:

@@ -111,7 +111,7 @@ class SampleReadings(Readings):
         indices, values = zip(*pieces, strict=True)
         context = self.source.context(item, site, torch.cat(indices), 0, values[0].device)
         width = len(context.key_patches) if site.keys == "sequence" else values[0].shape[-1]
-        return self.reducer.read(torch.cat([_with_width(value, width) for value in values]), context)
+        return self.reducer.read(torch.cat([_with_width(value, width, site) for value in values]), context)
 
 
 class BatchReadings(Readings):
@@ -190,7 +190,7 @@ class BatchReadings(Readings):
         )
         if site.keys == "sequence":
             width = max(len(ctx.key_patches) for ctx in batch.contexts)
-            values = [_with_width(value, width) for value in values]
+            values = [_with_width(value, width, site) for value in values]
         own: PaddedIndex = batch.once("steps", lambda: PaddedIndex(places, device))
         return self.reducer.read_batch(own.take(torch.cat(values, 1)), batch)
 
@@ -225,9 +225,9 @@ def _as_tensors(lists: list[list[int]]) -> list[Tensor]:
     return [torch.tensor(numbers, dtype=torch.long) for numbers in lists]
 
 
-def _with_width(value: Float[Tensor, "... given"], width: int) -> Float[Tensor, "... width"]:
+def _with_width(value: Float[Tensor, "... given"], width: int, site: Site) -> Float[Tensor, "... width"]:
     """Earlier steps' patterns have fewer keys."""
-    return torch.nn.functional.pad(value, (0, width - value.shape[-1]))
+    return torch.nn.functional.pad(value, (0, width - value.shape[-1]), value=site.absent)
 
 
 def no_tokens(who: str, sample: Tokens, request: Request) -> SiteError:

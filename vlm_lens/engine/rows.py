@@ -58,7 +58,7 @@ class Rows:
         if site.injector:
             return taken[..., self._injected_keys(item, taken.shape[-1], step).to(taken.device)]
         columns, evicted = self._keys(site, item, taken.shape[-1], step)
-        return torch.nn.functional.pad(taken, (evicted, 0)) if evicted else taken[..., columns]
+        return torch.nn.functional.pad(taken, (evicted, 0), value=site.absent) if evicted else taken[..., columns]
 
     def take_batch(
         self, site: Site, x: Any, indices: list[Tensor], step: int, choice: Hashable
@@ -89,7 +89,7 @@ class Rows:
             self._padded[key] = PaddedIndex(found, x.device)
         columns = self._padded[key]
         x = x.take_along_dim(columns.index[:, None, None], -1)
-        return x if columns.absent is None else x.masked_fill(columns.absent[:, None, None], 0)
+        return x if columns.absent is None else x.masked_fill(columns.absent[:, None, None], site.absent)
 
     def _key_columns(self, site: Site, item: int, count: int, step: int) -> Int[Tensor, " key"]:
         """-1 for a key that a sliding cache has dropped."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from vlm_lens.adapters.site import Site
@@ -18,18 +18,24 @@ from vlm_lens.errors import SiteError
 class Taps:
     """What a runner feeds. `visit(site, x, step)` returns a replacement for x, or None if it only read.
 
-    `sites` are in forward order, and include those that the others' `since` names.
+    `sites` are in forward order, and include those that the others name as `earlier`. `call(path, x)` runs one
+    of the model's modules, without its hooks.
     """
 
     def __init__(
-        self, sites: list[Site], samples: list[Tokens], visit: Callable[[Site, Any, int], Any]
+        self,
+        sites: list[Site],
+        samples: list[Tokens],
+        visit: Callable[[Site, Any, int], Any],
+        call: Callable[[str, Tensor], Tensor],
     ) -> None:
         self.sites = sites
         self.samples = samples
         self.visit = visit
+        self.call = call
         self.step = 0  # the runner adds one after each forward pass of a generation
         self.fired: set[str] = set()
-        self._earlier: dict[str, Any] = {site.since: None for site in sites if site.since}
+        self._earlier: dict[str, Any] = {site.earlier: None for site in sites if site.earlier}
         self._repeated: dict[str, Tensor] = {}
         self._picks: dict[tuple[str, torch.device], PaddedIndex] = {}
 
@@ -62,6 +68,10 @@ class Taps:
             return rows.blank(raw.reshape(-1, raw.shape[-1])[rows.index])
         if site.since:
             return raw - self._earlier[site.since].to(raw.device)
+        if site.text:
+            return raw.masked_fill(self._is_visual(site, raw), 0)
+        if site.by_head:
+            return self._head_results(site).to(raw)
         if site.chunk:
             raw = raw.chunk(site.chunk[1], -1)[site.chunk[0]].clone()
         if site.heads and site.side != "attention":
@@ -86,11 +96,32 @@ class Taps:
             x = raw.reshape(-1, raw.shape[-1]).index_copy(0, rows.index.flatten()[rows.present], new)
         elif site.since:
             x = raw + (x - shown)
+        elif site.text:  # it is a term of the stream, so what a hook puts at visual tokens is added to them
+            x = torch.where(self._is_visual(site, raw), raw + x, x)
+        elif site.by_head:
+            x = raw + (x - shown).sum(-2)
         elif site.chunk:
             parts = list(raw.chunk(site.chunk[1], -1))
             parts[site.chunk[0]] = x.flatten(-2) if site.heads else x
             x = torch.cat(parts, -1)
         return raw.copy_(x) if site.in_place else x.reshape(raw.shape)
+
+    def _is_visual(self, site: Site, raw: Tensor) -> Bool[Tensor, "batch pos 1"]:
+        visual = raw.new_zeros(raw.shape[:-1].numel(), dtype=torch.bool)
+        if not self.step:
+            rows = self._pick(site, raw)
+            visual[rows.index.flatten()[rows.present]] = True
+        return visual.view(*raw.shape[:-1], 1)
+
+    def _head_results(self, site: Site) -> Float[Tensor, "*token head d"]:
+        """The output layer is called on each head alone, since its weight may be quantised or out of reach."""
+        z = self._earlier[site.earlier or ""]
+        d_head = next(other.width for other in self.sites if other.name == site.earlier) or 1
+        heads = z.shape[-1] // d_head
+        alone = torch.eye(heads, dtype=z.dtype, device=z.device).repeat_interleave(d_head, 1)
+        results = self.call(site.module, (z[..., None, :] * alone).flatten(0, -2))
+        bias = self.call(site.module, z.new_zeros(1, z.shape[-1]))
+        return (results - bias).unflatten(0, (*z.shape[:-1], heads))
 
     def _pick(self, site: Site, raw: Tensor) -> PaddedIndex:
         """Where each sample's visual tokens lie among the flattened tokens of `raw`."""

@@ -138,7 +138,7 @@ def _stop(adapter: Adapter, layer: Any) -> tuple[Site, set[str]]:
         raise InputError(f"stop_at_layer is a whole number from {-count} to {count}, not {layer!r}.")
     if layer == count:
         return Site(STOP, adapter.final_norm, "input", "sequence", adapter.d_model), set()
-    names = list(adapter.sites)
+    names = [site.name for site in adapter.sites.every]
     entry = adapter.sites.select(f"blocks.{int(layer) % count}.hook_*resid_pre")[0]
     stop = copy.copy(entry)
     stop.name = STOP

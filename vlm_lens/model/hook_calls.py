@@ -12,6 +12,7 @@ from transformer_lens.hook_points import HookPoint
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch
+from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.sites import Selector, Sites
 from vlm_lens.engine.edit import Edit, PassHook, as_edits, edit_hooks
 from vlm_lens.engine.head import Head
@@ -30,6 +31,18 @@ from vlm_lens.remote.settings import Remote
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
 
 
+class SitePoint(HookPoint):  # type: ignore[misc]
+    """A site's hook point. TransformerLens's own reads the layer from the name, which fails in the tower."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self.name = site.name
+        self._layer = site.layer
+
+    def layer(self) -> int | None:
+        return self._layer
+
+
 class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
     """The part of `HookedVLM` that runs one batch, by way of its `runner`."""
 
@@ -46,7 +59,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         self.tokenizer = adapter.processor.tokenizer
         self.sites: Sites = adapter.sites
         self.training = False  # TransformerLens's tools ask this, and the wrapped model too
-        self.hook_dict = self.mod_dict = {name: _hook_point(name) for name in self.sites}
+        self.hook_dict = self.mod_dict = {site.name: SitePoint(site) for site in self.sites.every}
         self._towers = TowerCache(hf_model, self.sites.tower)
         self.runner: Runner = LocalRunner(hf_model, adapter, self.hook_dict, self._towers)
 
@@ -236,9 +249,3 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
 def _hook_options(kwargs: dict[str, Any]) -> dict[str, bool]:
     """Takes TransformerLens's settings for hooks out of a call's keywords."""
     return {name: kwargs.pop(name) for name in ("reset_hooks_end", "clear_contexts") if name in kwargs}
-
-
-def _hook_point(name: str) -> HookPoint:
-    point = HookPoint()
-    point.name = name
-    return point

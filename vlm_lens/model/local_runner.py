@@ -229,9 +229,8 @@ class LocalRunner:
             return changed
 
         known = with_earlier(self.adapter.sites, hooked | (visited & self.points.keys()))
-        taps = Taps(
-            [*known, *(site for site in sites if site.name not in self.points)], batch.samples, dispatch
-        )
+        own = [site for site in sites if site.name not in self.points]
+        taps = Taps([*known, *own], batch.samples, dispatch, self._call_module)
         head = self.head
         for name in hooked:
             self.points[name].ctx.update(batch=batch, head=head)
@@ -240,6 +239,10 @@ class LocalRunner:
             self.towers.reusing(),
         ):
             yield taps
+
+    def _call_module(self, path: str, x: Tensor) -> Tensor:
+        result: Tensor = self.model.get_submodule(path).forward(x)
+        return result
 
     def _call_point(self, site: Site, x: Tensor, step: int) -> Tensor:
         point = self.points[site.name]

@@ -93,7 +93,7 @@ def plan_sweep(model: Hookable, settings: Sweep, options: Options) -> tuple[Swee
     touched = [site for edit in swept for site, _ in edit.requests]
     space = _patch_space(model, touched, settings)
     by_site = "site" in settings.by
-    columns = [site.name for site in sites.values() if site in touched] if by_site else [""]
+    columns = [site.name for site in sites.every if site in touched] if by_site else [""]
     linear = settings.method == "attribution"
     always = plan_edits(options.edits, sites)
     score = Score(model.adapter.final_site.name, settings.objective, own_answers=options.answer is None)
@@ -157,7 +157,7 @@ def _patch_space(model: Hookable, sites: list[Site], settings: Sweep) -> str | N
 
 def _before(sites: Sites, tapped: set[str]) -> dict[str, str]:
     """The modules that end before any of these sites, each with its last site: the tower, then blocks."""
-    order = list(sites.values())
+    order = sites.every
     first = order.index(with_earlier(sites, tapped)[0])
     blocks = {site.module: site.name for site in order[:first] if site.name.endswith("resid_post")}
     blocks.pop(order[first].module, None)  # in context, hook_visual lies on its block's output too

@@ -14,7 +14,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.engine.attention import Attention, mix
+from vlm_lens.engine.scores import change_from_scores
 from vlm_lens.engine.taps import Taps
+from vlm_lens.errors import SiteError
 from vlm_lens.model.additions import require_plain_adapters
 from vlm_lens.model.modes import evaluating, naming_inference_tensors, uncompiled
 from vlm_lens.storage.interrupts import Undo, uninterrupted
@@ -40,13 +42,24 @@ def is_listened_to(module: nn.Module) -> bool:
     return module in _listeners
 
 
+def module_of(model: nn.Module, site: Site) -> nn.Module:
+    """Loading checks the modules of all but the optional sites, which an adapter may have left undescribed."""
+    try:
+        return model.get_submodule(site.module)
+    except AttributeError:
+        raise SiteError(
+            f"{site.name} would lie at {site.module}, which this model lacks. Name the right module in its "
+            "adapter's Block."
+        ) from None
+
+
 def _attach(model: nn.Module, taps: Taps, needs_full: Callable[[Site], bool]) -> Iterator[Any]:
     def next_step(*_: Any) -> None:
         taps.step += 1
 
     yield model.register_forward_hook(next_step)
-    for (path, side), sites in taps.boundaries().items():
-        module = model.get_submodule(path)
+    for (_, side), sites in taps.boundaries().items():
+        module = module_of(model, sites[0])
         if side == "input":
             yield module.register_forward_pre_hook(partial(_on_input, taps, sites), with_kwargs=True)
         elif side == "output":
@@ -93,21 +106,25 @@ def _on_attention(
         cached, new = key.split([key.shape[2] - query.shape[2], query.shape[2]], dim=2)
         key = torch.cat([cached, taps.feed(site, new.transpose(1, 2)).transpose(1, 2)], dim=2)
     z, weights = kernel(query, key, value, attention_mask, **kwargs)
-    if site := by_argument.get("pattern"):
-        options = [
-            kwargs.get("scaling"),
-            site.keys == "sequence",
-            kwargs.get("sliding_window"),
-            kwargs.get("softcap"),
-        ]
-        attention = Attention(query, key, attention_mask, *options)  # type: ignore[arg-type]
-        if needs_full(site):
-            pattern = attention.full()
-            # Adding only the change keeps the kernel's own z, to the bit, when nothing is edited.
-            z = z + mix(taps.feed(site, pattern.clone()) - pattern, value).to(z.dtype)
-        else:
-            taps.feed(site, attention)
-    return z, weights
+    scores = by_argument.get("scores")
+    pattern = by_argument.get("pattern")
+    if not (site := scores or pattern):
+        return z, weights
+    options = [
+        kwargs.get("scaling"),
+        site.keys == "sequence",
+        kwargs.get("sliding_window"),
+        kwargs.get("softcap"),
+    ]
+    attention = Attention(query, key, attention_mask, *options)  # type: ignore[arg-type]
+    change = change_from_scores(attention, partial(taps.feed, scores)) if scores else None
+    if pattern and (needs_full(pattern) or change is not None):
+        full = attention.full()
+        change = taps.feed(pattern, full.clone() if change is None else full + change) - full
+    elif pattern:
+        taps.feed(pattern, attention)
+    # Adding only the change keeps the kernel's own z, to the bit, when nothing is edited.
+    return z if change is None else z + mix(change, value).to(z.dtype), weights
 
 
 @contextmanager

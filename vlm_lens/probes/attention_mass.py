@@ -49,7 +49,7 @@ class AttentionMass(Probe):
     def reducer(self, model: HookedVLM) -> AttentionMassReducer:
         sites = model.sites.select(self.sites)
         for site in sites:
-            if not site.is_pattern or site.part != "language":
+            if site.argument != "pattern" or site.part != "language":
                 raise SiteError(f"Attention mass is read at blocks.*.attn.hook_pattern, not {site.name}.")
         segments = {name: _for_reducer(segment, model.tokenizer) for name, segment in self.segments.items()}
         return AttentionMassReducer([site.name for site in sites], segments, self.reduce)

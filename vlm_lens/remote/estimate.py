@@ -180,10 +180,10 @@ def _noise(model: Any, site: Site, sample: Tokens, step: int, whole: bool) -> An
     width = model.hf_model.get_submodule(like.module).out_features // (like.chunk[1] if like.chunk else 1)
     heads = width // (like.width or 1)
     if not site.is_pattern:
-        return torch.randn(1, tokens, heads, like.width or 1)
+        return torch.randn(1, tokens, heads, site.width or 1)
     keys = len(sample.patches[site.keys or ""]) + (step if site.keys == "sequence" else 0)
     attention = Attention(torch.randn(1, heads, tokens, 2), torch.randn(1, 1, keys, 2), None)
-    return attention.full() if whole else attention
+    return attention.full() if whole or site.argument == "scores" else attention
 
 
 def _head(model: Any) -> _NoiseHead:

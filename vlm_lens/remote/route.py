@@ -23,7 +23,7 @@ def make_route(
     keeps: dict[str, str] | None = None,
 ) -> list[Stop]:
     """In forward order. `model` is only asked for its structure, so it needs no weights. `keeps` is a plan's."""
-    order = {name: place for place, name in enumerate(adapter.sites)}
+    order = {site.name: place for place, site in enumerate(adapter.sites.every)}
     stops: dict[tuple[str, str], tuple[float, Stop]] = {}
 
     def stop_at(module: str, side: str, place: float, like: Site) -> Stop:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.engine.attention import Attention, mix
+from vlm_lens.engine.scores import change_from_scores
 from vlm_lens.errors import SiteError
 
 
@@ -102,14 +103,26 @@ class Recomputed:
         attention = self._attention(query if edited is None else edited.transpose(1, 2), start, end)
         if edited is not None:
             before = self._attention(query, start, end).full()
-        if "pattern" in sites and not walk.writes(sites["pattern"]):
+        after = self._visit_weights(walk, attention, step)
+        if after is None and before is None:
+            return None
+        after = attention.full() if after is None else after
+        return self._mix(after - (attention.full() if before is None else before))
+
+    def _visit_weights(self, walk: Any, attention: Attention, step: int) -> Tensor | None:
+        """The pattern, if it or its scores were edited."""
+        sites = self.spec.sites
+        change = None
+        if "scores" in sites:
+            change = change_from_scores(attention, lambda x: walk.feed_step(sites["scores"], x, step))
+        edited = None if change is None else attention.full() + change
+        if "pattern" not in sites:
+            return edited
+        if edited is None and not walk.writes(sites["pattern"]):
             walk.feed_step(sites["pattern"], attention, step)
-        elif "pattern" in sites:
-            pattern = attention.full()
-            after = walk.feed_step(sites["pattern"], pattern.clone(), step)
-            if after is not None:
-                return self._mix(after - (pattern if before is None else before))
-        return None if before is None else self._mix(attention.full() - before)
+            return None
+        after = walk.feed_step(sites["pattern"], attention.full() if edited is None else edited.clone(), step)
+        return edited if after is None else after
 
     def _mix(self, pattern: Float[Tensor, "batch head query key"]) -> Float[Tensor, "batch query d"]:
         return mix(pattern, self.value[:, :, : pattern.shape[-1]]).flatten(2)

@@ -70,7 +70,7 @@ class Walk:
     def forward(self, steps: int = 1) -> None:
         """Call inside a trace of the prompt and `steps - 1` tokens of the reply."""
         while len(self._taps) < steps:
-            self._taps.append(Taps(self._sites, self.samples, self._visit_once))
+            self._taps.append(Taps(self._sites, self.samples, self._visit_once, self._call_module))
             self._taps[-1].step = len(self._taps) - 1
         self._pass(self.route)
         self._visited = steps
@@ -97,6 +97,10 @@ class Walk:
         self._changed = False
         new = self._taps[step].feed(site, raw)
         return new if self._changed else None
+
+    def _call_module(self, path: str, x: Tensor) -> Tensor:
+        result: Tensor = self.model.get(path)(x)
+        return result
 
     def _visit_once(self, site: Site, x: Any, step: int) -> Tensor | None:
         if step >= self._visited and (edited := self.visit(site, x, step)) is not None:
