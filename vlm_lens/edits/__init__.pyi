@@ -20,3 +20,4 @@ from .regions import fired as fired
 from .regions import mask as mask
 from .regions import patches as patches
 from .regions import random_like as random_like
+from .steering import steer as steer

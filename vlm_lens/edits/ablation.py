@@ -8,14 +8,14 @@ from PIL import Image
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.data.samples import DEFAULT_PROMPT, Prompt, Sample, as_samples
-from vlm_lens.edits.making import called, made, token_sites
+from vlm_lens.edits.making import called
 from vlm_lens.edits.on_server.changes import Ablate, Patch
 from vlm_lens.edits.on_server.gathering import Whole
 from vlm_lens.edits.on_server.selections import Selection
-from vlm_lens.edits.recording import Recording, record
-from vlm_lens.edits.regions import as_selection
+from vlm_lens.edits.recording import Recording, as_recording
+from vlm_lens.edits.targets import VISUAL, Heads, Numbers, Target, find_target
 from vlm_lens.engine.edit import Edit
-from vlm_lens.engine.plan import Kinds, token_kinds
+from vlm_lens.engine.plan import Kinds
 from vlm_lens.errors import InputError
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
@@ -33,15 +33,36 @@ def ablate(
     method: str = "mean",
     source: Any = None,
     seed: int = 0,
+    prompt: Prompt | None = None,
+    tokens: Kinds | None = None,
+    positions: Numbers | None = None,
+    heads: Heads | None = None,
 ) -> Edit:
-    """Replaces visual tokens: by default all of them, wherever they enter the language model.
+    """Replaces tokens: by default all the visual ones, wherever they enter the language model.
 
-    method  "mean", "zero", or "resample", which puts a random token in each one's place
-    source  photos, or their `record`, from which the mean and the random tokens come. Without it they come from
-            the photo's tokens that aren't chosen, or with no `where` from a plain grey photo, which is run now
+    Args:
+        model: From `vl.load` or `vl.wrap`.
+        where: Which visual tokens.
+        sites: Where to replace them. With `heads`, the default is "blocks.*.attn.hook_z".
+        method: "mean", "zero", or "resample", which puts a random token in each one's place.
+        source: Samples, or their `record`, from which the mean and the random tokens come. Without it they come
+            from the photo's tokens that aren't chosen, or with no `where` from a plain grey photo, which is run now.
+        seed: For "resample".
+        prompt: The source's, or the grey photo's.
+        tokens: Kinds of token, as for `vl.probe`. The default is "image", or with `heads` and no `where`, "all".
+        positions: Places in the sample's own `model.to_str_tokens`. Negative ones count from the prompt's end.
+        heads: Numbers of heads, or {layer: numbers}. The others are left as they are.
+
+    Raises:
+        SiteError: If a site has no such tokens, or no heads.
+        InputError: If the arguments contradict each other.
+
+    Example:
+        ```python
+        knockout = vl.edits.ablate(model, heads={12: [3, 5], 14: 0}, method="zero")
+        ```
     """
-    names = token_sites(model, sites)
-    chosen = as_selection(where)
+    target = find_target(model, where, sites, tokens, positions, heads)
     if method not in METHODS:
         raise InputError(f"method is 'mean', 'zero' or 'resample', not {method!r}.")
     if source is not None and method == "zero":
@@ -49,29 +70,44 @@ def ablate(
     values = shown = None
     blank = source is None and where is None and method != "zero"
     if blank:
-        source = _record_blank(model, names, seed)
+        source = _record_blank(model, target, prompt, seed)
     if source is not None:
-        source = source if isinstance(source, Recording) else record(model, source, names, seed=seed)
-        if missing := [name for name in names if name not in source.mean]:
-            raise InputError(f"{source} lacks {missing[0]}. Record it at the sites that you will ablate.")
-        values = {name: source.mean[name][None] if method == "mean" else source.pool[name] for name in names}
-        shown = "a grey photo" if blank else f"{source.samples} sample(s), {source.fingerprint}"
-    name = called("ablate", where, method=method, source=shown, seed=seed if method == "resample" else None)
-    edit = made(model, name, Ablate(chosen, method, values, seed, same_draws=blank), names)
+        source = as_recording(model, source, target, prompt, seed)
+        _require_same_kind(model, source, target)
+        values = {s: source.mean[s][None] if method == "mean" else source.pool[s] for s in target.sites}
+        shown = "a grey photo" if blank else source.described
+    drawn = seed if method == "resample" else None
+    name = called("ablate", where, method=method, source=shown, seed=drawn, **target.named)
+    edit = target.make_edit(model, name, Ablate(target.chosen, method, values, seed, same_draws=blank))
     edit.identity = source and source.identity
     return edit
 
 
-def _record_blank(model: HookedVLM, sites: list[str], seed: int) -> Recording:
+def _record_blank(model: HookedVLM, target: Target, prompt: Prompt | None, seed: int) -> Recording:
     """Tokens that show nothing. The photo's own mean still tells what is in it, and zeros derail the model."""
+    if target.positions:
+        raise InputError(
+            "Positions would fall on other tokens beside a grey photo. Give samples like the target as source=, "
+            "or use method='zero'."
+        )
     adapter = model.adapter
     edits = model.edits
     model.edits = ()  # they may suit only the user's own photos
     try:
         with adapter.processing({**adapter.processor_kwargs, **adapter.untiled}):
-            return record(model, Image.new("RGB", BLANK_SIZE, "grey"), sites, seed=seed, progress=False)
+            grey = Image.new("RGB", BLANK_SIZE, "grey")
+            return as_recording(model, grey, target, prompt, seed, progress=False)
     finally:
         model.edits = edits
+
+
+def _require_same_kind(model: HookedVLM, source: Recording, target: Target) -> None:
+    along_sequence = any(model.sites[name].space == "sequence" for name in target.sites)
+    if along_sequence and source.visual != (target.tokens == VISUAL):
+        raise InputError(
+            f"{source} is of {'visual tokens' if source.visual else 'text'}, and would stand in for tokens of "
+            "another kind. Give record the same tokens= or positions=."
+        )
 
 
 def patch(
@@ -81,36 +117,58 @@ def patch(
     sites: Selector | None = None,
     *,
     prompt: Prompt | None = None,
-    tokens: Kinds = "image",
+    tokens: Kinds | None = None,
+    positions: Numbers | None = None,
+    heads: Heads | None = None,
 ) -> Edit:
-    """Puts in the activations of another photo, which is run now. By default that swaps the whole photo.
+    """Puts in the activations of another sample, which is run now. By default that swaps the whole photo.
 
-    source  a photo, a list of photos for one prompt, or a `vl.Sample`; its tokens must lie as the target's do
-    prompt  the source's; it is asked for wherever the patched tokens have seen text
-    tokens  other kinds than "image", such as "last", patch the text
+    Args:
+        model: From `vl.load` or `vl.wrap`.
+        source: A photo, a list of photos for one prompt, or a `vl.Sample`. The patched tokens must lie as the
+            target's do.
+        where: Which visual tokens.
+        sites: As for `ablate`.
+        prompt: The source's. It is asked for wherever the patched tokens have seen text.
+        tokens: As for `ablate`. A reply isn't patched, nor is a forced answer that the source lacks.
+        positions: As for `ablate`. The two prompts may then differ in length.
+        heads: As for `ablate`.
+
+    Raises:
+        SiteError: If a site has no such tokens, or no heads.
+        InputError: If text is patched without the source's prompt.
+
+    Example:
+        ```python
+        heads = vl.edits.patch(model, "dog.jpg", sites="blocks.*.attn.hook_z", prompt=question, tokens="last")
+        model.sweep("cat.jpg", heads, question, answer="Dog", by=("site", "head"))
+        ```
     """
-    kinds = token_kinds(tokens)
-    names = token_sites(model, sites, visual=kinds == ("image",))
-    if "generated" in kinds or (sites is None and kinds != ("image",)):
-        raise InputError(
-            "To patch text, name the sites, such as 'blocks.10.hook_resid_post', and tokens of the prompt."
-        )
-    chosen = None if where is None else as_selection(where)
+    target = find_target(model, where, sites, tokens, positions, heads)
+    if "generated" in target.tokens:
+        raise InputError("The source has no reply to patch from. Choose tokens of the prompt.")
     sample = next(as_samples([source if isinstance(source, Sample | dict) else Sample(source)], prompt)[0])
     defaulted = prompt is None and sample.prompt is DEFAULT_PROMPT
     both_ways = model.adapter.prompt_both_ways
-    if kinds != ("image",) and defaulted:
+    if target.tokens != VISUAL and defaulted:
         raise InputError("To patch text, give the source's prompt=.")
     options = Options(edits=list(model.edits), progress=False)
-    ((name, found),) = reduce(model, [sample], {"rows": Whole(names, kinds, both_ways)}, options).states[
-        "rows"
-    ][None]
+    whole = Whole(target.sites, target.tokens, target.positions, both_ways)
+    ((name, found),) = reduce(model, [sample], {"rows": whole}, options).states["rows"][None]
     later = [
         site.name
-        for site in model.sites.select(names)
+        for site in model.sites.select(target.sites)
         if site.name not in model.sites.visual_inputs and "sequence" in (site.space, site.gather)
     ]
-    change = Patch(chosen, found, later if defaulted else [], both_ways, kinds == ("last",))
-    edit = made(model, called("patch", name, where), change, names, kinds)
+    change = Patch(
+        target.chosen,
+        found,
+        later if defaulted else [],
+        both_ways=both_ways,
+        numbered=target.positions is not None,
+        # In a sweep "last" goes on through the answer.
+        before_answer=target.tokens == ("last",) or not found["forced"],
+    )
+    edit = target.make_edit(model, called("patch", name, where, **target.named), change)
     edit.identity = model.identity
     return edit

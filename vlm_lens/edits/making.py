@@ -24,8 +24,12 @@ def token_sites(model: HookedVLM, sites: Selector | None, visual: bool = True) -
     for site in chosen:
         if site.is_pattern:
             raise SiteError(f"{site.name} is an attention pattern. Edit it with vl.edits.block_attention.")
+        if visual and site.text:
+            raise SiteError(f"{site.name} holds only text. Give tokens=, or edit blocks.0.hook_resid_pre.")
         if visual and site.space == "sequence" and not model.adapter.in_context:
-            raise SiteError(f"{site.name} holds only text in this model. Edit blocks.*.hook_visual.")
+            raise SiteError(
+                f"{site.name} holds only text in this model. Edit blocks.*.hook_visual, or give tokens=."
+            )
     return [site.name for site in chosen]
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
-from numbers import Integral
-from typing import Any
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import ROLES
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.on_server.changes import BlockAttention, Scale
 from vlm_lens.edits.on_server.selections import Selection
+from vlm_lens.edits.targets import whole_numbers
 from vlm_lens.engine.edit import Edit
 from vlm_lens.engine.plan import Kinds, token_kinds
 from vlm_lens.errors import InputError, SiteError, UnsupportedModelError, caller_level
@@ -57,7 +56,7 @@ def block_attention(
     patterns = [site for site in model.sites.values() if site.is_pattern and site.part == "language"]
     if not model.adapter.in_context and (isinstance(columns, Selection) or columns == ("image",)):
         patterns = [site for site in patterns if site.injector or site.keys != "sequence"]
-    chosen = None if heads is None else _numbers("heads", heads)
+    chosen = None if heads is None else whole_numbers("heads", heads)
     change = BlockAttention(queries if isinstance(queries, Selection) else None, columns, chosen)
     name = called("block_attention", queries=queries, keys=keys, heads=chosen)
     return made(model, name, change, _in_layers(patterns, layers, "attention to those keys"), rows)
@@ -94,18 +93,9 @@ def _in_layers(sites: list[Site], layers: Numbers, what: str) -> list[str]:
     """A range may pass over layers that have no such site. A layer that is named must have one."""
     if layers is None:
         return [site.name for site in sites]
-    wanted = _numbers("layers", layers)
+    wanted = whole_numbers("layers", layers)
     have = sorted({site.layer or 0 for site in sites})
     missing = [layer for layer in wanted if layer not in have]
     if missing and (not isinstance(layers, range) or len(missing) == len(wanted)):
         raise SiteError(f"Layer {missing[0]} doesn't have {what}. These do: {', '.join(map(str, have))}.")
     return [site.name for site in sites if site.layer in wanted]
-
-
-def _numbers(name: str, given: Any) -> list[int]:
-    listed = list(given) if isinstance(given, Iterable) else [given]
-    if not listed or not all(isinstance(n, Integral) and int(n) >= 0 for n in listed):
-        raise InputError(
-            f"{name} takes a whole number from 0, or several, such as range(4, 8); not {given!r:.60}."
-        )
-    return [int(n) for n in listed]

@@ -67,30 +67,34 @@ class Ablate(Change):
 
 
 class Patch:
-    """`source` is what `Whole` gathered. `where` is None for every row that the edit gets, which may be text.
+    """`source` is what `Whole` gathered. With `numbered` it has only the positions that `where` chooses.
 
     At the sites in `prompted`, the source's tokens saw a prompt that nobody chose, so it must be the target's too.
+    With `before_answer`, a forced answer's tokens have no twins in the source and stay as they are.
     """
 
     def __init__(
         self,
-        where: Selection | None,
+        where: Selection,
         source: dict[str, Tensor],
         prompted: list[str],
+        *,
         both_ways: bool,
-        last: bool,
+        numbered: bool,
+        before_answer: bool,
     ) -> None:
         self.where = where
         self.source = source
         self.prompted = prompted
         self.both_ways = both_ways
-        self.last = last
+        self.numbered = numbered
+        self.before_answer = before_answer
 
     def __call__(self, x: Rows, ctx: Context) -> Rows:
         if ctx.step:  # the source has no reply
             return x
-        rows = 1 if self.last else len(x)  # in a sweep "last" goes on through the answer
-        ours = layout(ctx)[:rows]
+        rows = self._twinned(ctx).nonzero()[:, 0]
+        ours = layout(ctx)[rows]
         theirs = self.source[f"layout {ctx.site}"]
         if not torch.equal(ours, theirs):
             raise InputError(
@@ -104,8 +108,39 @@ class Patch:
                 f"At {ctx.site} the visual tokens have seen the prompt, and the source was run with another. Give "
                 "patch(...) its prompt=."
             )
-        source = torch.cat([self.source[str(ctx.site)].to(x), x[rows:]])
-        return source if self.where is None else torch.where(_along(self.where(ctx), x), source, x)
+        source = x.index_copy(0, rows.to(x.device), self.source[str(ctx.site)].to(x))
+        return torch.where(_along(self.where(ctx), x), source, x)
+
+    def _twinned(self, ctx: Context) -> Bool[Tensor, " token"]:
+        """The rows that the source has."""
+        if self.numbered:
+            return self.where.choose(ctx)
+        if self.before_answer and ctx.space == "sequence":
+            return ctx.sample.roles[ctx.index] != ANSWER
+        return torch.ones(len(ctx.index), dtype=torch.bool)
+
+
+class Shift(Change):
+    """Adds one vector a site."""
+
+    def __init__(self, where: Selection, shifts: dict[str, Tensor], strength: float) -> None:
+        Change.__init__(self, where)
+        self.shifts = shifts
+        self.strength = strength
+
+    def new(self, x: Rows, chosen: Bool[Tensor, " token"], ctx: Context) -> Rows:
+        return x + self.strength * self.shifts[str(ctx.site)].to(x)
+
+
+class OnlyHeads:
+    """Another change, held to some heads at each site."""
+
+    def __init__(self, change: Any, heads: dict[str, list[int]]) -> None:
+        self.change = change
+        self.heads = heads
+
+    def __call__(self, x: Float[Tensor, "token head d"], ctx: Context) -> Float[Tensor, "token head d"]:
+        return torch.where(_among_heads(self.heads[str(ctx.site)], x, ctx), self.change(x, ctx), x)
 
 
 class Steer(Change):
@@ -178,11 +213,7 @@ class BlockAttention:
         if self.queries is not None:
             blocked = blocked & self.queries(ctx)[:, None, None]
         if self.heads is not None:
-            if max(self.heads) >= x.shape[1]:
-                raise InputError(f"{ctx.site} has {x.shape[1]} heads, so there is no head {max(self.heads)}.")
-            blocked = (
-                blocked & torch.isin(torch.arange(x.shape[1]), torch.tensor(self.heads)).to(x.device)[:, None]
-            )
+            blocked = blocked & _among_heads(self.heads, x, ctx)
         lost = (blocked & (x > 0)).any(-1, keepdim=True)
         if not lost.any():
             ctx.idle = "those queries can't see those keys. Are they the wrong way round, or does the prompt lack them?"
@@ -225,6 +256,14 @@ def seen_by_image(ctx: Context, both_ways: bool) -> Int[Tensor, " pos"]:
     roles = ctx.sample.roles
     seen = roles != ANSWER if both_ways else (roles == IMAGE).flip(0).cumsum(0).flip(0) > 0
     return ctx.sample.ids[seen]
+
+
+def _among_heads(
+    heads: list[int], x: Float[Tensor, "token head any"], ctx: Context
+) -> Bool[Tensor, "head 1"]:
+    if max(heads) >= x.shape[1]:
+        raise InputError(f"{ctx.site} has {x.shape[1]} heads, so there is no head {max(heads)}.")
+    return torch.isin(torch.arange(x.shape[1]), torch.tensor(heads)).to(x.device)[:, None]
 
 
 def _along(chosen: Tensor, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.edits.on_server.changes import layout, seen_by_image
-from vlm_lens.edits.on_server.selections import candidates
+from vlm_lens.edits.on_server.selections import Selection, candidates
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.reducers import Measuring, Reducer
 from vlm_lens.errors import UnsupportedModelError
@@ -23,31 +23,40 @@ class Whole(Measuring):
     reduce = "none"
     sees_padding = True
 
-    def __init__(self, sites: list[str], tokens: Any, both_ways: bool) -> None:
+    def __init__(self, sites: list[str], tokens: Any, positions: Selection | None, both_ways: bool) -> None:
         self.sites = sites
         self.tokens = tokens
+        self.positions = positions
         self.both_ways = both_ways
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
-        return {f"{ctx.site}": x, f"layout {ctx.site}": layout(ctx)}
+        rows = self.positions.choose(ctx) if self.positions else slice(None)
+        return {f"{ctx.site}": x[rows], f"layout {ctx.site}": layout(ctx)[rows]}
 
     def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
         found = {name: value for reading in readings.values() for name, value in reading.items()}
-        return {**found, "seen": seen_by_image(ctx, self.both_ways)}
+        return {
+            **found,
+            "seen": seen_by_image(ctx, self.both_ways),
+            "forced": torch.tensor(ctx.sample.forced),
+        }
 
 
 class Pool(Reducer):
     """Each site's sum and count of tokens, and the `size` tokens that drew the highest lots."""
 
-    tokens = "image"
-
-    def __init__(self, sites: list[str], size: int, seed: int) -> None:
+    def __init__(
+        self, sites: list[str], size: int, seed: int, tokens: Any = "image", chosen: Selection | None = None
+    ) -> None:
+        """`chosen` picks among the positions of the sequence. Without it, the tokens that show the photo count."""
         self.sites = sites
+        self.tokens = tokens
+        self.chosen = chosen
         self.size = size
         self.seed = seed
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> dict[str, Tensor]:
-        x = x.cpu()[candidates(ctx)]
+        x = x.cpu()[self.chosen.choose(ctx) if self.chosen and ctx.space == "sequence" else candidates(ctx)]
         lots = torch.rand(len(x), dtype=torch.float64, generator=ctx.generator(self.seed, shared=True))
         return {"sum": x.double().sum(0), "count": torch.tensor(len(x)), **self._best(lots, x)}
 

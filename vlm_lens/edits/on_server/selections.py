@@ -209,6 +209,29 @@ class Numbered(Selection):
         return torch.isin(ctx.owners(), used[self.numbers])
 
 
+class Everything(Selection):
+    """Every row that an edit gets, text too."""
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        return torch.ones(len(ctx.index), dtype=torch.bool)
+
+
+class Positions(Selection):
+    """Of the sample's own sequence. Negative ones count from the prompt's end, so no forced answer moves them."""
+
+    def __init__(self, numbers: list[int]) -> None:
+        self.numbers = numbers
+        self.name = f"positions={numbers}"
+
+    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
+        prompt = ctx.sample.last + 1
+        if wrong := [number for number in self.numbers if not -prompt <= number < len(ctx.sample)]:
+            raise InputError(
+                f"The prompt of {ctx.sample_id} has {prompt} tokens, so it has no position {wrong[0]}."
+            )
+        return torch.isin(ctx.index, torch.tensor([n if n >= 0 else prompt + n for n in self.numbers]))
+
+
 class RandomLike(Selection):
     def __init__(self, like: Selection, seed: int, others: bool) -> None:
         self.like = like
