@@ -132,3 +132,50 @@ def test_activations_agree_with_transformer_bridge(tiny, photos, name):
     }
     for key in shared:
         assert_close(ours[key], theirs[key], **CLOSE, msg=lambda text, key=key: f"{key}: {text}")
+
+
+def test_weights_give_the_activations_beside_them(ran):
+    model, batch, _, cache = ran
+    layer = next(
+        site.layer for site in model.sites.select("blocks.*.attn.hook_pattern") if site.keys == "sequence"
+    )
+    block = f"blocks.{layer}"
+    modules = {hook: model.sites[f"{block}.{hook}"].module for hook in ("attn.hook_q", "mlp.hook_pre")}
+    given = {}
+    for hook, path in modules.items():
+        keep = lambda _, args, hook=hook: given.update({hook: args[0]})  # noqa: E731
+        with model.hf_model.get_submodule(path).register_forward_pre_hook(keep):
+            before = model.run_with_cache(batch, f"{block}.mlp.hook_pre*")[1]
+    for name, weight in {"q": model.W_Q, "k": model.W_K, "v": model.W_V}.items():
+        bias = model.hf_model.get_submodule(model.sites[f"{block}.attn.hook_{name}"].module).bias
+        ours = torch.einsum("bpd,hde->bphe", given["attn.hook_q"], weight[layer])
+        assert_close(ours + (0 if bias is None else bias.view(ours.shape[2:])), cache[name, layer], **CLOSE)
+    assert_close(given["mlp.hook_pre"] @ model.W_gate[layer], before["pre", layer], **CLOSE)
+    assert_close(given["mlp.hook_pre"] @ model.W_in[layer], before["pre_linear", layer], **CLOSE)
+    cfg = model.cfg
+    assert model.W_E.shape == (cfg.d_vocab, cfg.d_model) and model.W_U.shape == (cfg.d_model, cfg.d_vocab_out)
+    text = batch.mask("text")
+    rows = model.W_E[model.to_tokens(batch)[text]]
+    assert_close(torch.cosine_similarity(rows, cache["embed"][text]), torch.ones(len(rows)))
+
+
+def test_text_and_tokens_convert_as_in_transformer_lens(gemma, samples):
+    bos, tokenizer = gemma.tokenizer.bos_token, gemma.tokenizer
+    assert gemma.to_tokens("A cat .").tolist() == [tokenizer.encode("A cat .")]
+    assert gemma.to_string(gemma.to_tokens("A cat .", prepend_bos=True)) == [f"{bos}A cat ."]
+    assert gemma.to_str_tokens(["ab", "c"], prepend_bos=False) == [["a", "b"], ["c"]]
+    padded = gemma.to_tokens(["ab", "c"], prepend_bos=False)
+    assert gemma.to_str_tokens(padded) == [["a", "b"], [tokenizer.pad_token, "c"]]
+    assert gemma.to_string(gemma.to_single_token("a")) == "a" == gemma.to_str_tokens(padded[0, 0])[0]
+    batch = gemma.prepare_batch(samples[:2])
+    words = gemma.to_str_tokens(batch)
+    asked = [word for word, chosen in zip(words[0], batch.mask("prompt")[0], strict=True) if chosen]
+    assert "".join(asked) == samples[0].prompt
+    assert gemma.to_str_tokens(gemma.prepare_batch(samples[0])) == words[0][-len(batch.samples[0]) :]
+    for wrong in (
+        lambda: gemma.to_tokens(3),
+        lambda: gemma.to_string("a"),
+        lambda: gemma.to_str_tokens([0.5]),
+    ):
+        with pytest.raises(InputError):
+            wrong()

@@ -85,9 +85,8 @@ def whole_numbers(name: str, given: Any, signed: bool = False) -> list[int]:
     numbers = list(numbers) if isinstance(numbers, Iterable) else [numbers]
     whole = all(isinstance(n, Integral) and not isinstance(n, bool) for n in numbers)
     if not numbers or not whole or (min(numbers) < 0 and not signed):
-        raise InputError(
-            f"{name} takes a whole number{' from 0' * (not signed)}, or several, such as range(4, 8); not {given!r:.60}."
-        )
+        kind = "a whole number" if signed else "a whole number from 0"
+        raise InputError(f"{name} takes {kind}, or several, such as range(4, 8); not {given!r:.60}.")
     return sorted({int(n) for n in numbers})
 
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.engine.head import Head
-from vlm_lens.errors import InputError, UnsupportedModelError
+from vlm_lens.errors import UnsupportedModelError
 from vlm_lens.model.placement import device_of, matrix_of
+from vlm_lens.model.tokenizing import Tokenizing
 
 
-class Weights:
+class Weights(Tokenizing):
     """Part of `HookedVLM`. These are views of the Hugging Face model's own weights: nothing is folded in."""
 
     hf_model: Any
@@ -37,6 +38,9 @@ class Weights:
             d_model=adapter.d_model,
             d_head=adapter.d_head,
             d_mlp=adapter.d_mlp,
+            d_vocab=sum(table.num_embeddings for table in self._embeddings),
+            d_vocab_out=self.unembed.out_features + getattr(self.unembed, "out_additional_features", 0),
+            n_ctx=getattr(text, "max_position_embeddings", None),
             n_heads=text.num_attention_heads,
             n_key_value_heads=getattr(text, "num_key_value_heads", None),
             normalization_type="LN" if isinstance(self.ln_final, nn.LayerNorm) else "RMS",
@@ -58,6 +62,22 @@ class Weights:
         return self.original_model.get_submodule(self.adapter.head)
 
     @property
+    def _embeddings(self) -> list[nn.Embedding]:
+        """Idefics 1 keeps its added tokens in a second table."""
+        modules = self.hf_model.get_input_embeddings().modules()
+        return [module for module in modules if isinstance(module, nn.Embedding)]
+
+    @property
+    def W_E(self) -> Float[Tensor, "vocab d"]:
+        """As stored, so without the scale that Gemma applies to it."""
+        device = self.head.device
+        tables = [table.weight.detach() for table in self._embeddings]
+        embedding = self.hf_model.get_input_embeddings()
+        if not isinstance(embedding, nn.Embedding) or any(table.is_meta for table in tables):
+            raise UnsupportedModelError("This model's embedding is offloaded or adapted. Read hook_embed.")
+        return (tables[0] if len(tables) == 1 else torch.cat(tables)).to(device)
+
+    @property
     def W_U(self) -> Float[Tensor, "d vocab"]:
         return self.head.rows().T
 
@@ -71,18 +91,32 @@ class Weights:
         return Blocks(self)
 
     @property
+    def W_Q(self) -> Float[Tensor, "layer head d d_head"]:
+        return torch.stack([block.attn.W_Q for block in self.blocks])
+
+    @property
+    def W_K(self) -> Float[Tensor, "layer group d d_head"]:
+        return torch.stack([block.attn.W_K for block in self.blocks])
+
+    @property
+    def W_V(self) -> Float[Tensor, "layer group d d_head"]:
+        return torch.stack([block.attn.W_V for block in self.blocks])
+
+    @property
+    def W_in(self) -> Float[Tensor, "layer d neuron"]:
+        return torch.stack([block.mlp.W_in for block in self.blocks])
+
+    @property
+    def W_gate(self) -> Float[Tensor, "layer d neuron"]:
+        return torch.stack([block.mlp.W_gate for block in self.blocks])
+
+    @property
     def W_O(self) -> Float[Tensor, "layer head d_head d"]:
         return torch.stack([block.attn.W_O for block in self.blocks])
 
     @property
     def W_out(self) -> Float[Tensor, "layer neuron d"]:
         return torch.stack([block.mlp.W_out for block in self.blocks])
-
-    def to_single_token(self, text: str) -> int:
-        ids = self.adapter.processor.tokenizer.encode(text, add_special_tokens=False)
-        if len(ids) != 1:
-            raise InputError(f"{text!r} is {len(ids)} tokens, not one. Give one of its ids: {ids}.")
-        return int(ids[0])
 
     def tokens_to_residual_directions(self, tokens: str | int | Tensor) -> Float[Tensor, "*token d"]:
         """With the final norm's gain, so that `cache.logit_attrs` sums to the logit before any soft cap."""
@@ -103,7 +137,7 @@ class Weights:
 
 
 class Blocks:
-    """`model.blocks[i].attn.W_O` and `model.blocks[i].mlp.W_out`."""
+    """`model.blocks[i].attn.W_Q`, `model.blocks[i].mlp.W_out` and so on."""
 
     def __init__(self, model: Weights) -> None:
         self.model = model
@@ -116,38 +150,81 @@ class Blocks:
 
     def __getitem__(self, layer: int) -> Any:
         name = f"blocks.{range(len(self))[layer]}"
-        sites = {"attn": f"{name}.attn.hook_z", "mlp": f"{name}.mlp.hook_post"}
-        return nn.ModuleDict({part: OutputLayer(self.model, site) for part, site in sites.items()})
+        attention = AttentionWeights(self.model, f"{name}.attn", "hook_z")
+        return nn.ModuleDict({"attn": attention, "mlp": MLPWeights(self.model, f"{name}.mlp", "hook_post")})
 
 
-class OutputLayer(nn.Module):
-    """The linear layer that writes a sublayer's output, found by the site at its input."""
+class SublayerWeights(nn.Module):
+    """A sublayer's linear layers, each found by the site beside it. `last` is the hook at its output layer."""
 
-    def __init__(self, model: Weights, site: str) -> None:
+    def __init__(self, model: Weights, name: str, last: str) -> None:
         super().__init__()
         self.d_head = model.adapter.d_head
         self.device = model.head.device  # where the cache is
-        # A function, since holding the model's layer would make it a child of this module.
-        self.linear: Callable[[], Any] = lambda: model.hf_model.get_submodule(
-            model.adapter.sites[site].module
+        # A function, since holding the model's layers would make them children of this module.
+        self.linear: Callable[..., Any] = lambda hook=last: model.hf_model.get_submodule(
+            model.adapter.sites[f"{name}.{hook}"].module
         )
+        self._has: Callable[[str], bool] = lambda hook: f"{name}.{hook}" in model.adapter.sites
+        self._chunk: Callable[[str], Any] = lambda hook: model.adapter.sites[f"{name}.{hook}"].chunk
 
     @property
     def W_out(self) -> Float[Tensor, "input d"]:
-        if (weight := matrix_of(self.linear())) is None:
-            raise UnsupportedModelError(
-                "Head and neuron results need plain weights, and these are quantised, offloaded or adapted. "
-                "Use cache.decompose_resid, which needs none."
-            )
-        return weight.detach().T.to(self.device)
+        return _plain_matrix(self.linear()).T.to(self.device)
+
+    @property
+    def b_out(self) -> Tensor | None:
+        return None if (bias := self.linear().bias) is None else bias.detach().to(self.device)
+
+    def _matrix_before(self, hook: str) -> Float[Tensor, "d output"]:
+        index, count = self._chunk(hook) or (0, 1)
+        return _plain_matrix(self.linear(hook)).chunk(count)[index].T.to(self.device)
+
+
+class AttentionWeights(SublayerWeights):
+    """Keys and values keep their grouped heads, as at `hook_k` and `hook_v`."""
+
+    @property
+    def W_Q(self) -> Float[Tensor, "head d d_head"]:
+        return self._by_head("hook_q")
+
+    @property
+    def W_K(self) -> Float[Tensor, "group d d_head"]:
+        return self._by_head("hook_k")
+
+    @property
+    def W_V(self) -> Float[Tensor, "group d d_head"]:
+        return self._by_head("hook_v")
 
     @property
     def W_O(self) -> Float[Tensor, "head d_head d"]:
         return rearrange(self.W_out, "(head d_head) d -> head d_head d", d_head=self.d_head)
 
+    def _by_head(self, hook: str) -> Float[Tensor, "head d d_head"]:
+        return rearrange(self._matrix_before(hook), "d (head d_head) -> head d d_head", d_head=self.d_head)
+
+
+class MLPWeights(SublayerWeights):
+    """In a gated MLP, `W_gate` gives `hook_pre` and `W_in` gives `hook_pre_linear`, as in TransformerLens."""
+
     @property
-    def b_out(self) -> Tensor | None:
-        return None if (bias := self.linear().bias) is None else bias.detach().to(self.device)
+    def W_in(self) -> Float[Tensor, "d neuron"]:
+        return self._matrix_before("hook_pre_linear" if self._has("hook_pre_linear") else "hook_pre")
+
+    @property
+    def W_gate(self) -> Float[Tensor, "d neuron"]:
+        if not self._has("hook_pre_linear"):
+            raise UnsupportedModelError("This model's MLP has no gate. Its first layer is W_in.")
+        return self._matrix_before("hook_pre")
+
+
+def _plain_matrix(linear: Any) -> Float[Tensor, "output input"]:
+    if (weight := matrix_of(linear)) is None:
+        raise UnsupportedModelError(
+            "Weight matrices, and the cache's head and neuron results, need plain weights, and these are quantised, "
+            "offloaded or adapted. The site hook_result and cache.decompose_resid need none."
+        )
+    return weight.detach()
 
 
 def scale(norm: Any, x: Float[Tensor, "*token d"]) -> Float[Tensor, "*token 1"]:
