@@ -33,6 +33,7 @@ from .lens.transport import load_transport as load_transport
 from .model.hooked_vlm import HookedVLM as HookedVLM
 from .model.loading import load as load
 from .model.loading import wrap as wrap
+from .model.objectives import logit_difference as logit_difference
 from .model.probing import Probe as Probe
 from .model.probing import probe as probe
 from .probes.look import look as look

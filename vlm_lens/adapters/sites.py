@@ -94,7 +94,7 @@ class Sites(Mapping[str, Site]):
 
     def _unknown(self, name: str) -> SiteError:
         kinds = self._kinds()
-        if same_kind := kinds.get(_kind(name)):
+        if same_kind := kinds.get(kind_of(name)):
             return SiteError(f"Unknown site {name!r}. This model has {_label([s.name for s in same_kind])}.")
         nearest = difflib.get_close_matches(name, kinds if "*" in name else self._sites, n=1, cutoff=0.4)
         hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
@@ -103,7 +103,7 @@ class Sites(Mapping[str, Site]):
     def _kinds(self) -> dict[str, list[Site]]:
         kinds: dict[str, list[Site]] = {}
         for site in self._sites.values():
-            kinds.setdefault(_kind(site.name), []).append(site)
+            kinds.setdefault(kind_of(site.name), []).append(site)
         return kinds
 
     def _rows(self) -> list[tuple[str, ...]]:
@@ -141,7 +141,7 @@ def listed(selector: object) -> str:
         return repr(selector)
     kinds: dict[str, list[str]] = {}
     for name in map(str, selector):
-        kinds.setdefault(_kind(name) if "*" not in name else f"glob {name}", []).append(name)
+        kinds.setdefault(kind_of(name) if "*" not in name else f"glob {name}", []).append(name)
     return " and ".join(map(_label, kinds.values()))
 
 
@@ -152,7 +152,8 @@ def _edits(sites: list[Site]) -> str:
     return f"yes, except {','.join(fixed)}" if fixed else "yes"
 
 
-def _kind(name: str) -> str:
+def kind_of(name: str) -> str:
+    """The glob for this site in every layer."""
     return re.sub(r"\.-?\d+\.", ".*.", name, count=1)
 
 
@@ -163,4 +164,4 @@ def _label(names: list[str]) -> str:
         return names[0]
     unbroken = layers == list(range(layers[0], layers[-1] + 1))
     span = f"{layers[0]}..{layers[-1]}" if unbroken else ",".join(map(str, layers))
-    return _kind(names[0]).replace("*", f"{{{span}}}")
+    return kind_of(names[0]).replace("*", f"{{{span}}}")

@@ -12,7 +12,6 @@ from torch import Tensor
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.engine.context import Context
-from vlm_lens.engine.finite import finite
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, States
 from vlm_lens.engine.readings import CPU, Readings, no_tokens, readings_of
@@ -108,7 +107,8 @@ class Pass:
         for number, edit in enumerate(self.plan.edits):
             if all(site.name in unreached for site, _ in edit.requests):
                 continue
-            for item, sample in enumerate(self.samples):
+            for item in edit.items or range(len(self.samples)):
+                sample = self.samples[item]
                 if (number, item) in self._edited:
                     continue
                 if reason := self._idle.get((number, item)):
@@ -155,12 +155,12 @@ class Pass:
         edit = self.plan.edits[number]
         source = self.source
         given = x
-        for item in range(len(self.samples)):
+        for item in edit.items or range(len(self.samples)):
             if not len(index := source.rows.choose_to_edit(site, item, tokens, step)):
                 continue
             old = source.take(site, x, item, index, step)
             context = source.context(item, site, index, step, old.device)
-            new = _replacement(edit.name, edit.apply, old, context)
+            new = edited(edit.name, edit.apply, old, context)
             source.finite.watch(new[None], f"What the edit {edit.name!r} returned", [source.ids[item]])
             x = source.rows.put(site, x, item, index, step, new, in_place=x is not given)
             if context.idle:
@@ -204,13 +204,6 @@ class Pass:
 
 
 def edited(
-    name: str, function: Any, x: Float[Tensor, "token ..."], ctx: Context
-) -> Float[Tensor, "token ..."]:
-    """What an edit makes of x, checked at once."""
-    return finite(_replacement(name, function, x, ctx), f"What the edit {name!r} returned")
-
-
-def _replacement(
     name: str, function: Any, x: Float[Tensor, "token ..."], ctx: Context
 ) -> Float[Tensor, "token ..."]:
     new = function(x, ctx)

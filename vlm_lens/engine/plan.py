@@ -43,12 +43,15 @@ class Reader:
 
 
 class PlannedEdit:
-    """An edit's name and function, and where it acts, in forward order."""
+    """An edit's name and function, and where it acts, in forward order. `items` holds it to some rows of a batch."""
 
-    def __init__(self, name: str, apply: Callable[..., Any], requests: list[Request]) -> None:
+    def __init__(
+        self, name: str, apply: Callable[..., Any], requests: list[Request], items: list[int] | None = None
+    ) -> None:
         self.name = name
         self.apply = apply
         self.requests = requests
+        self.items = items
 
 
 class Plan:
@@ -77,6 +80,7 @@ class Plan:
         self.skips: dict[str, str] = {}
         self.stages: list[Plan] = []
         self.sums_spellings = False
+        self.takes_singly = False  # whether each batch that it gets must be one sample
         self.needs_grad = any(reader.reducer.needs_grad for reader in readers.values())
         # In context, hook_visual is some rows of its block's output. Where both are tapped they are handled
         # together, at the block, so that a probe at either sees the edits of both.

@@ -58,7 +58,11 @@ class Rows:
         if site.injector:
             return taken[..., self._injected_keys(item, taken.shape[-1], step).to(taken.device)]
         columns, evicted = self._keys(site, item, taken.shape[-1], step)
-        return torch.nn.functional.pad(taken, (evicted, 0), value=site.absent) if evicted else taken[..., columns]
+        return (
+            torch.nn.functional.pad(taken, (evicted, 0), value=site.absent)
+            if evicted
+            else taken[..., columns]
+        )
 
     def take_batch(
         self, site: Site, x: Any, indices: list[Tensor], step: int, choice: Hashable

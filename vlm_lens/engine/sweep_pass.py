@@ -1,244 +1,216 @@
-"""What a sweep does beside the model: one clean pass, then a pass for each variant of its edits.
+"""What a sweep does beside the model: one clean pass, then the variants of its edits, stacked into batches.
 
 Attribution patching needs the clean pass alone: an edit's effect is taken as gradient . (edited - clean).
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from vlm_lens.adapters.tokens import Patches, Tokens
-from vlm_lens.engine.context import Context
-from vlm_lens.engine.forward_pass import Pass, edited
+from vlm_lens.adapters.site import Site
+from vlm_lens.adapters.tokens import Tokens
+from vlm_lens.engine.forward_pass import Pass
 from vlm_lens.engine.head import Head
-from vlm_lens.engine.plan import Plan, Reader, States
-from vlm_lens.engine.reducers import Measuring, answer_log_probability
+from vlm_lens.engine.objectives import Score
+from vlm_lens.engine.plan import Plan, PlannedEdit, Reader, States
+from vlm_lens.engine.variants import HEADS, require_work
 from vlm_lens.errors import InputError
 
-NO_PATCH = -2  # the variant that edits nothing
 PLACES = ("image", "frame", "overview")
-# Runs a stage, by its number, on a copy of the sample for each of these scratch dicts.
-RunStage = Callable[[int, list[dict[str, Any]]], States]
+Follow = Callable[[Pass, States], None]  # the runner's part: puts a pass through the model, and finishes it
+Variant = tuple[int, int]  # a cell's number, and one of its parts
 
 
-class Varied:
-    """An edit at some strength, held to the one patch that the sample's scratch names, if it names one."""
+class Cell:
+    """An entry of the edit-by-site table. In an exact sweep, `stage` is a pass whose last edit is this one."""
 
-    def __init__(self, name: str, apply: Callable[..., Tensor], strength: float, space: str | None) -> None:
-        self.name = name
-        self.apply = apply
-        self.strength = strength
-        self.space = space
-
-    def __call__(self, x: Float[Tensor, "token ..."], ctx: Context) -> Float[Tensor, "token ..."]:
-        new = edited(self.name, self.apply, x.clone(), ctx)
-        new = new if self.strength == 1 else x + self.strength * (new - x)
-        if "idle" in ctx.scratch:  # an edit may be idle at some sites, so the sweep judges this over all
-            ctx.scratch["idle"].append(ctx.idle)
-            ctx.idle = None
-        if (patch := ctx.scratch.get("patch")) is None:
-            return new
-        return torch.where((self.owners(ctx) == patch).to(x.device).view(-1, *[1] * (x.ndim - 1)), new, x)
-
-    def owners(self, ctx: Context) -> Int[Tensor, " token"]:
-        """The swept patch that each row belongs to, or -1."""
-        patches = ctx.sample.patches[self.space or "visual"]
-        number = torch.where(patches.used, patches.used.cumsum(0) - 1, -1)
-        return torch.where((own := ctx.owners(self.space or "visual")) >= 0, number[own], -1)
-
-
-class Score(Measuring):
-    """The objective. Without a forced answer it keeps to the token that the clean pass found likeliest."""
-
-    reduce = "none"
-
-    def __init__(self, sites: str, objective: Any, own_answers: bool) -> None:
-        self.sites = sites
-        self.given = objective
-        self.own_answers = own_answers  # the samples', not the call's
-
-    def read(self, final: Float[Tensor, "pos d"], ctx: Context) -> dict[str, Tensor]:
-        clean = "token_id" not in ctx.scratch
-        if self.given is not None:
-            if clean and self.own_answers:
-                self._refuse_reading_past(final, ctx)
-            return {"baseline": self._objective(final, ctx), "token_id": torch.tensor(-1)}
-        logits = ctx.unembed(final[ctx.sample.predicting])
-        token = -1 if ctx.sample.forced else int(ctx.scratch.get("token_id", logits.argmax()))
-        fields = {
-            "baseline": answer_log_probability(logits, ctx.sample, token),
-            "token_id": torch.tensor(token),
-        }
-        return {**fields, **_first_tokens(logits[0], ctx)} if clean and ctx.sample.forced else fields
-
-    def _objective(self, final: Float[Tensor, "pos d"], ctx: Context) -> Float[Tensor, ""]:
-        value = torch.as_tensor(self.given(final, ctx))
-        if value.numel() != 1 or not value.isfinite():
-            raise InputError(f"A sweep's objective must be one finite number, but it gave {value!r:.80}.")
-        return value.reshape(())
-
-    def _refuse_reading_past(self, final: Float[Tensor, "pos d"], ctx: Context) -> None:
-        """An objective that reads `final[-1]` means the next token, and a gold answer would move that."""
-        changed = torch.cat([final[:-1], final[-1:].roll(1, -1) * 2])
-        if ctx.sample.forced and self._objective(changed, ctx) != self._objective(final.clone(), ctx):
-            raise InputError(
-                f"The objective reads the last position, which in {ctx.sample_id} comes after the sample's answer. "
-                'Read final[ctx.sample.last], which predicts the reply, or pass answer="" to leave answers out.'
-            )
-
-    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        return dict(readings[self.sites])
-
-
-def _first_tokens(logits: Float[Tensor, " vocab"], ctx: Context) -> dict[str, Tensor]:
-    """The log-probability of the answer's first token, and the likeliest other way to begin the same answer."""
-    scores = logits.log_softmax(-1).cpu()
-    first = int(ctx.sample.ids[ctx.sample.last + 1])
-    others = torch.tensor(ctx.sample.respellings or [first])
-    respelt = others[scores[others].argmax()]
-    return {"first": scores[first], "respelt": scores[respelt], "respelt_id": respelt}
-
-
-class EditEffect(Measuring):
-    """For each site and patch: with gradients the edit's first-order effect, and without, its size."""
-
-    reduce = "none"
-    sees_padding = True
-
-    def __init__(self, edit: Varied, sites: Any, tokens: Any, needs_grad: bool, objective: Any) -> None:
+    def __init__(self, edit: int, column: int, sites: list[str], stage: Plan | None) -> None:
         self.edit = edit
+        self.column = column
         self.sites = sites
-        self.tokens = tokens
-        self.needs_grad = needs_grad
-        self.given = objective
-
-    def objective(self, final: Float[Tensor, "pos d"], ctx: Context) -> Tensor:
-        return (
-            torch.as_tensor(self.given(final, ctx)) if self.given else Measuring.objective(self, final, ctx)
-        )
-
-    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> tuple[Tensor, str | None]:
-        change = self.edit(x, ctx) - x
-        by_token = (change.abs() if ctx.grad is None else change * ctx.grad).flatten(1).sum(-1).cpu()
-        if self.edit.space is None:
-            return by_token.sum()[None], ctx.idle
-        owners = self.edit.owners(ctx)
-        count = int(ctx.sample.patches[self.edit.space].used.sum())
-        if not (owners >= 0).any():
-            raise InputError(f"The edit {self.edit.name!r} has no visual token at {ctx.site}. Use by='site'.")
-        return by_token.new_zeros(count).index_add(0, owners[owners >= 0], by_token[owners >= 0]), ctx.idle
-
-    def measure(self, readings: dict[str, Any], ctx: Context) -> dict[str, Tensor]:
-        _require_work(self.edit.name, [idle for _, idle in readings.values()], ctx.sample_id)
-        return {site: value for site, (value, _) in readings.items()}
+        self.stage = stage
 
 
 class SweepPlan(Plan):
-    """`stages[0]` is the clean pass. `cells` has (edit, column, sites) for each entry of the edit-by-site table.
+    """`cells` are in the order in which the model reaches them, and `order` has the sites that they tap.
 
-    In an exact sweep, stage i + 1 applies cell i. `space` is that of the swept patches, or None.
+    Each cell is swept whole, or by its `parts`: HEADS, or the patches of that space. `stages[0]` is the clean pass.
     """
 
     def __init__(
-        self, stages: list[Plan], cells: list[tuple[int, int, list[str]]], space: str | None, batch_size: int
+        self, clean: Plan, cells: list[Cell], order: list[Site], parts: str | None, batch_size: int
     ) -> None:
-        clean = stages[0]
         score = clean.readers["score"].reducer
         Plan.__init__(self, {"sweep": Reader(score, [])}, [], [], clean.final)
-        self.stages = stages
+        self.stages = [clean, *(cell.stage for cell in cells if cell.stage)]
         self.cells = cells
-        self.space = space
+        self.order = order
+        self.parts = parts
         self.batch_size = batch_size
         self.needs_grad = clean.needs_grad
         self.sums_spellings = isinstance(score, Score) and score.given is None
+        # Samples differ in their patches, and one sample's parts are enough to fill a batch.
+        self.takes_singly = parts is not None and not self.needs_grad
 
     @property
     def defining(self) -> Any:
-        return [self.stages, self.cells, self.space]
+        return [self.stages, self.cells, self.parts]
 
     def sweep(
-        self,
-        follow: Callable[[Pass, States], None],
-        head: Head,
-        sample: Tokens,
-        states: States,
-        tell: Callable[[str], Any],
+        self, follow: Follow, head: Head, samples: list[Tokens], states: States, tell: Callable[[str], Any]
     ) -> None:
-        """Adds the sample to `states` at once, with NaN for the effects that are then filled in one by one.
+        """Adds a batch to `states`: the first sample at once, with NaN for the effects that are then filled in."""
+        batch = SweptBatch(self, follow, head, samples)
+        entries = states.setdefault("sweep", {}).setdefault(None, [])
+        entries.append(batch.entries[0])
+        batch.run_variants(tell)
+        entries.extend(batch.entries[1:])
 
-        `follow` is the runner's part: it puts a pass through the model, and finishes it into the given states.
-        """
+    def stack(self, variants: list[Variant | None], samples: int) -> Plan:
+        """A pass with a copy of the samples for each variant, from the first edited block on. None edits nothing."""
+        rows: dict[int, list[int]] = {}
+        for copy, variant in enumerate(variants):
+            if variant:
+                rows.setdefault(variant[0], []).extend(range(copy * samples, (copy + 1) * samples))
+        stages = [self.stages[1 + cell] for cell in rows]
+        swept = [
+            PlannedEdit(stage.edits[-1].name, stage.edits[-1].apply, stage.edits[-1].requests, items)
+            for stage, items in zip(stages, rows.values(), strict=True)
+        ]
+        tapped = {site.name for stage in stages for site in stage.sites}
+        sites = [site for site in self.order if site.name in tapped]
+        plan = Plan(stages[0].readers, [*stages[0].edits[:-1], *swept], sites, self.final)
+        plan.skips = stages[0].skips
+        plan.stages = stages
+        return plan
 
-        def run(stage: int, scratch: list[dict[str, Any]]) -> States:
-            found: States = {}
-            follow(Pass(self.stages[stage], [sample] * len(scratch), head, scratch), found)
-            return found
 
-        if self.space and not sample.sizes:
-            raise InputError(f"{sample.id} has no photo, so it has no patches to sweep.")
-        sample.swept = self.sums_spellings
-        clean = {name: groups[None][0][1] for name, groups in run(0, [{}]).items()}
-        patches = sample.patches[self.space] if self.space else Patches(1)
-        patches = patches[patches.used]
-        score = clean["score"]
-        shape = [1 + max(cell[0] for cell in self.cells), 1 + max(cell[1] for cell in self.cells)]
-        effect = (
-            torch.full((*shape, len(patches)), torch.nan) if sample.begun is None else sample.begun.clone()
-        )
-        places = {"boxes": patches.boxes, **{name: getattr(patches, name).long() for name in PLACES}}
-        entry = (sample.id, {"effect": effect, **score, **places})
-        states.setdefault("sweep", {}).setdefault(None, []).append(entry)
-        idle: dict[int, list[str | None]] = {}
-        for stage, (edit, column, sites) in enumerate(self.cells, 1):
-            status = f"{stage} of {len(self.cells)}: {sites[0]}"
-            if self.needs_grad or self.space:
-                change = torch.stack([clean[str(edit)][site] for site in sites]).sum(0)
-            if self.needs_grad:
-                effect[edit, column] = change
-            elif self.space:
-                effect[edit, column, change == 0] = 0  # no need to run what changes nothing
-                waiting = effect[edit, column].isnan().nonzero()[:, 0].tolist()
-                for patch, value in self._each_patch(run, stage, waiting, score):
-                    effect[edit, column, patch] = value
-                    tell(f"{status}, patch {patch + 1} of {len(patches)}")
-            elif not effect[edit, column].isnan().any():
-                idle.setdefault(edit, []).append(None)
+class SweptBatch:
+    """Some samples in a sweep. Making one runs their clean pass.
+
+    Attributes:
+        entries: Each sample's id and fields, among which "effect" is [edit, column, part].
+    """
+
+    def __init__(self, plan: SweepPlan, follow: Follow, head: Head, samples: list[Tokens]) -> None:
+        self.plan = plan
+        self.follow = follow
+        self.head = head
+        self.samples = samples
+        for sample in samples:
+            if plan.parts not in (None, HEADS) and not sample.sizes:
+                raise InputError(f"{sample.id} has no photo, so it has no patches to sweep.")
+            sample.swept = plan.sums_spellings
+        clean = self._run(plan.stages[0], [{} for _ in samples])
+        self.scores = clean["score"]
+        self.waiting: set[Variant] = set()
+        self.entries = [
+            (sample.id, self._begin(sample, {name: fields[item] for name, fields in clean.items()}))
+            for item, sample in enumerate(samples)
+        ]
+        self.effects = [fields["effect"] for _, fields in self.entries]
+        self._idle: dict[tuple[int, int], list[str | None]] = {}  # by edit and sample
+        self._baselines: dict[tuple[Any, ...], Tensor] = {}
+
+    def run_variants(self, tell: Callable[[str], Any]) -> None:
+        queue = sorted(self.waiting)
+        done = 0
+        while done < len(queue):
+            tell(f"{done + 1} of {len(queue)}: {self.plan.cells[queue[done][0]].sites[0]}")
+            done += self._run_some(queue[done : done + max(self.plan.batch_size // len(self.samples), 1)])
+        if self.plan.parts is None:
+            self._require_work()
+
+    def _run(self, plan: Plan, scratch: list[dict[str, Any]]) -> dict[str, list[dict[str, Tensor]]]:
+        """Each reader's fields for each row."""
+        found: States = {}
+        self.follow(Pass(plan, self.samples * (len(scratch) // len(self.samples)), self.head, scratch), found)
+        return {name: [fields for _, fields in groups[None]] for name, groups in found.items()}
+
+    def _begin(self, sample: Tokens, clean: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+        """A sample's fields, with the effects that the clean pass tells. The other variants join `waiting`."""
+        plan = self.plan
+        changes = [_change(cell, clean) for cell in plan.cells]
+        shape = [1 + max(cell.edit for cell in plan.cells), 1 + max(cell.column for cell in plan.cells)]
+        unknown = torch.full((*shape, max(map(len, changes))), torch.nan)
+        effect = unknown if sample.begun is None else sample.begun.clone()
+        for number, (cell, change) in enumerate(zip(plan.cells, changes, strict=True)):
+            row = effect[cell.edit, cell.column, : len(change)]
+            if plan.needs_grad:
+                row[:] = change
             else:
-                tell(status)
-                reasons = idle.setdefault(edit, [])
-                effect[edit, column] = _scores(run, stage, [None], score, reasons) - score["baseline"]
-                if stage == len(self.cells) or self.cells[stage][0] != edit:
-                    _require_work(self.stages[stage].edits[-1].name, reasons, sample.id)
+                row[change == 0] = 0  # no need to run what changes nothing
+                self.waiting.update((number, part) for part in row.isnan().nonzero()[:, 0].tolist())
+        fields = {"effect": effect, **clean["score"]}
+        if plan.parts in (None, HEADS):
+            return fields
+        patches = sample.patches[plan.parts or ""]
+        patches = patches[patches.used]
+        return {**fields, "boxes": patches.boxes, **{name: getattr(patches, name).long() for name in PLACES}}
 
-    def _each_patch(
-        self, run: RunStage, stage: int, patches: list[int], clean: Any
-    ) -> Iterator[tuple[int, Tensor]]:
-        size = min(self.batch_size, len(patches))
-        baseline = clean["baseline"]
-        # Rounding depends on a batch's shape, so all are full, and the first row measures the baseline again.
-        waiting = [NO_PATCH, *patches] if size > 1 else patches
-        for start in range(0, len(waiting), max(size, 1)):
-            chunk = waiting[start : start + size]
-            scores = _scores(run, stage, chunk + [NO_PATCH] * (size - len(chunk)), clean, [])
-            for patch, score in zip(chunk, scores, strict=False):
-                if patch == NO_PATCH:
-                    baseline = score
-                else:
-                    yield patch, score - baseline
+    def _run_some(self, variants: list[Variant]) -> int:
+        """Runs one batch of as many copies as there are variants, or one more, and says how many it measured.
+
+        Rounding depends on a batch's shape and on where it starts, so a new kind of batch gives one copy to
+        measuring the baseline again.
+        """
+        starts = [tuple(self.plan.stages[1 + cell].skips) for cell, _ in variants]
+        most = self.plan.batch_size // len(self.samples)
+        if len(variants) == 1 or (most == 2 and starts[0] != starts[1]):
+            variants = variants[:1]
+            scores = self._score([*variants])
+            baseline = torch.stack([fields["baseline"] for fields in self.scores])
+        elif (starts[0], len(variants)) in self._baselines:
+            scores = self._score([*variants])
+            baseline = self._baselines[starts[0], len(variants)]
+        else:
+            variants = variants[: most - 1]
+            scores = self._score([None, *variants])
+            baseline = self._baselines[starts[0], len(scores)] = scores[0]
+            scores = scores[1:]
+        for (number, part), changes in zip(variants, scores - baseline, strict=True):
+            cell = self.plan.cells[number]
+            for effect, change in zip(self.effects, changes, strict=True):
+                effect[cell.edit, cell.column, part] = change
+        return len(variants)
+
+    def _score(self, variants: list[Variant | None]) -> Float[Tensor, "variant sample"]:
+        scratch = [self._scratch(variant, item) for variant in variants for item in range(len(self.samples))]
+        rows = self._run(self.plan.stack(variants, len(self.samples)), scratch)["score"]
+        return torch.stack([fields["baseline"] for fields in rows]).view(len(variants), -1)
+
+    def _scratch(self, variant: Variant | None, item: int) -> dict[str, Any]:
+        scratch: dict[str, Any] = {"token_id": int(self.scores[item]["token_id"])}
+        if variant:
+            scratch["idle"] = self._idle.setdefault((self.plan.cells[variant[0]].edit, item), [])
+            scratch["part"] = variant[1] if self.plan.parts else None
+        return scratch
+
+    def _require_work(self) -> None:
+        """Refuses an edit that was idle at all its sites. Sweeps by part find that in the clean pass."""
+        names = {cell.edit: cell.stage.edits[-1].name for cell in self.plan.cells if cell.stage}
+        resumed = {
+            cell.edit for number, cell in enumerate(self.plan.cells) if (number, 0) not in self.waiting
+        }
+        for (edit, item), reasons in self._idle.items():
+            if edit not in resumed and all(reasons):
+                self.effects[item][edit] = torch.nan  # or a run that resumes would take them for measured
+                require_work(names[edit], reasons, self.samples[item].id)
 
 
-def _require_work(name: str, reasons: list[str | None], sample: str) -> None:
-    if all(reasons):
-        raise InputError(f"The edit {name!r} did nothing for {sample}: {reasons[0]}")
-
-
-def _scores(
-    run: RunStage, stage: int, patches: list[Any], clean: Any, idle: list[Any]
-) -> Float[Tensor, " variant"]:
-    states = run(stage, [{"patch": patch, "token_id": clean["token_id"], "idle": idle} for patch in patches])
-    return torch.stack([fields["baseline"] for _, fields in states["score"][None]])
+def _change(cell: Cell, clean: dict[str, dict[str, Tensor]]) -> Float[Tensor, " part"]:
+    """What the clean pass found of a cell's edit, summed over its sites; or 1, where it didn't look."""
+    if str(cell.edit) not in clean:
+        return torch.ones(1)
+    changes = [clean[str(cell.edit)][site] for site in cell.sites]
+    if len({len(change) for change in changes}) > 1:
+        raise InputError(
+            f"The sites that are edited together with {cell.sites[0]} differ in their number of heads. "
+            "Sweep one kind of site at a time, or use by=('site', 'head')."
+        )
+    return torch.stack(changes).sum(0)

@@ -132,8 +132,7 @@ class Feeder:
         """From samples with their digests. Each is noted in `part` as it is prepared."""
         # Sampling draws for a whole batch at once, which would tie a reply to its neighbours.
         sampled = self.plan.generate and self.plan.generate["do_sample"]
-        # A sweep's batches are of one sample's variants.
-        size = 1 if sampled or self.plan.stages else self.options.batch_size
+        size = 1 if sampled or self.plan.takes_singly else self.options.batch_size
         items: list[Prepared] = []
         for sample, digest in samples:
             for item in self._prepare(sample, digest, part, shared):

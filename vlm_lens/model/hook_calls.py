@@ -27,6 +27,7 @@ from vlm_lens.model.reuse import TowerCache
 from vlm_lens.model.runner import Runner
 from vlm_lens.model.weights import Weights
 from vlm_lens.remote.settings import Remote
+from vlm_lens.remote.tracing import open_trace
 
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
 
@@ -206,6 +207,33 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
         new = replies(ids[:, batch.shape[1] :], settings.get("eos_token_id"))
         texts = [self.tokenizer.decode(reply, skip_special_tokens=True) for reply in new]
         return texts[0] if len(texts) == 1 else texts
+
+    def trace(self, batch: Batch) -> Any:
+        """An nnsight trace of the batch, in which sites go by their names. A remote model's runs on its server.
+
+        In `with model.trace(batch) as trace:`, `trace[name]` reads a site, and takes an assignment or a change in
+        place. `trace.logits` is the output, and `trace.model` the Hugging Face model as nnsight wraps it. As in
+        nnsight, values are used in forward order, and only those that are saved outlast the block.
+
+        Raises:
+            InputError: If hooks or edits are attached, which a trace would run without.
+            SiteError: If a site is unknown, used out of order, or edited though it is read-only.
+
+        Example:
+            ```python
+            with model.trace(batch) as trace:
+                visual = trace["blocks.3.hook_visual"].save()
+                trace["blocks.8.attn.hook_z"][:, :, 2] = 0
+                logits = trace.logits.save()
+            ```
+        """
+        call = Call(self.adapter, batch)
+        if self.edits or self.list_hooks():
+            raise InputError(
+                "A trace would run without the attached hooks and edits. Make their changes in its block, or use "
+                "run_with_cache."
+            )
+        return open_trace(self.hf_model, self.adapter, lambda job: self.runner.trace(call, job))
 
     def add_hook(self, name: Selector, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         for site in self.sites.select(name):

@@ -22,7 +22,8 @@ from vlm_lens.model.collecting import plan_collection, run_collect
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable, Hooks
 from vlm_lens.model.probing import run_probes
-from vlm_lens.model.sweeping import Sweep, run_sweep
+from vlm_lens.model.sweep_plan import Sweep
+from vlm_lens.model.sweeping import run_sweep
 from vlm_lens.results.activations.stored import Activations
 from vlm_lens.results.collection import Results
 from vlm_lens.results.result import Result
@@ -245,6 +246,7 @@ class HookedVLM(Hookable):
         *,
         answer: Answer | None = None,
         by: str | Sequence[str] = "site",
+        window: int = 1,
         method: str = "exact",
         strength: float = 1.0,
         objective: Callable[..., Tensor] | None = None,
@@ -267,12 +269,13 @@ class HookedVLM(Hookable):
             prompt: For samples without their own.
             answer: Text, token ids, or a list of spellings whose probabilities are summed. It replaces the
                 samples' own, and "" leaves those out. Without any, the unedited model's likeliest next token.
-            by: "site" applies the edit at each of its sites alone, and "patch" to each visual token alone;
-                ("site", "patch") does both, and () applies it whole.
+            by: "site" applies the edit at each of its sites alone, "patch" to each visual token alone, and "head"
+                to each attention head alone. "site" goes with either of the others, and () applies the edit whole.
+            window: With "site", the edit acts in this many layers at once, centred on each site.
             method: "exact" runs each variant; "attribution" estimates all from one backward pass.
             strength: The share of the edit's change that is made.
-            objective: `function(final, ctx)`, to measure another number of the last block's output [pos, d].
-            batch_size: How many of a photo's patches are tried at once.
+            objective: `vl.logit_difference(...)`, or any `function(final, ctx)` of the last block's output [pos, d].
+            batch_size: Rows in each forward pass, which are samples and variants of them.
             limit: As for `probe`.
             progress: As for `probe`.
             skip_unreadable: As for `probe`.
@@ -300,7 +303,7 @@ class HookedVLM(Hookable):
         )
         with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
             return run_sweep(
-                self, data, Sweep(edit, by, method, strength, objective), options, out, overwrite
+                self, data, Sweep(edit, by, method, strength, objective, window), options, out, overwrite
             )
 
     def forget(self) -> None:

@@ -25,14 +25,17 @@ from vlm_lens.engine.rows import repeated, replies
 from vlm_lens.engine.sweep_pass import SweepPlan
 from vlm_lens.engine.taps import Taps
 from vlm_lens.errors import SiteError
+from vlm_lens.model.additions import require_plain_adapters
 from vlm_lens.model.calls import Cache, Call
 from vlm_lens.model.memory import out_of_memory
-from vlm_lens.model.modes import frozen
+from vlm_lens.model.modes import frozen, uncompiled
 from vlm_lens.model.placement import device_of, head_of, require_gradients
 from vlm_lens.model.reuse import TowerCache, replaying
 from vlm_lens.model.runner import Tally
 from vlm_lens.model.torch_hooks import attach_taps
+from vlm_lens.remote.on_server.trace_job import TraceJob
 from vlm_lens.remote.settings import Remote
+from vlm_lens.remote.tracing import trace_here
 from vlm_lens.storage.interrupts import uninterrupted
 
 Visit = Callable[[Site, Any, int], Tensor | None]
@@ -106,15 +109,15 @@ class LocalRunner:
         kept: dict[str, Any] = {}
 
         def follow(engine: Pass, found: States) -> None:
-            copies = len(engine.samples)
+            copies = len(engine.samples) // len(batch)
             same = replace(batch, inputs=repeated(batch.inputs, copies), prepared=batch.prepared * copies)
-            self._follow_forward(engine, same, kept)
+            self._follow_forward(engine, same, kept, copies)
             engine.finish(found)
 
-        plan.sweep(follow, self.head, batch.samples[0], tally.states, tally.tell)
-        tally.advance(1)
+        plan.sweep(follow, self.head, batch.samples, tally.states, tally.tell)
+        tally.advance(len(batch))
 
-    def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
+    def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any], copies: int = 1) -> None:
         def visit(site: Site, x: Any, step: int) -> Tensor | None:
             edited = engine.visit(site, x, step)
             if engine.plan.early_stop and not engine.pending:
@@ -123,7 +126,7 @@ class LocalRunner:
 
         with (
             self.tapped(batch, engine.plan.sites, visit, engine.writes),
-            replaying(self.model, engine.plan, kept, len(batch)),
+            replaying(self.model, engine.plan, kept, copies),
             suppress(_Stopped),
         ):
             self.model(**batch.inputs, use_cache=False, logits_to_keep=1)
@@ -189,6 +192,11 @@ class LocalRunner:
             ids: Tensor = self.model.generate(**call.batch.to(self.device).generation_inputs, **settings)
         self._require_effect(call, taps.fired)
         return ids
+
+    def trace(self, call: Call, job: TraceJob) -> dict[str, Any]:
+        require_plain_adapters(self.model)
+        with out_of_memory("tracing", SMALLER), uncompiled(self.model):
+            return trace_here(self.model, job, call.batch.to(self.device))
 
     def _require_effect(self, call: Call, fired: set[str]) -> None:
         """A hook that never fired, or an edit that touched nothing, would read as one with no effect."""

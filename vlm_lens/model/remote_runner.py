@@ -28,6 +28,7 @@ from vlm_lens.remote.jobs import Jobs
 from vlm_lens.remote.on_server.hook_job import HookJob, Point
 from vlm_lens.remote.on_server.pixels import OtherPixelsError
 from vlm_lens.remote.on_server.tasks import Greet
+from vlm_lens.remote.on_server.trace_job import TraceJob
 from vlm_lens.remote.parcels import bytes_of
 from vlm_lens.remote.route import end_route_at, make_route
 from vlm_lens.remote.settings import Remote, with_budget
@@ -113,6 +114,10 @@ class RemoteRunner:
         prompts = call.batch.inputs["input_ids"]
         return torch.cat([prompts.repeat_interleave(len(new) // len(prompts), 0), new], 1)
 
+    def trace(self, call: Call, job: TraceJob) -> dict[str, Any]:
+        with self._as_served():
+            return dict(self._call(job, {}, call))
+
     def _send(self, call: Call, cached: Collection[str], generate: dict[str, Any] | None = None) -> Any:
         if call.inputs.get("use_cache"):
             raise InputError("A key cache can't be kept on a server. Use model.generate.")
@@ -135,7 +140,7 @@ class RemoteRunner:
             self.points[name].ctx.update(ctx)
         return reply
 
-    def _call(self, job: HookJob, work: dict[str, Any], call: Call) -> Any:
+    def _call(self, job: HookJob | TraceJob, work: dict[str, Any], call: Call) -> Any:
         parcel = self.client.packer().pack(call.batch, call.inputs)
         try:
             return self.client.call(job, {**work, "batch": parcel.packed}, bytes_of([parcel]))

@@ -14,6 +14,7 @@ from vlm_lens.adapters.batch import Batch
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, States
 from vlm_lens.model.calls import Cache, Call
+from vlm_lens.remote.on_server.trace_job import TraceJob
 from vlm_lens.remote.settings import Remote
 
 
@@ -74,3 +75,6 @@ class Runner(Protocol):
 
     def generate(self, call: Call, settings: dict[str, Any]) -> Int[Tensor, "batch pos"]:
         """The ids of prompt and reply, under the attached hooks."""
+
+    def trace(self, call: Call, job: TraceJob) -> dict[str, Any]:
+        """The variables that the job's block saves, when it runs inside an nnsight trace of the batch."""

@@ -84,12 +84,10 @@ class Client:
 
     def _wrap(self) -> Any:
         model = self.model
-        twin = copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
-        twin.eval()
         processor = copy.copy(self.adapter.processor)
         for name in processor.get_attributes():  # it marks these too, and their settings are in a run's key
             setattr(processor, name, copy.copy(getattr(processor, name)))
-        return TransformersModel(twin, task=TASK, processor=processor, device=model.device)
+        return TransformersModel(make_twin(model), task=TASK, processor=processor, device=model.device)
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -172,6 +170,12 @@ class Client:
         self.wanted_dtype = None
         if self.server and self.model.dtype != dtype:
             nn.Module.to(self.model, dtype)
+
+
+def make_twin(model: nn.Module) -> nn.Module:
+    """A copy in evaluation mode that shares the weights, and accelerate's hooks, which may hold offloaded ones."""
+    hooks = [vars(module)["_hf_hook"] for module in model.modules() if "_hf_hook" in vars(module)]
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers(), *hooks)}).eval()
 
 
 def run_here(traced: Any, blob: bytes) -> Any:

@@ -7,6 +7,9 @@ from typing import Any
 
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 from nnsight.intervention.serialization import _fill, _lambda_source, _load_function
+from nnsight.tracing.tracer import _saves
+
+saved_ids = _saves  # gives the ids of what `.save()` has marked; a server finds it by its own name
 
 
 def read_lambda(code: CodeType) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from typing import Any
 
 from torch import nn
@@ -24,11 +25,11 @@ def make_route(
 ) -> list[Stop]:
     """In forward order. `model` is only asked for its structure, so it needs no weights. `keeps` is a plan's."""
     order = {site.name: place for place, site in enumerate(adapter.sites.every)}
-    stops: dict[tuple[str, str], tuple[float, Stop]] = {}
+    stops: dict[tuple[str, str], Stop] = {}
 
     def stop_at(module: str, side: str, place: float, like: Site) -> Stop:
         """`like` is a site that fires whenever this boundary is passed."""
-        stop = stops.setdefault((module, side), (place, Stop(module, side)))[1]
+        stop = stops.setdefault((module, side), Stop(module, side, place))
         stop.recurs |= like.space == "sequence" or like.repeats
         stop.cache |= (
             side == "input" and like.space != "tower" and _may_take_cache(model.get_submodule(module))
@@ -63,7 +64,7 @@ def make_route(
     for path, last in (keeps or {}).items():
         place = order[last] + (0.25 if path == adapter.sites.tower else 0)
         stop_at(path, "output", place, adapter.sites[last]).keeps = True
-    return [stop for _, stop in sorted(stops.values(), key=lambda entry: entry[0])]
+    return sorted(stops.values(), key=lambda stop: stop.place)
 
 
 def _may_take_cache(module: nn.Module) -> bool:
@@ -74,7 +75,7 @@ def _may_take_cache(module: nn.Module) -> bool:
 def end_route_at(route: list[Stop], site: Site) -> None:
     """Adds a last site, which needn't be one of the adapter's."""
     if not route or (route[-1].module, route[-1].side) != (site.module, site.side):
-        route.append(Stop(site.module, site.side))
+        route.append(Stop(site.module, site.side, math.inf))
     route[-1].sites.append(site)
 
 

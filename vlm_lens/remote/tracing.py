@@ -8,14 +8,17 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from nnsight import NNsight
 from nnsight.tracing.backend import Backend
 from nnsight.tracing.tracer import Tracer, mark, push_result
 from torch import nn
 
 from vlm_lens.adapters.base import Adapter
+from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.inside import remote_access
 from vlm_lens.adapters.site import Site
 from vlm_lens.errors import InputError
+from vlm_lens.remote.client import make_twin
 from vlm_lens.remote.internals import saved_ids
 from vlm_lens.remote.on_server.trace_job import Step, TraceJob
 from vlm_lens.remote.on_server.walk import Stop
@@ -26,6 +29,15 @@ from vlm_lens.storage.fingerprints import digest
 def open_trace(model: nn.Module, adapter: Adapter, run: Callable[[TraceJob], dict[str, Any]]) -> Any:
     """An nnsight tracer, whose block goes to `run` and whose saved variables are those that it returns."""
     return Tracer(backend=_AsJob(model, adapter, run))
+
+
+def trace_here(model: nn.Module, job: TraceJob, batch: Batch) -> dict[str, Any]:
+    """The job's saved variables, from a model whose weights are in this process."""
+    traced = NNsight(make_twin(model))
+    saved: dict[str, Any] = {}
+    with traced.trace(**batch.inputs, use_cache=False) as tracer:
+        saved.update(job.follow(traced, tracer, batch.samples))
+    return saved
 
 
 class _AsJob(Backend):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""A sweep's effects: as curves over sites, or patch by patch on the photo."""
+"""A sweep's effects: as curves over sites, as a map of sites by heads, or patch by patch on the photo."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from vlm_lens.viz.averages import Average, average
 from vlm_lens.viz.canvas import Canvas
 from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.overlay import draw, photo_panels
-from vlm_lens.viz.sharing import Series, Shared, draw_curves
+from vlm_lens.viz.sharing import Series, Shared, draw_curves, draw_maps
 from vlm_lens.viz.style import plain, short_names
 
 MOST_SITES = 8
@@ -35,6 +35,8 @@ def plot(
     """By patch, one `sample` (a number or an id) at some `sites`. Otherwise the mean over samples."""
     if "patch" in result.data.dims:
         _on_photo(result, canvas, sample, sites)
+    elif {"site", "head"} <= set(result.data.dims):
+        _head_maps(result, canvas)
     else:
         _curves(result, canvas, label)
     edits = list(result.meta["settings"]["edits"].values())
@@ -47,7 +49,9 @@ def plot(
     baseline = shown["baseline"].to_numpy()
     own = result.meta["settings"]["objective"]
     level = f"{baseline.mean():.3g}" if own else f"p = {np.exp(baseline).mean():.2g}"
-    lines.append(f"{method} effects; unedited{', on average,' * (baseline.size > 1)} {level}")
+    window = result.meta["settings"].get("window", 1)
+    spanned = f" of windows of {window} layers" * (window > 1)
+    lines.append(f"{method} effects{spanned}; unedited{', on average,' * (baseline.size > 1)} {level}")
     return canvas.finish("\n".join(map(plain, lines)))
 
 
@@ -59,14 +63,31 @@ def _label(result: Drawable) -> str:
     return plain(f"change in log p({answer})")
 
 
-def _curves(result: Drawable, canvas: Canvas, run: str | None) -> None:
+def _by_edit(result: Drawable) -> tuple[Average, list[str]]:
+    """The mean over samples, with an axis of edits, and their names."""
     effect = result.data if "sample" in result.data.dims else result.data.expand_dims("sample")
     effect = effect if "edit" in effect.dims else effect.expand_dims("edit")
-    found = average(effect)
     names = [str(name) for name in effect["edit"].to_numpy()] if "edit" in effect.coords else [""]
+    return average(effect), names
+
+
+def _head_maps(result: Drawable, canvas: Canvas) -> None:
+    """One panel an edit, on one scale."""
+    found, names = _by_edit(result)
+    mean = found.mean.transpose("edit", "site", "head")
+    label = _label(result) + (f",\nmean of {_span(found.samples)}" if found.samples.max() > 1 else "")
+    scale = canvas.scale(mean, signed=True)
+    for number, ax in enumerate(canvas.panels(len(names), 2, 6.4, 3.6)):
+        draw_maps(ax, canvas, [Series("", mean.isel(edit=number))], label, scale)
+        ax.set_facecolor("lightgrey")  # where a site has fewer heads, or this edit doesn't act
+        ax.set_title(plain(names[number]), fontsize="medium")
+
+
+def _curves(result: Drawable, canvas: Canvas, run: str | None) -> None:
+    found, names = _by_edit(result)
     (ax,) = canvas.panels(1, 1, 6.4, 4)
     label = _label(result) + _describe_mean(found)
-    if "site" in effect.dims:
+    if {"site", "head"} & set(result.data.dims):
         series = [
             Series(", ".join(filter(None, [run, name])), found.mean.isel(edit=i), found.error.isel(edit=i))
             for i, name in enumerate(names)

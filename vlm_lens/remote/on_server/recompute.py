@@ -39,6 +39,12 @@ class AttentionSpec:
         self.mask = mask
         self.rotary = rotary
 
+    def with_sites(self, sites: list[Site]) -> AttentionSpec:
+        """The same attention, with these of its inner sites."""
+        spec = AttentionSpec.__new__(AttentionSpec)
+        vars(spec).update(vars(self), sites={site.argument: site for site in sites})
+        return spec
+
 
 class Recomputed:
     """One call of an attention module. `seen` has its keyword arguments as "call", and its "q", "k" and "v"."""

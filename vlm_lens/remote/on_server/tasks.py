@@ -18,7 +18,7 @@ from vlm_lens.engine.sweep_pass import SweepPlan
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.remote.on_server.pixels import FromFiles
 from vlm_lens.remote.on_server.served import Served
-from vlm_lens.remote.on_server.walk import Stop, Walk
+from vlm_lens.remote.on_server.walk import Stop, Walk, join_routes
 
 
 def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any, list[Any], str]:
@@ -105,7 +105,7 @@ class Reduce:
             self._follow_forward(served, inputs, kept, engine, found)
 
         if isinstance(self.plan, SweepPlan):
-            self.plan.sweep(follow, served.head, samples[0], states, lambda status: None)
+            self.plan.sweep(follow, served.head, samples, states, lambda status: None)
         elif not self.plan.generates(samples):
             follow(Pass(self.plan, samples, served.head), states)
         else:
@@ -115,7 +115,7 @@ class Reduce:
         self, served: Served, inputs: dict[str, Any], kept: dict[str, Any], engine: Pass, states: States
     ) -> None:
         walk = self._start_walk(served, engine)
-        copies = len(engine.samples) // len(inputs["input_ids"])  # a sweep runs a sample's variants together
+        copies = len(engine.samples) // len(inputs["input_ids"])  # a sweep runs its variants together
 
         def follow(tracer: Any) -> None:
             for path in engine.plan.skips:
@@ -145,7 +145,10 @@ class Reduce:
         )  # the last token never enters
 
     def _start_walk(self, served: Served, engine: Pass) -> Walk:
-        return Walk(served.model, self.routes[engine.plan], engine.samples, engine.visit, engine.writes)
+        plan = engine.plan
+        stacked = [self.routes[stage] for stage in plan.stages]
+        route = join_routes(stacked, plan.sites) if stacked else self.routes[plan]
+        return Walk(served.model, route, engine.samples, engine.visit, engine.writes)
 
 
 def _describe(error: Exception) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from vlm_lens.adapters.site import Site
 from vlm_lens.adapters.tokens import Tokens
-from vlm_lens.engine.plain import unpack
 from vlm_lens.errors import SiteError
 from vlm_lens.remote.on_server.recompute import AttentionSpec
 from vlm_lens.remote.on_server.served import Served
@@ -177,16 +176,17 @@ class TraceJob:
         self.saved = saved
         self.takes_gradients = torch.is_grad_enabled()
 
-    def run(self, served: Served, work: tuple[dict[str, Any], list[Tokens]]) -> dict[str, Any]:
-        """The variables that were saved, by name."""
-        inputs, samples = work
-
-        def follow(tracer: Any) -> dict[str, Any]:
-            trace = Trace(served.model, tracer, self.steps, samples)
-            variables = self.block(trace, **self.given)
-            trace.settle()
-            return {name: value for name, value in variables.items() if id(value) in self.saved()}
-
-        inputs = {"logits_to_keep": 0, **{name: unpack(x) for name, x in inputs.items()}}
+    def run(self, served: Served, work: dict[str, Any]) -> dict[str, Any]:
+        batch = work["batch"]
+        inputs = {"logits_to_keep": 0, **batch.unpack()}
         with torch.set_grad_enabled(self.takes_gradients and not served.sandboxed):
-            return dict(served.forward(inputs, follow))
+            return dict(
+                served.forward(inputs, lambda tracer: self.follow(served.model, tracer, batch.samples))
+            )
+
+    def follow(self, model: Any, tracer: Any, samples: list[Tokens]) -> dict[str, Any]:
+        """Call inside a trace of the samples. It gives the variables that the block saved, by name."""
+        trace = Trace(model, tracer, self.steps, samples)
+        variables = self.block(trace, **self.given)
+        trace.settle()
+        return {name: value for name, value in variables.items() if id(value) in self.saved()}

@@ -24,6 +24,7 @@ from vlm_lens.remote.on_server.recompute import AttentionSpec, Recomputed
 class Stop:
     """A module boundary at which the pass is paused.
 
+    place   where it comes in the forward pass
     part    what attention is rebuilt from here: "call", "q", "k", "v" or a rotary "table"
     spec    at z: the attention whose inner sites are due now
     closes  this is the output of a block whose residual may have been edited inside it
@@ -32,13 +33,29 @@ class Stop:
     cache   the key cache may be among these inputs. In a sandbox, the module would then fill a copy of it
     """
 
-    def __init__(self, module: str, side: str) -> None:
+    def __init__(self, module: str, side: str, place: float) -> None:
         self.module = module
         self.side = side
+        self.place = place
         self.sites: list[Site] = []
         self.part: str | None = None
         self.spec: AttentionSpec | None = None
         self.closes = self.keeps = self.recurs = self.cache = False
+
+
+def join_routes(routes: list[list[Stop]], sites: list[Site]) -> list[Stop]:
+    """One route for a pass that stacks the passes of these. `sites` are all of theirs, in forward order."""
+    stops: dict[tuple[str, str], Stop] = {}
+    for stop in (stop for route in routes for stop in route):
+        key = (stop.module, stop.side)
+        joined = stops.setdefault(key, Stop(stop.module, stop.side, stop.place))
+        joined.sites = [site for site in sites if (site.module, site.side) == key]
+        joined.part = joined.part or stop.part
+        joined.closes = joined.closes or stop.closes
+        if stop.spec:
+            inside = (next(iter(stop.spec.sites.values())).module, "attention")
+            joined.spec = stop.spec.with_sites([site for site in sites if (site.module, site.side) == inside])
+    return sorted(stops.values(), key=lambda stop: stop.place)
 
 
 class Walk:
