@@ -199,7 +199,7 @@ class CachedWalk(Walk):
 
     def __init__(self, *arguments: Any) -> None:
         Walk.__init__(self, *arguments)
-        self._taps = [Taps(self._sites, self.samples, self._visit_once)]
+        self._taps = [Taps(self._sites, self.samples, self._visit_once, self._call_module)]
         self._earlier: dict[AttentionSpec, tuple[Tensor, Tensor]] = {}  # keys and values
 
     def step(self, step: int) -> None:
