@@ -328,3 +328,21 @@ def test_bad_requests_are_refused(gemma, photos):
     ]:
         with pytest.raises(error, match=match):
             fit(gemma, *arguments)
+
+
+def test_few_photos_fill_their_backward_passes_and_give_the_same_fit(model, photos, monkeypatch):
+    """With a blend, whose records read attention in the same pass."""
+    method = "blend" if model.adapter.in_context else "jacobian"
+    site = model.sites.select("blocks.*.hook_visual")[0].name
+    d = model.cfg.d_model
+    expected = matrix(fit(model, photos[:2], method, site, sweeps=1)[site], d)
+    rows = []
+    backward = torch.autograd.grad
+
+    def counted(total, leaves, **options):
+        rows.append(len(leaves[-1]))
+        return backward(total, leaves, **options)
+
+    monkeypatch.setattr(torch.autograd, "grad", counted)
+    close(matrix(fit(model, photos[:2], method, site, sweeps=1, batch_size=7)[site], d), expected)
+    assert rows == [6] * -(-d // 6)

@@ -125,6 +125,7 @@ class Tokens:
     forced = 0  # how many tokens of a forced answer end the sequence
     replied = False  # that answer is the model's own reply, written beforehand
     begun: Tensor | None = None  # in a sweep that resumes, its effects so far
+    copies = 1  # how often its batch is repeated in one pass, to share out the backward passes
     swept = False  # in a sweep, "last" is every position that predicts a token of that answer
 
     def __init__(

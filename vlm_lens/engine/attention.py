@@ -43,6 +43,12 @@ class Attention:
     def shape(self) -> tuple[int, ...]:
         return (*self.query.shape[:3], self.key.shape[2])
 
+    def first(self, count: int) -> Attention:
+        """That of the batch's first so many items."""
+        mask = None if self.mask is None else self.mask[:count]
+        settings = (self.scale, self.causal, self.window, self.softcap)
+        return Attention(self.query[:count], self.key[:count], mask, *settings)
+
     def rows(self, item: int, chosen: Int[Tensor, " query"] | None = None) -> Float[Tensor, "head query key"]:
         """Weights for one item of the batch, in float32: for the chosen queries, or for all."""
         queries = None if chosen is None else chosen[None].to(self.query.device)

@@ -20,7 +20,10 @@ from vlm_lens.errors import InputError, SiteError
 
 
 class Pass:
-    """A runner calls `visit` at each site in forward order, then `finish`. It needn't know what probes do."""
+    """A runner calls `visit` at each site in forward order, then `finish`. It needn't know what probes do.
+
+    The model gets the samples `copies` times over. Probes read the first copy, and the others only take gradients.
+    """
 
     def __init__(
         self,
@@ -31,6 +34,7 @@ class Pass:
     ) -> None:
         self.plan = plan
         self.samples = samples
+        self.copies = samples[0].copies
         self.source = Source(plan, samples, head, scratch)
         self.pending = {site.name for site in plan.sites}
         self._readings = {name: readings_of(name, one, self.source) for name, one in plan.readers.items()}
@@ -127,7 +131,7 @@ class Pass:
             for one in handled:
                 for readings, tokens in self._readers.get(one.name, ()):
                     if not step or readings.reader.needs_generation:
-                        readings.read(one, tokens, x, step)
+                        readings.read(one, tokens, self._first_copy(x), step)
         if site.name == self.plan.final.name:
             self._final = x if self.plan.needs_grad else None
             if self.plan.generate:  # before a token is chosen from it
@@ -136,6 +140,12 @@ class Pass:
                 )
                 self.source.finite.verify()
         return x
+
+    def _first_copy(self, x: Any) -> Any:
+        if self.copies == 1:
+            return x
+        count = x.shape[0] // self.copies
+        return x[:count] if isinstance(x, Tensor) else x.first(count)
 
     def _handled_at(self, site: Site, step: int = 0) -> list[Site]:
         if site.name in self.source.rows.hosted:
@@ -178,23 +188,26 @@ class Pass:
         groups[group] = state
 
     def _differentiate(self, readings: Readings) -> None:
-        """One backward pass for each entry of the objective, shared by the batch, whose samples never mix."""
-        objectives = [self._objective(readings, item) for item in range(len(self.samples))]
-        entries = [len(objective) for objective in objectives]
+        """A backward pass takes one entry of the objective for each copy of the batch, whose samples never mix."""
+        items = range(len(self.samples))
+        finals = self._final.chunk(self.copies)
+        objectives = [[self._objective(readings, final, item) for item in items] for final in finals]
+        entries = [len(objective) for objective in objectives[0]]
         sites = readings.reader.graded
         leaves = [self._leaves[site.name] for site in sites]
-        for entry in range(max(entries)):
-            total = torch.stack(
-                [objective[entry] for objective in objectives if entry < len(objective)]
-            ).sum()
+        for first in range(0, max(entries), self.copies):
+            taken = list(enumerate(range(first, min(first + self.copies, max(entries)))))
+            terms = [one[entry] for copy, entry in taken for one in objectives[copy] if entry < len(one)]
+            total = torch.stack(terms).sum()
             grads = torch.autograd.grad(total, leaves, retain_graph=True, materialize_grads=True)
             with torch.no_grad():
                 for site, grad in zip(sites, grads, strict=True):
-                    readings.read_gradient(site, grad, entry, entries)
+                    for copy, entry in taken:
+                        readings.read_gradient(site, grad.chunk(self.copies)[copy], entry, entries)
 
-    def _objective(self, readings: Readings, item: int) -> Float[Tensor, " entry"]:
+    def _objective(self, readings: Readings, stream: Tensor, item: int) -> Float[Tensor, " entry"]:
         positions = torch.arange(len(self.samples[item]))
-        final = self.source.take(self.plan.final, self._final, item, positions, 0)
+        final = self.source.take(self.plan.final, stream, item, positions, 0)
         objective = readings.reducer.objective(final, self.source.context(item, None, None, 0, final.device))
         if objective.numel() != 1 and not readings.reducer.each_step:
             raise InputError(

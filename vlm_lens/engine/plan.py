@@ -112,6 +112,12 @@ class Plan:
         return [name for name, reader in self.readers.items() if reader.reads_answer]
 
     @property
+    def most_copies(self) -> int:
+        """Of a sample in one batch, among which the entries of a vector objective can be shared out."""
+        entries = [reader.reducer.entries for reader in self.readers.values() if reader.reducer.needs_grad]
+        return 1 if self.edits else max(entries, default=1)
+
+    @property
     def defining(self) -> Any:
         """All of it that the numbers depend on, by which a run is known again."""
         return self

@@ -137,14 +137,19 @@ class Feeder:
         for sample, digest in samples:
             for item in self._prepare(sample, digest, part, shared):
                 if items and self._batch_key(item) != self._batch_key(items[0]):
-                    yield self.adapter.collate(items)
+                    yield self._collate(items, size)
                     items = []
                 items.append(item)
                 if len(items) == size:
-                    yield self.adapter.collate(items)
+                    yield self._collate(items, size)
                     items = []
         if items:
-            yield self.adapter.collate(items)
+            yield self._collate(items, size)
+
+    def _collate(self, items: list[Prepared], size: int) -> Batch:
+        for item in items:
+            item.tokens.copies = min(size // len(items), self.plan.most_copies)
+        return self.adapter.collate(items)
 
     def _batch_key(self, item: Prepared) -> tuple[Any, bool]:
         return self.adapter.batch_key(item), self.plan.generates([item.tokens])

@@ -109,15 +109,17 @@ class LocalRunner:
         kept: dict[str, Any] = {}
 
         def follow(engine: Pass, found: States) -> None:
-            copies = len(engine.samples) // len(batch)
-            same = replace(batch, inputs=repeated(batch.inputs, copies), prepared=batch.prepared * copies)
-            self._follow_forward(engine, same, kept, copies)
+            self._follow_forward(engine, batch, kept)
             engine.finish(found)
 
         plan.sweep(follow, self.head, batch.samples, tally.states, tally.tell)
         tally.advance(len(batch))
 
-    def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any], copies: int = 1) -> None:
+    def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
+        copies = len(engine.samples) * engine.copies // len(batch)  # a sweep runs its variants together
+        if copies > 1:
+            batch = replace(batch, inputs=repeated(batch.inputs, copies), prepared=batch.prepared * copies)
+
         def visit(site: Site, x: Any, step: int) -> Tensor | None:
             edited = engine.visit(site, x, step)
             if engine.plan.early_stop and not engine.pending:

@@ -14,12 +14,15 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from vlm_lens.engine.batch_context import BatchContext
 from vlm_lens.engine.context import Context
+from vlm_lens.engine.padding import on_host
 from vlm_lens.engine.reducers import Reducer
 from vlm_lens.errors import TransportError
 from vlm_lens.lens.on_server.records import text_start
 
 SAMPLED_PATCHES = 1024  # over all photos, for the size of what each Jacobian gives
+MOST_BYTES_ON_DEVICE = 2**26  # of gradients, before they are moved to the host together
 State = dict[str, Tensor]
 
 
@@ -50,6 +53,7 @@ class Sweeps(Reducer):
         self.seed = seed
         self.sampled = sampled
         self.marker = marker
+        self.entries = len(self.passes(0))
         self._bases: dict[int, Tensor] = {}
 
     def passes(self, slot: int) -> range:
@@ -64,25 +68,46 @@ class Sweeps(Reducer):
             cotangents.append(self._bases[sweep][row])
         return torch.stack(cotangents).to(final) @ final[text_start(ctx, self.marker) :].sum(0)
 
-    def read(self, x: Float[Tensor, "token d"], ctx: Context) -> tuple[Tensor, Tensor | None]:
-        assert ctx.grad is not None
-        patches = None
-        if ctx.step == 0 and ctx.site in self.sampled:
-            order = torch.randperm(len(x), generator=ctx.generator(self.seed, shared=True))
-            patches = x[order[: -(-SAMPLED_PATCHES // len(self.slots))].to(x.device)].cpu()
-        return ctx.grad.mean(0).cpu(), patches
+    def read_batch(self, x: Float[Tensor, "batch token d"], batch: BatchContext) -> dict[Any, Tensor]:
+        """The mean "gradient" of each photo, and after the first pass its sampled patches under its number."""
+        assert batch.grad is not None
+        counts = batch.once("counts", lambda: torch.tensor(batch.counts)[:, None].to(x))
+        found: dict[Any, Tensor] = {"gradient": batch.grad.sum(1) / counts}
+        for item, ctx in enumerate(batch.contexts if batch.step == 0 and batch.site in self.sampled else ()):
+            order = torch.randperm(batch.counts[item], generator=ctx.generator(self.seed, shared=True))
+            found[item] = x[item, order[: -(-SAMPLED_PATCHES // len(self.slots))].to(x.device)]
+        batch.scratch.setdefault(self, []).append(found)
+        if len(batch.scratch[self]) * found["gradient"].nbytes > MOST_BYTES_ON_DEVICE:
+            self._move_to_host(batch)
+        return found
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        self._move_to_host(batch)
+        gradients = {
+            site: torch.stack([one["gradient"] for one in passes]) for site, passes in readings.items()
+        }
+        return [
+            {site: (gradients[site][:count, item].clone(), readings[site][0].get(item)) for site in readings}
+            for item, count in enumerate(batch.steps)
+        ]
+
+    def _move_to_host(self, batch: BatchContext) -> None:
+        """The readings that are still on the device, by one transfer."""
+        waiting = batch.scratch.pop(self, [])
+        for found, moved in zip(waiting, on_host(waiting), strict=True):
+            found.update(moved)
 
     def update(self, state: State | None, readings: dict[str, Any], ctx: Context) -> State:
         state = {} if state is None else state
-        for site, passes in readings.items():
-            state[key := f"{self._slot(ctx)}/{site}"] = torch.stack([gradient for gradient, _ in passes])
-            if not state[key].any():
+        for site, (gradients, patches) in readings.items():
+            state[key := f"{self._slot(ctx)}/{site}"] = gradients
+            if not gradients.any():
                 raise TransportError(
                     f"The Jacobian at {site} is all zero for {ctx.sample_id}: nothing there reaches the text. "
                     "Leave that site out."
                 )
             if site in self.sampled:
-                state[f"{key}/patches"] = passes[0][1]
+                state[f"{key}/patches"] = patches
         return state
 
     def merge(self, a: State, b: State) -> State:

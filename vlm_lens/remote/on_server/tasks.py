@@ -115,7 +115,7 @@ class Reduce:
         self, served: Served, inputs: dict[str, Any], kept: dict[str, Any], engine: Pass, states: States
     ) -> None:
         walk = self._start_walk(served, engine)
-        copies = len(engine.samples) // len(inputs["input_ids"])  # a sweep runs its variants together
+        copies = len(walk.samples) // len(inputs["input_ids"])  # a sweep runs its variants together
 
         def follow(tracer: Any) -> None:
             for path in engine.plan.skips:
@@ -148,7 +148,7 @@ class Reduce:
         plan = engine.plan
         stacked = [self.routes[stage] for stage in plan.stages]
         route = join_routes(stacked, plan.sites) if stacked else self.routes[plan]
-        return Walk(served.model, route, engine.samples, engine.visit, engine.writes)
+        return Walk(served.model, route, engine.samples * engine.copies, engine.visit, engine.writes)
 
 
 def _describe(error: Exception) -> dict[str, Any]:
