@@ -114,7 +114,9 @@ class Plan:
     @property
     def most_copies(self) -> int:
         """Of a sample in one batch, among which the entries of a vector objective can be shared out."""
-        entries = [reader.reducer.entries for reader in self.readers.values() if reader.reducer.needs_grad]
+        entries = [
+            reader.reducer.objective_entries for reader in self.readers.values() if reader.reducer.needs_grad
+        ]
         return 1 if self.edits else max(entries, default=1)
 
     @property

@@ -38,8 +38,8 @@ class Reducer:
             off. With `needs_grad`, the reply is written first and then forced.
         each_step: Whether `read` runs for each generation step, or each entry of a vector objective. A site's
             readings are then a list.
-        entries: The most entries that a vector objective has. Where a batch has room, they are shared out among
-            copies of its samples, so that each backward pass is full.
+        objective_entries: The most entries that a vector objective has. Where a batch has room, they are shared
+            out among copies of its samples, so that each backward pass is full.
         sees_padding: Whether it gets the tokens of padding tiles too, as an edit does.
         one_job: Whether a server must take all the samples in one job, because the state is too large to come back
             before `export`.
@@ -52,7 +52,7 @@ class Reducer:
     without_grad: Collection[str] = ()
     answer_or_reply: bool = False
     each_step: bool = False
-    entries: int = 1
+    objective_entries: int = 1
     sees_padding: bool = False
     one_job: bool = False
 

@@ -269,7 +269,7 @@ def _pattern_sites(model: HookedVLM, selector: Selector | None) -> list[Site]:
     """A glob passes over the layers that never attend to the photo, as most do under cross-attention."""
     chosen = model.sites.select("blocks.*attn.hook_pattern" if selector is None else selector)
     for site in chosen:
-        if not site.is_pattern or site.part != "language":
+        if site.argument != "pattern" or site.part != "language":
             raise SiteError(f"Attention maps are read at blocks.*.attn.hook_pattern, not {site.name}.")
     seeing = [site for site in chosen if model.adapter.in_context or site.injector or site.keys == "visual"]
     if not seeing:

@@ -53,7 +53,7 @@ class Sweeps(Reducer):
         self.seed = seed
         self.sampled = sampled
         self.marker = marker
-        self.entries = len(self.passes(0))
+        self.objective_entries = len(self.passes(0))
         self._bases: dict[int, Tensor] = {}
 
     def passes(self, slot: int) -> range:
