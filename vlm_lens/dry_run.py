@@ -1,5 +1,6 @@
-"""`vl.dry_run`: jobs, bytes and server memory before anything is sent. Each function takes its twin's arguments.
+"""`vl.dry_run`: what a run will take, before it starts. Each function takes its twin's arguments.
 
+For a remote model they give jobs, bytes and server memory, and for a local one device memory and disk.
 They need only the model's config and processor, and a few of the photos. They neither read nor write `out`.
 """
 
@@ -10,6 +11,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
+
+import torch
 
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts.causal.trials import causal_note, causal_stages
@@ -26,9 +29,11 @@ from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.lens.fit import choose_fit
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.on_server.jacobian import SAMPLED_PATCHES
+from vlm_lens.local_plan import Planner, plan_local_study, unread_photos, without_server
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hooks
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.loading import load
 from vlm_lens.model.probing import plan_probes
 from vlm_lens.model.remote_runner import RemoteRunner
 from vlm_lens.model.run_loop import RunLoop
@@ -38,7 +43,21 @@ from vlm_lens.remote.jobs import make_task
 from vlm_lens.remote.settings import Remote
 from vlm_lens.storage.atomic import PathLike
 
-__all__ = ["dissect", "fit_transport", "probe"]
+__all__ = ["dissect", "fit_transport", "probe", "weightless"]
+
+
+def weightless(name: PathLike, *, dtype: str | torch.dtype | None = None, **options: Any) -> HookedVLM:
+    """A local model without its weights, to plan a run on a machine that isn't at hand. It can't run.
+
+    Args:
+        name: As for `vl.load`. Only its config and processor are fetched.
+        dtype: By default the checkpoint's own, as on a GPU.
+        **options: As for `vl.load`, such as `untiled`.
+
+    Example:
+        `print(vl.dry_run.probe(vl.dry_run.weightless("google/gemma-3-27b-it"), "photos/", vl.probes.CKA()))`
+    """
+    return without_server(load(name, dtype=dtype, remote=True, **options), dtype)
 
 
 def probe(
@@ -61,8 +80,8 @@ def probe(
     out: PathLike | None = None,
     overwrite: bool = False,
 ) -> Estimate:
-    """For `model.probe`. It also checks that the probes can travel, and runs them once on noise."""
-    remote = _remote(model)
+    """For `model.probe`. It runs the probes once on noise, and checks that they can travel if they must."""
+    require_model(model)
     options = Options(
         prompt=prompt,
         edits=[*model.edits, *as_edits(edits)],
@@ -74,7 +93,12 @@ def probe(
         columns=columns,
         image_folder=image_folder,
     )
-    samples, photos = _measure(model, data, options)
+    samples, number = _first(data, options)
+    if not (remote := model.remote):
+        planner = Planner(model, samples, batch_size)
+        planner.notes += [f"Memory and disk are for one value of {groupby!r}."] if groupby else []
+        return planner.probes(plan_probes(model, data, probes, options), number)
+    photos = _measure(model, samples, number)
     notes = [f"Replies and memory are for one value of {groupby!r}."] if groupby else []
     stages = []
     with model.hooks(fwd_hooks) if fwd_hooks else nullcontext():
@@ -106,7 +130,7 @@ def fit_transport(
     half: bool = False,
 ) -> Estimate:
     """For `vl.fit_transport`."""
-    remote = _remote(model)
+    require_model(model)
     method, names = choose_fit(model, method, sites, out, rank, half)
     if method == "identity":
         return Estimate([])
@@ -117,8 +141,11 @@ def fit_transport(
         columns=columns,
         image_folder=image_folder,
     )
-    _, measured = _measure(model, [] if photos is None else photos, options)
-    fit = FitPlan(model, [method], names, _unread(measured), sweeps=sweeps)
+    samples, number = _first([] if photos is None else photos, options)
+    fit = FitPlan(model, [method], names, unread_photos(number), sweeps=sweeps)
+    if not (remote := model.remote):
+        return Planner(model, samples, batch_size).fit(fit)
+    measured = _measure(model, samples, number)
     return _estimate(remote, _fit_costs(fit, remote, measured), _gradient_notes(fit))
 
 
@@ -142,7 +169,6 @@ def dissect(
     **settings: Any,
 ) -> Estimate:
     """For `vl.dissect`. A preset in place of the data gives its numbers of photos, and their usual size."""
-    remote = _remote(model)
     plan = plan_study(
         model,
         sites=sites,
@@ -154,6 +180,8 @@ def dissect(
     )
     if isinstance(data, LabelledData) and (skip_unreadable or skip_copies):
         data = data.validate(skip_unreadable=skip_unreadable, skip_copies=skip_copies)
+    if not (remote := model.remote):
+        return plan_local_study(model, data, plan, memory, batch_size)
     with model.adapter.processing(plan.view):
         if isinstance(data, Preset):
             sizes = Sizes.of_preset(model, data, plan.settings)
@@ -212,17 +240,8 @@ def _fit_costs(fit: FitPlan, remote: Remote, photos: Photos) -> list[StageCost]:
     return found
 
 
-def _remote(model: HookedVLM) -> Remote:
-    require_model(model)
-    if not isinstance(model.remote, Remote):
-        raise InputError(
-            "A dry run plans remote work. Load the model with remote=True, which sends nothing yet."
-        )
-    return model.remote
-
-
-def _measure(model: HookedVLM, data: Any, options: Options) -> tuple[list[Sample], Photos]:
-    """The first few samples, and the size of all."""
+def _first(data: Any, options: Options) -> tuple[list[Sample], int]:
+    """The first few samples, and the number of all."""
     limit = options.limit
     layout: dict[str, Any] = {"columns": options.columns, "image_folder": options.image_folder}
     if options.skip_unreadable:
@@ -234,13 +253,12 @@ def _measure(model: HookedVLM, data: Any, options: Options) -> tuple[list[Sample
     number = min(size for size in (total, limit) if size is not None)
     if not (first := list(islice(samples, max(min(number, MEASURED), 0)))):
         raise InputError("There are no samples to plan for.")
+    return first, number
+
+
+def _measure(model: HookedVLM, first: list[Sample], number: int) -> Photos:
     assert isinstance(model.runner, RemoteRunner)
-    return first, Photos.measure(model.adapter, first, number, model.runner.client)
-
-
-def _unread(photos: Photos) -> dict[str, str]:
-    """For a fit's plan, in place of their hashes: only their number changes the cost."""
-    return {str(number): "" for number in range(photos.number)}
+    return Photos.measure(model.adapter, first, number, model.runner.client)
 
 
 def _gradient_notes(fit: FitPlan) -> list[str]:

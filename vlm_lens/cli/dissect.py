@@ -107,6 +107,13 @@ def dissect(
     from vlm_lens.storage.processes import Processes
 
     chosen = presets.preset(preset) if preset else None
+    locally: dict[str, Any] = {
+        "rank": rank,
+        "controls": controls or "main",
+        "transports": options.site_list(transports),
+        "memory": int(memory * 2**30),
+        "batch_size": batch_size,
+    }
     if chosen:  # flags win over it
         sites = sites or chosen.options["sites"]
         if remote or dry_run:  # it needs no gradients, and keeps the maps small enough to send
@@ -143,13 +150,19 @@ def dissect(
     if download and not coco:
         raise InputError("--download goes with --coco. Give that too, or leave it out.")
     if dry_run:
+        from vlm_lens.cli.plans import print_plans
         from vlm_lens.dry_run import dissect as estimate
+
+        def plan(one: Any) -> Any:
+            return estimate(one, planned, **(settings if one.remote else settings | locally))
 
         planned: Any = chosen and replace(chosen, fit_photos=sizes[0] or 0, heldout_photos=sizes[1] or 0)
         if not chosen or ((coco or instances or masks) and not download):
             planned = read().subset(*sizes, seed=seed)
             settings["skip_unreadable"] = skip_unreadable
-        print(estimate(options.load_model(model, dtype, device, False, remote=where), planned, **settings))
+        print_plans(
+            options.load_model(model, dtype, device, False, remote=where), plan, remote, dtype, device
+        )
         return
     if download and coco and processes.is_main:
         from vlm_lens.data.download import download_coco

@@ -69,9 +69,10 @@ def fit(
         if output.processes.is_main:
             options.print_first_sample(hooked, samples)
         if dry_run:
+            from vlm_lens.cli.plans import print_plans
             from vlm_lens.dry_run import fit_transport as estimate
 
-            print(estimate(hooked, samples, **settings))
+            print_plans(hooked, lambda one: estimate(one, samples, **settings), remote, dtype, device)
             return
         transport = fit_transport(
             hooked, samples, out=out, overwrite=overwrite, rank=rank, half=half, **settings

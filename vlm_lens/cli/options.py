@@ -65,7 +65,10 @@ RemoteSettings = Annotated[
         "--remote-set", metavar="NAME=VALUE", help="A field of vl.Remote, such as job_bytes=4e8. Repeat it."
     ),
 ]
-DryRun = Annotated[bool, Option("--dry-run", help="Print what --remote would send and need, and stop.")]
+DryRun = Annotated[
+    bool,
+    Option("--dry-run", help="Print what a server would need and, without --remote, this machine; and stop."),
+]
 
 
 def remote_settings(wanted: bool, changes: list[str] | None, defaults: Any = None) -> Any:

@@ -72,9 +72,10 @@ def probe(
         if output.processes.is_main:
             options.print_first_sample(hooked, samples)
         if dry_run:
+            from vlm_lens.cli.plans import print_plans
             from vlm_lens.dry_run import probe as estimate
 
-            print(estimate(hooked, samples, probes, **settings))
+            print_plans(hooked, lambda one: estimate(one, samples, probes, **settings), remote, dtype, device)
             return
         results = hooked.probe(samples, probes, out=out, overwrite=overwrite, **settings)
         if output.processes.is_main:

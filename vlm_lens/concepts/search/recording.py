@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
 from vlm_lens.concepts.search.backend import Job
 from vlm_lens.concepts.search.catalogue import list_photos
+from vlm_lens.concepts.search.disk import Amounts, study_bytes
 from vlm_lens.concepts.settings import make_arms
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.lens.fit_run import FitRun
@@ -61,35 +60,15 @@ def _missing(job: Job, fit: FitRun) -> Iterator[PhotoBatch]:
 
 
 def _bytes_to_write(job: Job, fit: FitRun, batches: list[PhotoBatch]) -> int:
-    """Records, one site's features, transports and their makings, and outcomes."""
-    model = job.model
     data = job.data
-    plan = fit.pending
-    d_model = model.adapter.d_model
-    widest = max(d_model, *(model.sites[site].width or 0 for site in job.sites))
-    first = (model.adapter.prepare(job.sample(photo)) for photo in data.fit[:4])
+    first = (job.model.adapter.prepare(job.sample(photo)) for photo in data.fit[:4])
     cells = max(int(item.tokens.patches["visual"].used.sum()) for item in first)
-
-    def row_bytes(name: str) -> int:
-        if name not in model.sites:
-            return 4 * d_model if name == "values" else 80
-        site = model.sites[name]
-        is_narrow = model.hf_model.dtype == torch.bfloat16 and site.part != "vision"
-        return (site.width or d_model) * (2 if is_narrow else 4)
-
-    size = sum(len(batch.photos) * cells * sum(map(row_bytes, batch.records.names)) for batch in batches)
-    if (features := 4 * len(data.fit) * cells * widest) > job.memory // 2:
-        size += features * job.processes.count
-    # A transport is written to the store and to the output folder, and a checkpoint beside the one it replaces.
-    size += 2 * sum(plan.map_bytes(method, site) for method, sites in plan.methods.items() for site in sites)
-    size += (
-        2
-        * job.processes.count
-        * max((part.sums_bytes(part.sites) for part in plan.split(job.memory)), default=0)
+    return study_bytes(
+        fit.pending,
+        [(len(batch.photos), batch.records) for batch in batches],
+        Amounts(len(data.fit), len(data.heldout), len(data.concepts), cells),
+        swept=sum(len(batch.photos) for batch in batches if batch.takes_gradients),
+        arms=len(make_arms(job.sites, fit.plan.methods, job.settings)),
+        memory=job.memory,
+        processes=job.processes.count,
     )
-    if sweeps := plan.jacobian():
-        passes_each = sweeps.sweeps * d_model // len(data.fit) + 1
-        swept = sum(len(batch.photos) for batch in batches if batch.takes_gradients)
-        size += 4 * widest * len(sweeps.sites) * passes_each * swept
-    arms = make_arms(job.sites, fit.plan.methods, job.settings)
-    return size + 16 * len(data.heldout) * len(data.concepts) * len(arms)
