@@ -1,14 +1,17 @@
 """The two NDIF actors that need changes to run without a GPU. Its API, queue and sandbox are untouched."""
 
 import json
+import resource
 from functools import partial
 
+import psutil
 import ray
 import torch
 from ndif.services.ray.deployments.controller import controller
 from ndif.services.ray.deployments.modeling import nns
 from ndif.services.ray.sandbox import driver, host, model
 from nnsight.modeling.mixins.remotable import Remotable
+from short_products import shorten_products
 from transformers import AutoConfig
 
 
@@ -19,7 +22,10 @@ def autocast(dtype):
 
 @ray.remote(num_cpus=1, max_restarts=-1)
 class Model(model.SandboxModelDeployment):
-    """Serves in float32, but for a checkpoint whose config sets `serve_in_bfloat16`."""
+    """Serves in float32, but for a checkpoint whose config sets `serve_in_bfloat16`.
+
+    A rehearsal also sets `serve_short_products`, and `serve_within_bytes` as NDIF's cap beside the weights.
+    """
 
     CACHEABLE = False
 
@@ -33,6 +39,11 @@ class Model(model.SandboxModelDeployment):
         host.Pool.acquire.__defaults__ = (600,)
         loaded = Remotable.from_model_key(self.model_key, dispatch=True, device="cpu", dtype=self.dtype)
         loaded._module.requires_grad_(False)
+        if getattr(config, "serve_short_products", False):
+            self.shortened = shorten_products()
+        if room := getattr(config, "serve_within_bytes", 0):
+            most = psutil.Process().memory_info().data + room
+            resource.setrlimit(resource.RLIMIT_DATA, (most, resource.RLIM_INFINITY))
         return loaded
 
 

@@ -1,0 +1,105 @@
+"""What `rehearsal.py` runs. Each stage gives its work, and the dry run of the same call if there is one."""
+
+import sys
+from functools import partial
+
+import vlm_lens as vl
+from vlm_lens.probes.standard import standard_probes
+
+EARLY = "blocks.0.hook_visual"
+TOWER = "vision_encoder.encoder_layers.0.hook_resid_post"
+REPLY = {"max_new_tokens": 3, "min_new_tokens": 3}
+
+
+class Materials:
+    def __init__(self, model, folder, photos):
+        self.model = model
+        self.folder = folder
+        self.data = vl.data.coco_panoptic(vl.testing.write_coco(folder / "coco", fit=photos, heldout=photos))
+        self.photos = [photo.image() for photo in self.data.fit]
+
+    def twins(self, run, plan, *arguments, **options):
+        return [partial(one, self.model, *arguments, progress=False, **options) for one in (run, plan)]
+
+    def probing(self, probes, **options):
+        return self.twins(vl.HookedVLM.probe, vl.dry_run.probe, self.photos, probes, **options)
+
+    def fitting(self, method, sites, **options):
+        return self.twins(vl.fit_transport, vl.dry_run.fit_transport, self.photos, method, sites, **options)
+
+    def sweeping(self, method):
+        edit = vl.edits.ablate(self.model, sites=[TOWER, EARLY], method="zero")
+        return partial(self.model.sweep, self.photos[:1], edit, method=method, progress=False), None
+
+
+def probes(materials):
+    """CKA, Fourier, PCA and attention mass, over a short reply."""
+    return materials.probing(standard_probes(materials.model), generate=REPLY)
+
+
+def lens(materials):
+    transport = vl.fit_transport(materials.model, method="identity", sites=EARLY)
+    return materials.probing(vl.probes.Lens(transport))
+
+
+def gradients(materials):
+    @vl.probe(sites=[TOWER, EARLY], tokens="image", needs_grad=True)
+    def attribution(x, ctx):
+        return (x * ctx.grad).sum()
+
+    return materials.probing(attribution)
+
+
+def fit(materials):
+    return materials.fitting("ridge", [TOWER, EARLY])
+
+
+def jacobian(materials):
+    return materials.fitting("jacobian", EARLY, sweeps=1)
+
+
+def study(materials):
+    """The forward-only transports with their controls, so every use of the unembedding."""
+    options = {"sites": EARLY, "transports": ["blend_forward", "identity"], "min_photos": 1, "draws": 20}
+    return materials.twins(
+        vl.dissect, vl.dry_run.dissect, materials.data, materials.folder / "study", **options
+    )
+
+
+def sweep(materials):
+    return materials.sweeping("exact")
+
+
+def attribution(materials):
+    return materials.sweeping("attribution")
+
+
+def words(materials):
+    """An edit along a word's direction, which reads the whole unembedding."""
+    model = materials.model
+
+    def run():
+        edit = vl.edits.project_out(
+            model, "a", transport=vl.fit_transport(model, method="identity", sites=EARLY)
+        )
+        model.sweep(materials.photos[:1], edit, progress=False)
+
+    return run, None
+
+
+def check(materials):
+    """Rounding can fail a check of random weights in half precision, so failures are only shown."""
+
+    def run():
+        report = vl.testing.check(materials.model, strict=False, progress=False)
+        for name in report.failed:
+            print(report.line(name), file=sys.stderr)
+
+    return run, None
+
+
+STAGES = {
+    stage.__name__: stage
+    for stage in (probes, lens, gradients, sweep, attribution, words, fit, study, check, jacobian)
+}
+NEED_GRADIENTS = {"gradients", "attribution"}
