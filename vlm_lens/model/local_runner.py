@@ -27,6 +27,7 @@ from vlm_lens.engine.taps import Taps
 from vlm_lens.errors import SiteError
 from vlm_lens.model.additions import require_plain_adapters
 from vlm_lens.model.calls import Cache, Call
+from vlm_lens.model.footprint import require_room
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.modes import frozen, uncompiled
 from vlm_lens.model.placement import device_of, head_of, require_gradients
@@ -147,6 +148,7 @@ class LocalRunner:
     # Calls
 
     def forward(self, call: Call, cache: Cache | None = None) -> Tensor:
+        require_room(self.model, call, cache)
         if cache is None:
             with out_of_memory("running the model", SMALLER):
                 return self._forward(call, None)
