@@ -150,6 +150,14 @@ def test_a_bad_photo_further_on_loses_no_job(mock, photos):
     assert mock.requests == 2
 
 
+@pytest.mark.filterwarnings("ignore:The probes alone")
+def test_a_jobs_progress_shows_while_the_next_is_prepared(mock, photos, monkeypatch):
+    shown = []
+    monkeypatch.setattr("vlm_lens.model.run_loop.RunLoop.tell", lambda loop, status: shown.append(status))
+    served(mock, job_bytes=1).probe(photos[:3], PROBE, **QUIET)
+    assert shown[0] == "preparing photos" and shown[1].startswith("job 1: ") and "job 2" not in shown[1]
+
+
 def test_a_small_job_tries_files_before_a_large_one_is_sent(mock, gemma, photos, monkeypatch):
     monkeypatch.setattr(jobs, "TRIAL_BYTES", 0)
     photos[0].save(file := io.BytesIO(), "JPEG")

@@ -32,7 +32,7 @@ class Subscription:
 
     def __init__(self, host: Server) -> None:
         address = f"ws{host.host.removeprefix('http')}/subscribe"
-        self._socket = websocket.create_connection(address, server.SILENCE, header=host.headers())
+        self._socket: Any = websocket.create_connection(address, server.SILENCE, header=host.headers())
         self._messages = queue.SimpleQueue[str | bytes]()
         try:
             self.session: str | None = json.loads(self._socket.recv())["session_id"]

@@ -54,7 +54,7 @@ class Jobs:
         self.client = client
         self.settings = client.settings
         self.task = make_task(client, plan)
-        self.waiting = Waiting(client.packer(), batches)
+        self.waiting = Waiting(client.packer(), self._showing(batches))
         self.export = export
         self.tell = tell
         self.carried = len(shipping.serialise(self.task))  # which also checks that it can travel
@@ -63,6 +63,7 @@ class Jobs:
         self._may_grow = True
         self._sent = 0
         self._has_reply = False
+        self._current: Sent | None = None
         self._ahead: Sent | None = None
         self._told = ""
 
@@ -77,7 +78,7 @@ class Jobs:
 
     def _turn(self) -> Iterator[tuple[dict[str, Any], int]]:
         """Finishes one job, with the next on its way."""
-        current = self._ahead or self._send(self.waiting)
+        current = self._current = self._ahead or self._send(self.waiting)
         self._ahead = None
         fault = None
         try:
@@ -128,13 +129,16 @@ class Jobs:
     def _finish(self, sent: Sent, left: Waiting) -> Iterator[tuple[dict[str, Any], int]]:
         """Its reply, if it did anything. The batches that it didn't do go to `left`."""
         parcels = sent.parcels
+        self._current = sent
         try:
-            reply = self.client.finish(sent.job, lambda: self._show(sent))
+            reply = self.client.finish(sent.job, self._show)
         except (TooLarge, OtherPixelsError) as error:
             if isinstance(error, TooLarge):
                 self._halve(len(parcels), error)
             left.put_back(parcels)
             return
+        finally:
+            self._current = None
         done = parcels[: reply["batches"]]
         left.put_back(parcels[len(done) :])
         self._resize(len(parcels), reply)
@@ -157,8 +161,15 @@ class Jobs:
             self.most *= 2  # what held an earlier job back may have passed
         self._may_grow = True
 
-    def _show(self, sent: Sent) -> None:
-        status = "; ".join(f"job {one.number}: {one.job.status}" for one in (sent, self._ahead) if one)
+    def _showing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """A job is sent while the next one's batches are prepared, and its progress must show then too."""
+        for batch in batches:
+            self._show()
+            yield batch
+
+    def _show(self) -> None:
+        under_way = [one for one in (self._current, self._ahead) if one]
+        status = "; ".join(f"job {one.number}: {one.job.status}" for one in under_way) or "preparing photos"
         if status != self._told:
             self._told = status
             self.tell(status)

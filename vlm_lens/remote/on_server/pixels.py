@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
@@ -95,7 +96,7 @@ class PackedBatch:
     """`pixels` has an entry for each sample with a picture. Samples that show the same share one."""
 
     def __init__(
-        self, inputs: dict[str, Any], pixels: list[FromFiles | FromValues], samples: list[Tokens]
+        self, inputs: dict[str, Any], pixels: Sequence[FromFiles | FromValues], samples: list[Tokens]
     ) -> None:
         self.inputs = inputs
         self.pixels = pixels
