@@ -7,6 +7,7 @@ import vlm_lens as vl
 from vlm_lens.errors import InputError
 
 sae_lens = pytest.importorskip("sae_lens")
+pytestmark = pytest.mark.slow
 SITE = "blocks.1.hook_resid_post"
 
 

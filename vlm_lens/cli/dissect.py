@@ -58,6 +58,9 @@ def dissect(
             help="Methods or transport files, the main one first. Default: blend,jacobian,ridge,identity."
         ),
     ] = None,
+    units: Annotated[
+        list[str] | None, Option(help="Search these in place of words: 'neurons', or an SAE's folder.")
+    ] = None,
     plain: Annotated[
         bool, Option("--plain", help="The source's protocol: plain estimators, logits.")
     ] = False,
@@ -138,7 +141,13 @@ def dissect(
     processes = Processes()
     sizes = [min(filter(None, (size, limit)), default=None) for size in (fit_photos, heldout_photos)]
     settings |= {"sites": options.site_list(sites), "transports": options.site_list(transports)}
-    settings |= {"plain": plain, "untiled": untiled, "causal": causal, "skip_copies": skip_copies}
+    settings |= {
+        "units": units or None,
+        "plain": plain,
+        "untiled": untiled,
+        "causal": causal,
+        "skip_copies": skip_copies,
+    }
     details: dict[str, Any] = {
         "annotations": annotations,
         "names": names,

@@ -18,6 +18,8 @@ from torch import Tensor
 from vlm_lens.concepts.search.layout import around, subdivide
 from vlm_lens.concepts.search.on_server.features import ItemScores
 from vlm_lens.concepts.search.on_server.split import place
+from vlm_lens.concepts.search.on_server.units import UnitScores
+from vlm_lens.concepts.settings import ACTIVATIONS
 from vlm_lens.data.patches import pixel_owners
 from vlm_lens.data.photos import load_photo
 from vlm_lens.data.samples import Sample
@@ -75,7 +77,8 @@ def apply_detectors(
     photo = load_photo(photo)
     groups = table.groupby("site", sort=False).indices
     tokens = {site: torch.tensor(table["token_id"].to_numpy()[rows]) for site, rows in groups.items()}
-    reducer = ItemScores({site: transport[site] for site in tokens}, transport.scoring, tokens)
+    kind = UnitScores if transport.scoring == ACTIVATIONS else ItemScores
+    reducer = kind({site: transport[site] for site in tokens}, transport.scoring, tokens)
     with (
         model.adapter.processing(meta["processor_kwargs"]),
         out_of_memory("applying detectors", "Name one site, or load the model with dtype='bfloat16'."),

@@ -24,6 +24,7 @@ from vlm_lens.concepts.store import map_hash
 from vlm_lens.concepts.store_key import choose_store, released_view_key, view_key
 from vlm_lens.concepts.study import Study, load_study
 from vlm_lens.concepts.study_plan import Source, plan_study
+from vlm_lens.concepts.units import describe_units
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError
 from vlm_lens.lens.methods import applies
@@ -47,6 +48,7 @@ def dissect(
     *,
     sites: Selector | None = None,
     transports: Source | Iterable[Source] | Mapping[str, Source] | None = None,
+    units: Any = None,
     plain: bool = False,
     untiled: bool = True,
     store: PathLike | None = None,
@@ -65,6 +67,8 @@ def dissect(
 
     sites        names or globs; by default nine, spread over the model's depth
     transports   methods to fit, transport files or `Transport`s, or {name: one of those}; the first is the main
+    units        search these in place of words, or with `transports` beside them: "neurons" (each site's own
+                 channels), SAEs from `vl.sae.load`, a list of those, or {name: one of those}
     plain        the source's protocol: the Jacobian, ridge and identity, scored by logits
     untiled      one view of each photo, unless the model was given processor settings that say otherwise
     store        where activations and finished work are kept, for any run to reuse; by default `out`/store
@@ -92,7 +96,14 @@ def dissect(
     causal_question   with "{concept}" in it; causal_answer is the model's word for yes ("Yes")
     """
     plan_with = partial(
-        plan_study, model, sites=sites, plain=plain, untiled=untiled, causal=causal, settings=settings
+        plan_study,
+        model,
+        sites=sites,
+        plain=plain,
+        untiled=untiled,
+        causal=causal,
+        settings=settings,
+        units=units,
     )
     plan = plan_with(transports=transports)
     if not isinstance(data, LabelledData):
@@ -102,7 +113,7 @@ def dissect(
     if batch_size < 1 or memory < 1:
         raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
     # Asking a server for this also tells its dtype, which is part of what the store is keyed by.
-    if not model.runner.has_gradients and transports is None and not plain:
+    if not model.runner.has_gradients and transports is None and units is None and not plain:
         warnings.warn(
             "This server's sandbox has no gradients, so no transport uses a Jacobian.", stacklevel=2
         )
@@ -171,6 +182,7 @@ def _carry_out(
                 "run": run,
                 "model": summarise(job.model.hf_model, job.model.adapter),
                 "transferred": _transferred(transports),
+                **describe_units(transports),
                 "search": "pool" if pool else "exact",
                 "pool": pool,
                 "versions": versions(),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ PLAIN_TRANSPORTS = ("jacobian", "ridge", "identity")
 DEFAULT_TRANSPORTS = ("blend", *PLAIN_TRANSPORTS)
 FORWARD_TRANSPORTS = ("blend_forward", "ridge", "identity")  # the default where there are no gradients
 BAR = 0.04  # the held-out IoU at which a detector counts
+ACTIVATIONS = "activations"  # the scoring of units, which are neurons or features and not words
 
 NO_CONTROL = "none"
 OWN_NAME = "own name"
@@ -62,13 +63,23 @@ class Arm(NamedTuple):
     upsample: int = 1
 
 
-def make_arms(sites: Sequence[str], transports: Mapping[str, Sequence[str]], settings: Settings) -> list[Arm]:
-    """`transports` gives each one's sites. An upsampled arm comes after the arm that it refines."""
-    controlled = {"main": list(transports)[:1], "all": list(transports), "none": []}[settings.controls]
+def make_arms(
+    sites: Sequence[str],
+    transports: Mapping[str, Sequence[str]],
+    settings: Settings,
+    units: Collection[str] = (),
+) -> list[Arm]:
+    """`transports` gives each one's sites. `units` names those that are of units, and so have no names.
+
+    An upsampled arm comes after the arm that it refines.
+    """
+    main = [*list(transports)[:1], *units]
+    controlled = {"main": main, "all": list(transports), "none": []}[settings.controls]
     arms = []
     for site in sites:
         for name in (name for name in transports if site in transports[name]):
-            controls = [NO_CONTROL, OWN_NAME, *([SHUFFLED, RANDOM] if name in controlled else [])]
+            controls = [NO_CONTROL] if name in units else [NO_CONTROL, OWN_NAME]
+            controls += [SHUFFLED, RANDOM] if name in controlled else []
             arms += [Arm(site, name, control) for control in controls]
         if controlled:
             arms.append(Arm(site, "", SUPERVISED))

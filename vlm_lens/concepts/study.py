@@ -18,6 +18,7 @@ from vlm_lens.concepts.apply import Detections, apply_detectors, known_concept
 from vlm_lens.concepts.intervals import mean_interval
 from vlm_lens.concepts.settings import NO_CONTROL, OWN_NAME, Arm
 from vlm_lens.concepts.store import map_hash
+from vlm_lens.concepts.units import restore_units
 from vlm_lens.errors import FileFormatError, InputError
 from vlm_lens.lens.transport import Transport, load_transport
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
@@ -58,7 +59,9 @@ class Study:
         self._tables = tables
         self._draws = draws
         self._gallery = gallery
-        self._transports = dict(transports)
+        self._transports = {
+            name: one for name, one in transports.items() if name not in meta.get("units", ())
+        }
         every = tables["detectors"]
         self.detectors = every[every["upsample"] == 1].drop(columns="upsample").reset_index(drop=True)
         self.upsampled = every[every["upsample"] > 1].reset_index(drop=True)
@@ -87,8 +90,12 @@ class Study:
     def transport(self, name: str | None = None) -> Transport:
         """The transport that the detectors were chosen under; by default the main one."""
         name = self.meta["transports"][0] if name is None else name
+        if name in self.meta.get("units", ()):
+            raise InputError(f"The detectors of {name!r} read their site as it is, through no transport.")
         if name not in self._transports:
-            raise InputError(f"The study has no transport {name!r}. It has {', '.join(self._transports)}.")
+            raise InputError(
+                f"The study has no transport {name!r}. It has {', '.join(self.meta['transports'])}."
+            )
         if isinstance(found := self._transports[name], Path):
             path = found
             found = load_transport(found)
@@ -106,15 +113,24 @@ class Study:
         site: str | None = None,
         transport: str | None = None,
         upsampled: bool = False,
+        sae: Any = None,
     ) -> Detections:
         """Where the frozen detectors fire on a new photo. Another model is refused.
 
         By default every concept that has a detector, under the main transport, at its best fitting site.
+        `transport` may name the study's units too. Features need their SAE, or a list of them, as `sae`.
         """
         require_model(model)
         name = self.meta["transports"][0] if transport is None else transport
-        chosen = self.transport(name)
-        chosen.check(model, [] if site is None else [site])
+        if name in self.meta.get("units", ()):
+            chosen = restore_units(model, self.meta, name, sae, site)
+        elif sae is None:
+            chosen = self.transport(name)
+            chosen.check(model, [] if site is None else [site])
+        else:
+            raise InputError(
+                f"The detectors of {name!r} are words. Leave out sae=, or give transport='features'."
+            )
         factor = self.meta["upsample"] if upsampled else 1
         if upsampled and factor == 1:
             raise InputError("This study has no upsampled detectors. Run it again with upsample=4, say.")

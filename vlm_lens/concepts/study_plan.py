@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from vlm_lens.adapters.sites import Selector
 from vlm_lens.concepts.causal.questions import Causal, causal_settings
 from vlm_lens.concepts.settings import DEFAULT_TRANSPORTS, DEPTHS, PLAIN_TRANSPORTS, Settings
+from vlm_lens.concepts.units import named_units, unit_sites, unit_transport
 from vlm_lens.errors import InputError, TransportError, UnsupportedModelError
 from vlm_lens.lens.methods import METHODS, applies, default_sites, patch_sites, where
 from vlm_lens.lens.transport import Transport, load_transport
@@ -41,14 +42,27 @@ def plan_study(
     untiled: bool,
     causal: bool,
     settings: Mapping[str, Any],
+    units: Any = None,
 ) -> StudyPlan:
     """Refuses what can't work, with no photo read and nothing sent."""
     require_model(model)
     test, own = causal_settings(causal, settings)
     chosen = _checked_settings(own, plain, transports)
     _check_model(model)
-    names = patch_sites(model, default_sites(model, DEPTHS) if sites is None else sites)
-    sources = _transport_sources(model, names, transports, plain)
+    searched = named_units(model, units)
+    has_words = not searched or plain or transports is not None
+    if sites is None:
+        sites = [*(default_sites(model, DEPTHS) if has_words else ()), *unit_sites(model, searched)]
+    names = patch_sites(model, sites)
+    sources = _transport_sources(model, names, transports, plain) if has_words else {}
+    if test and not has_words:
+        raise InputError(
+            "The causal test is of words' detectors. Give transports too, or leave out `causal`."
+        )
+    for name, saes in searched.items():
+        if name.lower() in map(str.lower, sources):
+            raise InputError(f"Two transports or kinds of unit are called {name!r}. Give each its own name.")
+        sources[name] = unit_transport(model, saes, names)
     if test:
         main = next(iter(sources.values()))
         test = test.at(model, where(model, main, names) if isinstance(main, str) else main.sites)

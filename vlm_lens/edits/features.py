@@ -49,7 +49,7 @@ def splice(
     if change is not None and not callable(change):
         raise InputError(f"change is a function of (features, ctx), not {change!r:.60}.")
     apply = Splice(coder_for(model, sae), change, error, _chosen(where, tokens))
-    shown = change and getattr(change, "__name__", type(change).__name__)
+    shown = None if change is None else getattr(change, "__name__", type(change).__name__)
     return _made(model, sae, called("splice", sae, shown, where, error=error), apply, tokens)
 
 
@@ -78,8 +78,9 @@ def ablate_features(
     Raises:
         InputError: The SAE has no such feature, or was loaded for another model.
     """
-    name = called("ablate_features", sae, features, where, random=random)
-    return _rescaled(model, sae, name, features, Rescale(0, 0), where, tokens, random)
+    numbers = unit_numbers(features, require_sae(sae).width, "feature")
+    name = called("ablate_features", sae, numbers, where, random=random)
+    return _rescaled(model, sae, name, numbers, Rescale(0, 0), where, tokens, random)
 
 
 def steer_features(
@@ -101,15 +102,16 @@ def steer_features(
     if (to is None) == (by is None):
         raise InputError("Give one of to= (the features' new activation) and by= (what is added to it).")
     change = Rescale(1, number("by", by)) if to is None else Rescale(0, number("to", to))
-    name = called("steer_features", sae, features, where, to=to, by=by, random=random)
-    return _rescaled(model, sae, name, features, change, where, tokens, random)
+    numbers = unit_numbers(features, require_sae(sae).width, "feature")
+    name = called("steer_features", sae, numbers, where, to=to, by=by, random=random)
+    return _rescaled(model, sae, name, numbers, change, where, tokens, random)
 
 
 def _rescaled(
     model: HookedVLM,
     sae: SAE,
     name: str,
-    features: int | Sequence[int],
+    features: list[int],
     change: Rescale,
     where: Selection | None,
     tokens: Kinds,
@@ -119,7 +121,7 @@ def _rescaled(
         raise InputError(
             f"random is a seed, such as 0, or None for the features' own direction; not {random!r}."
         )
-    coder = coder_for(model, sae, unit_numbers(features, require_sae(sae).width, "feature"))
+    coder = coder_for(model, sae, features)
     return _made(model, sae, name, Splice(coder, change, True, _chosen(where, tokens), random), tokens)
 
 

@@ -29,6 +29,8 @@ class Units:
         self.site = source.site if isinstance(source, SAE) else source
         self.directions = _unit_vectors(chosen) if isinstance(chosen, Mapping) else None
         self.chosen = [str(name) for name in chosen] if isinstance(chosen, Mapping) else chosen
+        if isinstance(chosen, Tensor):
+            self.chosen = chosen.tolist()
 
     @property
     def noun(self) -> str:
@@ -87,4 +89,5 @@ def _unit_vectors(named: Mapping[Any, Any]) -> Tensor:
     lengths = vectors.norm(dim=-1, keepdim=True)
     if not (lengths.isfinite() & (lengths > 0)).all():
         raise InputError("A direction must be finite, and not all zeros.")
-    return (vectors / lengths).float()
+    scaled: Tensor = vectors / lengths
+    return scaled.float()

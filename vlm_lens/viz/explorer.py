@@ -35,7 +35,7 @@ def explorer(meta: Mapping[str, Any], tables: Mapping[str, pd.DataFrame], galler
     }
     if "causal" in tables:
         data["causal"] = {"table": _columns(tables["causal"]), "series": CAUSAL_SERIES, **meta["causal"]}
-    hidden = ("concepts", "common", "maps", "notes", "warnings", "run")
+    hidden = ("concepts", "common", "maps", "notes", "warnings", "run", "units_model")
     provenance = {name: value for name, value in meta.items() if name not in hidden}
     provenance["model"] = {name: value for name, value in meta["model"].items() if name != "weights"}
     page = templates().get_template("explorer.html")

@@ -20,6 +20,7 @@ from vlm_lens.concepts.search.on_server.split import Layout
 from vlm_lens.concepts.settings import BAR, NO_CONTROL
 from vlm_lens.concepts.store import map_hash
 from vlm_lens.concepts.study import Study
+from vlm_lens.concepts.units import unit_names, units_of
 from vlm_lens.lens.transport import Transport
 from vlm_lens.lens.words import token_text
 from vlm_lens.model.hooked_vlm import HookedVLM
@@ -46,7 +47,7 @@ def make_study(
     gallery = Gallery(job.data.heldout, heldout, scores.labelled)
     names = own_names(job.model, job.data.concepts).spellings
     for arm in outcomes.keys:
-        scores.add(arm, outcome := outcomes[arm], names)
+        scores.add(arm, outcome := outcomes[arm], names, unit_names(transports, arm))
         if arm.control == NO_CONTROL:
             gallery.add(outcome, arm.upsample)
     tables = {
@@ -99,6 +100,11 @@ def _notes(job: Job, scores: Scores, search: str, transports: Mapping[str, Trans
         f"Means are over the {int(scores.common.sum())} concepts that are in at least {scores.min_photos} "
         "photo(s) of each split. Intervals are 95%, from resampling the held-out photos.",
     ]
+    if units := units_of(transports):
+        notes.append(
+            f"For {' and '.join(units)} the items are units, scored by their activation, and the random vocabulary is "
+            "as many random directions."
+        )
     for name, transport in transports.items():
         if source := transport.meta.get("transferred_from"):
             notes.append(

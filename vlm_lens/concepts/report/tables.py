@@ -67,8 +67,10 @@ class Scores:
         self.min_photos = settings.min_photos if (least >= settings.min_photos).any() else 1
         self.common: Bool[Tensor, " concept"] = least >= self.min_photos
 
-    def add(self, arm: Arm, outcome: Tensors, names: Sequence[Spelling] = ()) -> None:
-        """`names` are the own-name control's items."""
+    def add(
+        self, arm: Arm, outcome: Tensors, names: Sequence[Spelling] = (), words: Words | None = None
+    ) -> None:
+        """`names` are the own-name control's items. `words` names this arm's, if they aren't the vocabulary's."""
         counts = {name: outcome[name].double() for name in ("intersection", "fired")} | {
             "labelled": self.labelled
         }
@@ -76,7 +78,9 @@ class Scores:
         self.fit[arm] = outcome["fit_iou"][:, 0]
         (iou, low, high) = interval(self.iou[arm])
         scores = count_scores(counts)
-        ranked = [self._spelled(arm, items, names) for items in outcome["token"].tolist()]
+        ranked = [
+            self._spelled(arm, items, names, words or self.words) for items in outcome["token"].tolist()
+        ]
         best = [found[0] if found else Spelling((), "") for found in ranked]
         others = [[spelling.text for spelling in found[1:]] for found in ranked]
         columns: dict[str, Any] = {
@@ -99,12 +103,12 @@ class Scores:
             {k: v.numpy() if isinstance(v, Tensor) else v for k, v in columns.items()}
         )
 
-    def _spelled(self, arm: Arm, items: list[int], names: Sequence[Spelling]) -> list[Spelling]:
+    def _spelled(self, arm: Arm, items: list[int], names: Sequence[Spelling], words: Words) -> list[Spelling]:
         items = [item for item in items if item >= 0]
         if arm.control == OWN_NAME:
             return [names[item] for item in items]
         if arm.control in (NO_CONTROL, SHUFFLED):
-            return [Spelling((item,), text) for item, text in zip(items, self.words(items), strict=True)]
+            return [Spelling((item,), text) for item, text in zip(items, words(items), strict=True)]
         return []  # the other controls' items are no words
 
     def detectors(self) -> pd.DataFrame:
@@ -112,7 +116,8 @@ class Scores:
         tables = []
         for arm in (arm for arm in self.rows if arm.control == NO_CONTROL):
             table = self.rows[arm].drop(columns="control")
-            table["own_name_token"] = self.rows[arm._replace(control=OWN_NAME)]["token"]
+            named = arm._replace(control=OWN_NAME)
+            table["own_name_token"] = self.rows[named]["token"] if named in self.rows else ""
             for control in _controls(arm):
                 measured = self.iou[control][0].numpy() if control in self.iou else torch.nan
                 table[f"{control.control.replace(' ', '_')}_iou"] = measured

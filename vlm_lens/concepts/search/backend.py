@@ -28,7 +28,8 @@ from vlm_lens.concepts.search.names import own_names
 from vlm_lens.concepts.search.on_server.detect import PENALTY
 from vlm_lens.concepts.search.on_server.reducers import Group, Key, Reading
 from vlm_lens.concepts.search.on_server.split import Layout
-from vlm_lens.concepts.settings import OWN_NAME, Arm, Settings, make_arms
+from vlm_lens.concepts.search.on_server.units import UnitGroup
+from vlm_lens.concepts.settings import ACTIVATIONS, OWN_NAME, Arm, Settings, make_arms
 from vlm_lens.concepts.store import Store, Tensors, map_hash
 from vlm_lens.data.labelled import LabelledData, LabelledPhoto
 from vlm_lens.data.samples import Sample
@@ -121,7 +122,8 @@ class Backend:
     @cached_property
     def arms(self) -> list[Arm]:
         sites = {name: transport.sites for name, transport in self.transports.items()}
-        return make_arms(self.job.sites, sites, self.job.settings)
+        units = [name for name, one in self.transports.items() if one.scoring == ACTIVATIONS]
+        return make_arms(self.job.sites, sites, self.job.settings, units)
 
     @cached_property
     def layouts(self) -> tuple[list[Layout], list[Layout]]:
@@ -184,7 +186,8 @@ class Backend:
                 readings.append(Reading(keys, None, ""))
         names = own_names(self.model, self.job.data.concepts)
         settings = self.job.settings
-        return Group(readings, names.candidates, names.ids, 1 + settings.runners_up, settings.seed)
+        kind = UnitGroup if any(one.scoring == ACTIVATIONS for one in readings) else Group
+        return kind(readings, names.candidates, names.ids, 1 + settings.runners_up, settings.seed)
 
 
 def arm_keys(

@@ -12,6 +12,7 @@ from vlm_lens.engine.context import Context
 from vlm_lens.engine.reducers import Measuring, Reducer, photo_key
 from vlm_lens.errors import SiteError
 from vlm_lens.probes.on_server.lens import PLACES
+from vlm_lens.stats.search.labels import float64_device
 
 FACTS = ("key", "sample", "image", "frame", "token")  # of each patch that is kept
 Kept = dict[str, Tensor]
@@ -84,7 +85,7 @@ class TopPatchesReducer(Reducer):
             "boxes": ctx.boxes[rows.to(x.device)][best],
             "facts": self._facts(rows, ctx).to(x.device)[best],
             "count": torch.tensor(len(rows)),
-            "sum": values.sum(1).cpu().double(),
+            "sum": values.sum(1).to(float64_device(x.device)).double(),
             "active": (self.sign * values > 0).sum(1),
         }
 

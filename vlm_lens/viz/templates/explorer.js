@@ -5,6 +5,7 @@ let study, gallery, detectors;
 const label = (site) => study.labels[study.sites.indexOf(site)] ?? site;
 const upsample = () => Number(byId("resolution").value);
 const isShown = (row) => row.transport === byId("transport").value && row.upsample === upsample();
+const showsUnits = () => study.scoring[byId("transport").value] === "activations";
 const seriesOf = (row) => study.series.find(([transport, control]) => transport === row.transport && control === row.control);
 
 function drawDepth() {
@@ -124,8 +125,11 @@ const CAUSAL_COLUMNS = [
   causalColumn("Causal: direction (photos)", "causal_direction", (row) => row.causal_photos),
 ];
 
+const forItems = (columns) =>
+  columns.map(([heading, show, field]) => [field === "token" && showsUnits() ? "Unit" : heading, show, field]);
+
 function drawDetectors() {
-  const columns = study.causal ? [...COLUMNS, ...CAUSAL_COLUMNS] : COLUMNS;
+  const columns = forItems(study.causal ? [...COLUMNS, ...CAUSAL_COLUMNS] : COLUMNS);
   const [query, site, status] = [byId("search").value.trim().toLowerCase(), byId("site").value, byId("status").value];
   const rows = detectors.filter((row) =>
     isShown(row) && (!site || row.site === site) && (!status || row.status === status) &&
@@ -160,7 +164,7 @@ function drawFailed() {
   byId("failed-note").textContent =
     `${rows.length} detector(s) reached ${study.bar} on the fitting photos and fell short on the held-out ones.` +
     (rows.length > PAGE ? ` These ${PAGE} fell furthest; the status filter above lists them all.` : "");
-  drawTable(byId("failed"), [...COLUMNS.slice(0, 5), numeric("Fit photos", "fit_photos", 0), COLUMNS.at(-1)], rows.slice(0, PAGE));
+  drawTable(byId("failed"), forItems([...COLUMNS.slice(0, 5), numeric("Fit photos", "fit_photos", 0), COLUMNS.at(-1)]), rows.slice(0, PAGE));
 }
 
 function drawDetail() {
@@ -169,7 +173,7 @@ function drawDetail() {
   const controls = ["everywhere", "shuffled", "random vocabulary", "supervised"]
     .map((name) => [name, row[`${name.replace(" ", "_")}_iou`]])
     .filter(([, value]) => value !== null);
-  const scoring = study.scoring[row.transport] === "logits" ? "logit" : "log-probability";
+  const scoring = { logits: "logit", log_probs: "log-probability", activations: "activation" }[study.scoring[row.transport]];
   const examples = study.examples[row.id];
   const kinds = [[], ["Only"], ["Best", "Worst"], ["Best", "Typical", "Worst"]][examples.length];
   const figure = ([index, iou, bits], place) => {
@@ -191,7 +195,7 @@ function drawDetail() {
       ...fact("Fit IoU", `${number(row.fit_iou)}, ${row.fit_photos} photo(s)`),
       ...fact("Fires", row.threshold === null ? "everywhere" : `at ${scoring} ≥ ${number(row.threshold, 2)}`),
       ...fact("Runners-up", ...JSON.parse(row.runners_up).map(word)),
-      ...fact("Own name", word(row.own_name_token), ` ${number(row.own_name_iou)}`),
+      ...(showsUnits() ? [] : fact("Own name", word(row.own_name_token), ` ${number(row.own_name_iou)}`)),
       ...fact("Controls", controls.map(([name, value]) => `${name} ${number(value)}`).join(", ") || "–"),
       ...causal),
     ...(examples.length ? [key, ...examples.map(figure)] : []),
