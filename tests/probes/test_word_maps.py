@@ -13,6 +13,7 @@ import vlm_lens as vl
 from vlm_lens.engine.attention import Attention
 from vlm_lens.errors import InputError, SiteError
 from vlm_lens.probes.word_maps import METHODS
+from vlm_lens.viz.word_maps import sample_maps
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WordMaps = vl.probes.WordMaps
@@ -265,3 +266,9 @@ def test_refusals(gemma, photos, settings, error, message):
 def test_a_sample_needs_a_photo(gemma):
     with pytest.raises(InputError, match="has no photo"):
         run(gemma, vl.Sample(None, "Hi", "a"), WordMaps())
+
+
+def test_a_plot_shows_only_where_the_contrast_exceeds_one(gemma, photos):
+    result = run(gemma, vl.Sample(photos[0], answer="ox"), WordMaps())["word_maps"]
+    assert (result.data < 1).any()
+    np.testing.assert_allclose(sample_maps(result, 0)["map"], np.maximum(result.data[0] - 1, 0))

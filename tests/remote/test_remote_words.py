@@ -35,3 +35,12 @@ def test_a_server_gives_the_local_maps(samples, sandbox, tmp_path, monkeypatch):
     if not sandbox:
         here, there = (vl.score_deletion(model, maps, data, progress=False) for model in (local, remote))
         np.testing.assert_allclose(there.data, here.data, atol=1e-4)
+
+
+def test_a_dry_run_counts_the_reply_that_gradients_need(photos):
+    remote = vl.wrap(*vl.testing.tiny("llava"), remote="local")
+    probes = {method: vl.probes.WordMaps(method) for method in ("contrast", "gradcam")}
+    short, long = (
+        vl.dry_run.probe(remote, photos[:1], probes, generate={"max_new_tokens": n}) for n in (1, 3)
+    )
+    assert all(more.down > fewer.down for fewer, more in zip(short.stages, long.stages, strict=True))

@@ -52,14 +52,15 @@ class Method(NamedTuple):
     label: str
     has_heads: bool = True
     signed: bool = False
+    ratio: bool = False  # 1 is nothing unusual
 
 
 METHODS = {
-    "contrast": Method(REFERENT, "times the usual attention"),
-    "relative": Method(REFERENT, "attention over that of the earlier tokens"),
-    "attention": Method(REFERENT, "attention from the word"),
-    "lens": Method(REFERENT, "the word's probability under the lens", has_heads=False),
-    "choosing_attention": Method(CAUSE, "attention while choosing the word"),
+    "contrast": Method(REFERENT, "gain in attention", ratio=True),
+    "relative": Method(REFERENT, "relative attention"),
+    "attention": Method(REFERENT, "attention"),
+    "lens": Method(REFERENT, "lens probability", has_heads=False),
+    "choosing_attention": Method(CAUSE, "attention on choosing"),
     "attention_gradient": Method(CAUSE, "attention times gradient", signed=True),
     "gradient_activation": Method(CAUSE, "gradient times activation", has_heads=False, signed=True),
     "gradcam": Method(CAUSE, "Grad-CAM", has_heads=False),
@@ -151,8 +152,7 @@ class WordMaps(Probe):
         notes = [PLACELESS] if data["x0"].isnull().all() else []
         if self.method == "lens" and choose_transport(model, self.transport, self.sites)[1] == "default":
             notes.append(fallback_note(model, UNTRANSPORTED))
-        method = METHODS[self.method]
-        about = {"method": self.method, "shows": method.shows, "signed": method.signed, "label": method.label}
+        about = {"method": self.method, **METHODS[self.method]._asdict()}
         photos = {name: run.previews[name] for name, _ in state if name in run.previews}
         return Result("word_maps", data, "map", notes, {"word_maps": about}, photos)
 

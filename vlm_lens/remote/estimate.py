@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.site import Site
-from vlm_lens.adapters.tokens import Tokens
+from vlm_lens.adapters.tokens import ANSWER, Tokens
 from vlm_lens.data.samples import Sample
 from vlm_lens.engine.attention import Attention
 from vlm_lens.engine.forward_pass import Pass
@@ -135,6 +135,10 @@ class _NoiseHead(Head):
 def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
     """The states, and the bytes that were held while making them. `model` is a `HookedVLM`."""
     plan = Plan(plan.readers, [], plan.sites, plan.final, plan.generate, plan.groupby)
+    if plan.generate and plan.replies_first and not sample.forced:
+        sample = sample.followed_by(torch.zeros(plan.generate["max_new_tokens"], dtype=torch.long), ANSWER)
+        sample.forced = plan.generate["max_new_tokens"]
+        sample.replied = True
     head = _head(model)
     states = States()
     largest = 0
@@ -149,7 +153,7 @@ def rehearse(model: Any, plan: Plan, sample: Tokens) -> tuple[States, int]:
                 x = _noise(model, site, sample, step, engine.writes(site))
                 largest = max(largest, size_of(x))
                 x = engine.visit(site, x + link if isinstance(x, Tensor) else x, step)
-                link = link if x is None else link + 0 * x.sum()
+                link = link if x is None else link + x.mean() / len(plan.sites)
         held = size_of(engine.held)
         engine.finish(states, [torch.zeros(steps, dtype=torch.long)] if generates else None)
     return states, held + 4 * largest + head.recovered  # a site's tensor, and copies of it

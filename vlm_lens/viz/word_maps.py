@@ -23,10 +23,14 @@ Words = str | int | Sequence[str | int] | None
 
 
 def sample_maps(result: Drawable, sample: int | str) -> xr.Dataset:
-    """One sample's [word, patch] maps without the padding words, averaged over any sites and heads."""
+    """One sample's [word, patch] maps without the padding words, averaged over any sites and heads.
+
+    A map of ratios is shown by how far it exceeds 1, or a flat one would cover the photo.
+    """
     data = _own_words(one_sample(result.dataset, sample))
     further = [dim for dim in data["map"].dims if dim not in ("word", "patch")]
-    return data.assign(map=data["map"].mean(further).transpose("word", "patch"))
+    maps = data["map"].mean(further).transpose("word", "patch")
+    return data.assign(map=(maps - 1).clip(min=0) if result.meta["word_maps"].get("ratio") else maps)
 
 
 def _own_words(data: xr.Dataset) -> xr.Dataset:
