@@ -17,6 +17,7 @@ from vlm_lens.concepts.presets import Preset
 from vlm_lens.concepts.search.disk import Amounts, study_bytes
 from vlm_lens.concepts.settings import RANDOM, SUPERVISED, Arm, make_arms
 from vlm_lens.concepts.study_plan import StudyPlan
+from vlm_lens.concepts.units import unit_maps
 from vlm_lens.data.examples import example_photos
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.samples import Sample
@@ -173,11 +174,18 @@ class Planner:
             methods.scoring(one) if isinstance(one, str) else one.scoring for one in plan.sources.values()
         }
         copies = (RANDOM in controls) + (scorings != {"logits"})
-        features = 4 * photos * self.cells * self.d_model
+        units = unit_maps(plan.sources)
+        features = 4 * photos * self.cells * max([self.d_model, *(one.count for _, one in units)])
         held = features if features <= memory // 2 else 0
         work = max(memory // 2, 12 * 256 * self.vocabulary)
         if controls & {RANDOM, SUPERVISED}:
             work = max(work, DECOMPOSING * self.matrix + 24 * 4096 * self.d_model)
+        # An SAE's encoder stays beside the search, and so do the random directions of the units at hand.
+        held += sum(part.nbytes for _, one in units for part in one.parts.values())
+        if RANDOM in controls:
+            held += max(
+                (4 * one.count * (self.model.sites[site].width or 0) for site, one in units), default=0
+            )
         return copies * self.vocabulary * self.d_model * self.model.hf_model.dtype.itemsize + held + work
 
     def _estimate(self, stages: dict[str, int], disk: int) -> LocalEstimate:

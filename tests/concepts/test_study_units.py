@@ -144,3 +144,14 @@ def test_what_would_mislead_is_refused(small, data, saes, tmp_path):
     ]:
         with pytest.raises(error, match=message):
             vl.dissect(small, data, tmp_path, **options, **QUICK)
+
+
+def test_a_dry_run_counts_the_units_and_a_server_refuses_them(small, data):
+    def search_bytes(site):
+        plan = vl.dry_run.dissect(small, data, units="neurons", sites=site, controls="none")
+        return plan.stages[-1].memory
+
+    wider = small.sites[NEURONS].width - small.sites[VISUAL].width
+    assert search_bytes(NEURONS) - search_bytes(VISUAL) == 4 * len(data.fit) * 16 * 2 * wider > 0
+    with pytest.raises(InputError, match="needs the weights here"):
+        vl.dry_run.dissect(vl.wrap(small.hf_model, small.processor, remote="local"), data, units="neurons")
