@@ -151,7 +151,7 @@ class Planner:
     def _gradients(self, fit: FitPlan) -> int:
         sweeps = fit.jacobian()
         assert sweeps
-        footprint = self._footprint(len(fit.photos))
+        footprint = self._footprint(self.batch_size)  # copies of few photos fill the batch
         passes = footprint.forward() + _backward(footprint, sweeps.sites)
         return passes + 2 * _gradient_bytes(fit) + DECOMPOSING * self.matrix  # a sweep's basis is a QR's
 
