@@ -82,9 +82,11 @@ class Head:
         """Rows of the unembedding in the model's own dtype, which holds them exactly; all by default."""
         if self.weight is not None:
             return self.weight.detach() if ids is None else self.weight.detach()[ids.to(self.weight.device)]
-        bias = self.project(torch.zeros(1, self.d_model, dtype=self.dtype, device=self.device))
-        columns = []
-        for chunk in torch.eye(self.d_model, dtype=self.dtype, device=self.device).split(256):
-            logits = (self.project(chunk) - bias).detach()
-            columns.append(logits if ids is None else logits[:, ids.to(logits.device)])
-        return torch.cat(columns).T
+        chosen = slice(None) if ids is None else ids.to(self.device)
+        zero = torch.zeros(1, self.d_model, dtype=self.dtype, device=self.device)
+        bias = self.project(zero).detach()[:, chosen]
+        rows: Tensor = bias.new_empty(bias.shape[1], self.d_model)  # filled in place: it can take GBs
+        basis = torch.eye(self.d_model, dtype=self.dtype, device=self.device)
+        for columns, units in zip(rows.split(256, dim=1), basis.split(256), strict=True):
+            columns.copy_((self.project(units).detach()[:, chosen] - bias).T)
+        return rows
