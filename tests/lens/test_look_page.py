@@ -2,15 +2,17 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import vlm_lens as vl
+from vlm_lens.data.previews import preview
 from vlm_lens.viz.look import LookPage
 
 pytestmark = pytest.mark.filterwarnings("ignore:lens. ")
-STRONGEST = 0.68
+STRONGEST = 0.68  # the opacity of a map's highest value
 FAINTEST = 0.08
 AWKWARD = ["</script><script>document.title='ran'</script>", "<!--", "<img src=x>", "$&", "=1", "🙂", r"\xe2"]
 
@@ -31,9 +33,10 @@ def show(browser, tmp_path):
     """Opens HTML with the network off, and fails the test on any error or request for anything else."""
     context, trouble = browser.new_context(offline=True), []
 
-    def show(html):
+    def show(html, width=1280):
         (path := tmp_path / "look.html").write_text(html, encoding="utf-8")
         tab = context.new_page()
+        tab.set_viewport_size({"width": width, "height": 800})
         tab.on("pageerror", trouble.append)
         tab.on("console", lambda message: message.type == "error" and trouble.append(message.text))
         tab.on("request", lambda r: r.url.startswith(("data:", path.as_uri())) or trouble.append(r.url))
@@ -45,6 +48,12 @@ def show(browser, tmp_path):
     assert not trouble
 
 
+def opacity(tab):
+    """Of each patch's colour, which grows with its value; 0 where it has none."""
+    colours = tab.locator(".patch").evaluate_all("all => all.map(cell => cell.style.background)")
+    return np.array([float(colour[:-1].rpartition(",")[2]) if colour else 0 for colour in colours])
+
+
 def tip(tab, patch):
     tab.locator(".patch").nth(patch).hover()
     cells = tab.locator("#tip td").all_text_contents()
@@ -52,14 +61,8 @@ def tip(tab, patch):
     return [word[1:-1] for word in cells[::2]], numbers
 
 
-def opacity(tab):
-    """Of each patch's colour, which grows with its value; 0 where it has none."""
-    colours = tab.locator(".patch").evaluate_all("all => all.map(cell => cell.style.background)")
-    return np.array([float(colour[:-1].rpartition(",")[2]) if colour else 0 for colour in colours])
-
-
 def test_slider_hover_and_heat_map(gemma, photos, show):
-    page = vl.look(gemma, photos[0], words=["q"], top=3)
+    page = vl.look(gemma, photos[0], words=["q"], top=3, max_new_tokens=0)
     tab, data = show(page.html), page.result.dataset.isel(sample=0)
     for site in (0, data.sizes["site"] - 1):
         tab.locator("#site").fill(str(site))
@@ -85,7 +88,7 @@ def test_slider_hover_and_heat_map(gemma, photos, show):
 @pytest.fixture(scope="module")
 def skies(tiny, photos):
     """A page on which " sky" is written on the first two patches, and "sky" is a rare token that comes earlier."""
-    result = vl.look(tiny("gemma3"), photos[0], sites="blocks.[01].hook_visual").result
+    result = vl.look(tiny("gemma3"), photos[0], sites="blocks.[01].hook_visual", max_new_tokens=0).result
     data = result.dataset
     data["appearing_word"].data[0, :2] = ["sky", " sky"]
     data["word"].data[0, :, :2, 0] = " sky"
@@ -120,7 +123,9 @@ def test_one_scale_for_all_sites(skies, show):
 
 
 def test_words_stay_text(gemma, photos, show):
-    result = vl.look(gemma, photos[0], top=len(AWKWARD), words=AWKWARD[0], prompt=AWKWARD[0]).result
+    result = vl.look(
+        gemma, photos[0], top=len(AWKWARD), words=AWKWARD[0], prompt=AWKWARD[0], max_new_tokens=0
+    ).result
     result.dataset["word"].data[:] = AWKWARD
     tab = show(LookPage(result).html)
     assert tip(tab, 0)[0] == [*AWKWARD, AWKWARD[0]]
@@ -129,7 +134,7 @@ def test_words_stay_text(gemma, photos, show):
 
 
 def test_tiles_thumbnails_and_several_photos(tiny, photos, show):
-    page = vl.look(tiny("idefics3"), photos[:2])
+    page = vl.look(tiny("idefics3"), photos[:2], max_new_tokens=2)
     tab, data = show(page.html), page.result.dataset.isel(sample=0)
     captions = tab.locator("figcaption").all_inner_texts()
     assert ["thumbnail" in caption for caption in captions] == [False, True, False, True]
@@ -141,7 +146,82 @@ def test_tiles_thumbnails_and_several_photos(tiny, photos, show):
 
 
 def test_cropped_edges_are_hatched_inside_a_notebook(tiny, show):
-    tab = show(vl.look(tiny("llava"), vl.testing.photo(120, 40))._repr_html_())
+    tab = show(vl.look(tiny("llava"), vl.testing.photo(120, 40), max_new_tokens=2)._repr_html_())
     frame = tab.frame_locator("iframe")
     assert "never seen" in frame.locator("figcaption").inner_text()
     assert frame.locator(".unseen").count() == 2
+
+
+def point_at(page, word):
+    """Each patch's opacity while the pointer is on this word of the reply."""
+    page.locator("#reply button").nth(word).hover()
+    return opacity(page)
+
+
+def expected_opacity(maps, word):
+    """In the page's order: by photo and frame, with tiles before their thumbnail."""
+    order = np.lexsort([maps[name].to_numpy() for name in ("overview", "frame", "image")])
+    values = maps["map"].to_numpy()[word, order]
+    return FAINTEST + (STRONGEST - FAINTEST) * (values / values.max()) ** 0.75
+
+
+def test_pointing_at_a_word_of_the_reply_shows_its_map_in_a_narrow_window(tiny, photos, show):
+    page = vl.look(tiny("idefics3"), vl.Sample(photos[:2], "What?", answer="a red cat"), words="q")
+    tab = show(page.html, width=700)
+    maps = page.maps.dataset.isel(sample=0)
+    assert tab.inner_text("#reply").strip() == "a red cat"
+    lens = opacity(tab)
+    top = tab.locator("img").first.bounding_box()
+    for word in (1, 2):
+        np.testing.assert_allclose(point_at(tab, word), expected_opacity(maps, word), atol=0.03)
+    assert tab.inner_text("#mapped") == "the word “cat”" and tab.locator("img").first.bounding_box() == top
+    tab.locator("h1").hover()
+    assert (opacity(tab) == lens).all()
+    tab.locator("#reply button").nth(1).click()
+    words, numbers = tip(tab, 0)
+    assert (words[0], numbers[0]) == ("red", pytest.approx(maps["map"][1, 0].item(), rel=0.01))
+    assert tab.evaluate("document.documentElement.scrollWidth") <= 700
+    assert (
+        tab.evaluate("$('views').offsetHeight + $('controls').offsetHeight") <= 800
+    )  # all four views at once
+
+
+def test_word_maps_show_each_frame_and_sample_in_a_notebook(tiny, show):
+    frames = [vl.testing.photo(32, 32, seed=seed) for seed in range(4)]
+    samples = [
+        vl.Sample(vl.Video(frames), answer="it moves", id="clip"),
+        vl.Sample(frames[0], answer=" ".join(AWKWARD[:3]), id=AWKWARD[0]),
+    ]
+    result = tiny("qwen2_5_vl").probe(samples, vl.probes.WordMaps(), progress=False)["word_maps"]
+    page = show(result._repr_html_(), width=700).frame_locator("iframe")
+    assert [text.split(",")[1] for text in page.locator("figcaption").all_inner_texts()] == [
+        " frame 0",
+        " frame 2",
+    ]
+    sources = page.locator("img").evaluate_all("all => all.map(image => image.src)")
+    assert sources == [preview(frames[0])["uri"], preview(frames[2])["uri"]]
+    np.testing.assert_allclose(
+        point_at(page, 1), expected_opacity(result.dataset.isel(sample=0), 1), atol=0.03
+    )
+    page.locator("#sample").select_option(label=AWKWARD[0])
+    assert (
+        page.locator("#reply").inner_text().strip() == samples[1].answer and page.locator("img").count() == 1
+    )
+
+
+@pytest.mark.slow
+def test_no_page_offers_to_upload_its_chart(browser, tmp_path):
+    result = vl.load_results(Path(__file__).parents[1] / "stored" / "results-1")["pca"]
+    result.save(tmp_path / "page.html")
+    result.plot(interactive=True).write_html(tmp_path / "own.html")
+    with browser.new_context(offline=True) as context:
+        for name in ("page.html", "own.html"):
+            tab = context.new_page()
+            tab.goto((tmp_path / name).as_uri())
+            tab.wait_for_selector(".modebar-btn", state="attached")
+            titles = tab.locator(".modebar-btn").evaluate_all(
+                "all => all.map(button => button.dataset.title)"
+            )
+            assert len(titles) > 3 and not [
+                title for title in titles if re.search("Share|Studio|Cloud", title)
+            ]

@@ -13,7 +13,7 @@ from vlm_lens.errors import InputError
 
 def look(
     model: options.Model,
-    photo: Annotated[list[Path], Argument(help="A photo, or several that share one prompt.")],
+    photo: Annotated[list[Path], Argument(help="A photo or a video, or several that share one prompt.")],
     out: Annotated[Path, Option(help="The HTML file to write.")] = Path("look.html"),
     transport: Annotated[
         Path | None,
@@ -35,11 +35,16 @@ def look(
     remote: options.Remote = False,
     remote_set: options.RemoteSettings = None,
     overwrite: options.Overwrite = False,
+    max_new_tokens: Annotated[int, Option(min=0, help="The longest reply. 0 leaves the reply out.")] = 40,
+    method: Annotated[
+        str | None, Option(help="How the reply's words are mapped, as in vl.probes.WordMaps: gradcam, say.")
+    ] = None,
 ) -> None:
-    """The words that each patch of a photo reads as, site by site, on one offline page."""
+    """Where each word of the reply points, and the words that each patch reads as, on one offline page."""
     import vlm_lens as vl
     from vlm_lens.data.paths import printable
     from vlm_lens.data.photos import load_photo
+    from vlm_lens.data.video import SUFFIXES, Video
     from vlm_lens.lens.defaults import fitted_transport
     from vlm_lens.storage.outputs import check_page
     from vlm_lens.viz.lens_views import transport_caption
@@ -50,7 +55,11 @@ def look(
     check_page(out, overwrite)
     photo = photo[:limit]
     for path in photo:
-        load_photo(path)
+        if path.suffix.lower() in SUFFIXES:
+            Video(path).check()
+        else:
+            load_photo(path)
+    maps = vl.probes.WordMaps(method) if method else None
     published = transport is not None and transport.suffix.lower() in (".pt", ".pth")
     chosen = vl.load_transport(transport) if transport and not published else None
     hooked = options.load_model(
@@ -63,8 +72,20 @@ def look(
         # --tiled is asked for by name, and vl.look would otherwise show the photo as the transport saw photos.
         fitted.check(hooked)
         chosen = fitted.transfer(hooked)
+    if method == "lens":
+        maps = vl.probes.WordMaps(method, options.site_list(sites), transport=chosen)
     sample = vl.Sample(photo, prompt, id=" + ".join(printable(path.name) for path in photo))
     options.print_first_sample(hooked, [sample])
-    page = vl.look(hooked, sample, chosen, options.site_list(sites), words=word or (), top=top, prompt=prompt)
+    page = vl.look(
+        hooked,
+        sample,
+        chosen,
+        options.site_list(sites),
+        words=word or (),
+        top=top,
+        prompt=prompt,
+        max_new_tokens=max_new_tokens,
+        maps=maps,
+    )
     page.save(out, overwrite)
     print(f"Wrote {out}, using {transport_caption(page.result)}.")
