@@ -21,14 +21,14 @@ WIDEST = 1200  # pixels
 
 
 def save(picture, path):
-    """Small enough to keep in the repository: photos as JPEG, and line drawings as PNG with a palette."""
+    """Small enough to keep in the repository: photos as JPEG, and line drawings as PNG."""
     if not isinstance(picture, Image.Image):
         buffer = io.BytesIO()
         picture.savefig(buffer, format="png", dpi=min(110, WIDEST / picture.get_figwidth()))
         picture = Image.open(buffer)
     picture = picture.convert("RGB")
     if path.suffix == ".png":
-        picture.quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(path, optimize=True)
+        picture.save(path, optimize=True)
     else:
         picture.save(path, quality=82, optimize=True)
 

@@ -100,10 +100,27 @@ def test_groups_share_axes_when_asked_or_when_many():
     names = [f"t{i}" for i in range(100)]
     ax, _ = by_site(values[..., 0], task=names).plot().axes
     np.testing.assert_array_equal(ax.images[0].get_array(), values[..., 0])
-    assert all(tick.get_text() == f"task = t{tick.get_position()[1]}" for tick in ax.get_yticklabels())
+    assert all(tick.get_text() == f"t{tick.get_position()[1]}" for tick in ax.get_yticklabels())
     ax, _ = by_site(values, dims=["head"], task=names).plot().axes
     np.testing.assert_array_equal(ax.images[42].get_array(), values[42].T)
-    assert ax.texts[42].get_text() == "task = t42" and ax.images[42].get_clim() == (0, 599)
+    assert ax.texts[42].get_text() == "t42" and ax.images[42].get_clim() == (0, 599)
+
+
+def test_names_are_not_joined_and_steps_show_their_tokens():
+    data = by_site([[1, 2]], dims=["step"]).dataset.assign_coords(token_chosen=("step", [" A", " cat"]))
+    ax, _ = vl.Result("values", data, "value").plot().axes
+    assert [tick.get_text() for tick in ax.get_yticklabels()] == ["A", "cat"]
+    named = data.isel(site=0).rename(step="map").assign_coords(map=["ours", "centre"])
+    (ax,) = vl.Result("values", named, "value").plot().axes
+    assert [tick.get_text() for tick in ax.get_xticklabels()] == ["ours", "centre"]
+    assert ax.lines[0].get_linestyle() == "None"
+    np.testing.assert_allclose(ax.collections[0].get_segments()[1], [[1, 1.9], [1, 2.1]])
+
+
+def test_a_result_of_text_alone_shows_its_table():
+    said = xr.Dataset({"value": ("sample", np.array(["<b>", "cat"], dtype=object))}, {"sample": ["a", "b"]})
+    page = vl.Result("values", said, "value")._repr_html_()
+    assert "<td>&lt;b&gt;</td>" in page and "<img" not in page
 
 
 def test_signed_values_are_centred_on_zero(gemma, photos):

@@ -157,7 +157,7 @@ def attention_mass(
     def by_step(ax: Any, shown: list[Group]) -> None:
         scale = canvas.scale([part.data["by_step"].isel(segment=place) for part in parts])
         draw_maps(ax, canvas, series_of(shown, "by_step", segment=place), plain(f"mass on {one}"), scale)
-        ax.set(title="Token by token", ylabel="generated token")
+        ax.set_title("Token by token")
 
     def by_image(ax: Any, shown: list[Group]) -> None:
         images = shown[0].data["image"].to_numpy()

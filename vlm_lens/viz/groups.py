@@ -85,7 +85,7 @@ def draw_panels(
     columns = len(names) if len(names) > 1 else COLUMNS
     width, height = size
     if len(parts) > 2 * MOST_APART and shared:  # room for the groups' names
-        width, height = 1.5 * width, 2 * height
+        width, height = 1.5 * width, 7.5
     axes = canvas.panels(len(rows) * len(names), columns, width, height, sharey="col" if names[1:] else True)
     for ax, (row, name) in zip(axes, [(row, name) for row in rows for name in names], strict=True):
         panels[name].draw(ax, row)

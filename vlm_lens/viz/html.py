@@ -28,6 +28,7 @@ EXPLANATIONS = {
     "accuracy. The dotted line has the labels shuffled.",
     "sweep": "How much an edit changes the answer's log-probability. Below zero, or red, it makes it less likely.",
 }
+MOST_ROWS = 40  # of a result that is text, and so is shown as a table
 PLOTLY = {"displaylogo": False, "showSendToCloud": False}  # that button would upload the chart
 
 
@@ -79,12 +80,19 @@ def _reply_frame(result: Drawable) -> str:
 
 def _section(result: Drawable) -> dict[str, Any]:
     frame = _reply_frame(result) if _is_whole(result, "word_maps") else ""
+    has_numbers = any(array.dtype.kind in "biuf" for array in result.dataset.data_vars.values())
+    table = (
+        ""
+        if result.data.dtype.kind in "biuf"
+        else result.to_pandas().to_html(max_rows=MOST_ROWS, index=False)
+    )
     return {
         "name": result.name or result.kind,
         "summary": repr(result),
         "explanation": EXPLANATIONS.get(result.kind, ""),
         "notes": result.notes,
-        "picture": "" if frame else result.plot().data_uri(),
+        "picture": result.plot().data_uri() if has_numbers and not frame else "",
+        "table": table,
         "frame": frame,
         "provenance": json.dumps(json.loads(to_json(result.meta)), indent=1, ensure_ascii=False),
         "live": "",

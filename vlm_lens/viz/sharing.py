@@ -18,6 +18,7 @@ from vlm_lens.viz.style import legend, name_ticks, plain, short_names, short_sit
 MOST_CURVES = 10  # matplotlib's colours repeat after this many, so more groups are the rows of a heat map
 MOST_NAMED_ROWS = 50
 MOST_TILES = 400
+CHOSEN = "token_chosen"  # labels the steps of a reply
 DASHES = ("-", "--", ":", "-.")
 
 
@@ -80,6 +81,8 @@ def draw_curves(
     for one, style in zip(series, styles, strict=True):
         order = _order(one, dim, len(shared.order))
         shared.order = order | shared.order
+        if not dim.endswith("site") and all(isinstance(place, str) for place in order):
+            style = {"ls": "None", "markersize": 6, **style}  # nothing lies between two names
         (line,) = ax.plot([], [], **{"marker": "o", "markersize": 3, "label": plain(one.name), **style})
         shared.curves.append(_Curve(one, list(order), line))
     shared.runs += 1
@@ -127,8 +130,11 @@ def _place(ax: Any, shared: Shared, dim: str) -> None:
             x = curve.line.get_xdata()
             along = np.argsort([where[place] for place in curve.places])
             low, high = (np.atleast_1d(end)[along] for end in band)
-            width = 0 if len(x) > 1 else 4  # the band of a single point is only its edge
-            curve.band = ax.fill_between(x, low, high, color=curve.line.get_color(), alpha=0.2, lw=width)
+            colour = curve.line.get_color()
+            if len(x) > 1 and curve.line.get_linestyle() != "None":
+                curve.band = ax.fill_between(x, mean - error, mean + error, color=colour, alpha=0.2, lw=0)
+            else:
+                curve.band = ax.vlines(x, mean - error, mean + error, color=colour)
     ax.autoscale_view()
     if dim.endswith("site"):
         short_site_axis(ax.xaxis, places, most=9)
@@ -140,11 +146,21 @@ def _draw_rows(ax: Any, canvas: Canvas, series: Sequence[Series], label: str) ->
     rows = np.stack([np.atleast_1d(one.mean) for one in series])
     image = ax.imshow(rows, aspect="auto", interpolation="nearest", **canvas.scale(rows))
     canvas.colourbar(image, ax, label)
-    name_ticks(ax.yaxis, [one.name for one in series], MOST_NAMED_ROWS)
+    grouping, names = _without_field([one.name for one in series])
+    name_ticks(ax.yaxis, names, MOST_NAMED_ROWS)
+    ax.set_ylabel(grouping)
     ax.tick_params(axis="y", labelsize="x-small")
     ax.set_xticks([])
     for dim in series[0].mean.dims:
         label_axis(ax.xaxis, str(dim), series[0].mean[dim].to_numpy().tolist())
+
+
+def _without_field(names: list[str]) -> tuple[str, list[str]]:
+    """Where there is little room, "task = ocr" and "task = count" become "task", with "ocr" and "count"."""
+    field_name, joint, _ = names[0].partition(" = ")
+    if not (joint and all(name.startswith(field_name + joint) for name in names)):
+        return "group", names
+    return plain(field_name), [name.removeprefix(field_name + joint) for name in names]
 
 
 def label_axis(axis: Any, dim: str, labels: Sequence[Any], at_values: bool = False) -> None:
@@ -169,6 +185,9 @@ def draw_maps(
         image = ax.imshow(first.T, **style)
         for axis, dim in zip((ax.xaxis, ax.yaxis), first.dims, strict=True):
             label_axis(axis, str(dim), first[dim].to_numpy().tolist())
+            if CHOSEN in first.coords and first[CHOSEN].dims == (dim,):
+                name_ticks(axis, [str(token).strip() or "␣" for token in first[CHOSEN].to_numpy()], 20)
+                axis.set_label_text("token chosen")
     else:
         image = _draw_tiles(ax, series, style)
     canvas.colourbar(image, ax, label)
@@ -180,15 +199,18 @@ def _draw_tiles(ax: Any, series: Sequence[Series], style: dict[str, Any]) -> Any
     columns = math.ceil(math.sqrt(len(shown)))
     rows = -(-len(shown) // columns)
     size = float(np.clip(60 / columns, 4, 9))
+    grouping, names = _without_field([one.name for one in shown])
     for number, one in enumerate(shown):
         x = number % columns
         y = -(number // columns)
         image = ax.imshow(one.mean.T, extent=(x + 0.1, x + 0.9, y - 1, y - 0.2), **style)
-        ax.text(x + 0.5, y - 0.18, plain(shortened(one.name, 18)), ha="center", va="bottom", fontsize=size)
+        ax.text(
+            x + 0.5, y - 0.18, plain(shortened(names[number], 18)), ha="center", va="bottom", fontsize=size
+        )
     across, up = (_span(series[0].mean[dim]) for dim in series[0].mean.dims)
     part = f"; the first {len(shown)} of {len(series)} groups" if len(shown) < len(series) else ""
     ax.set(xlim=(0, columns), ylim=(-rows, 0), xticks=[], yticks=[], frame_on=False)
-    ax.set(xlabel=f"in each tile, {across}{part}", ylabel=up)
+    ax.set(xlabel=f"a tile for each {grouping}: {across}{part}", ylabel=up)
     return image
 
 

@@ -61,7 +61,8 @@ def plot(
         drawers[name](ax)
     method = result.meta["transport"]["method"]
     lens = "logit lens" if method == "identity" else f"{method} lens"
-    return canvas.finish(plain(f"{shortened(data['sample'].item(), 60)}: {lens}"))
+    whose = f" of {shortened(data['sample'].item(), 60)}" * (result.meta["samples"] > 1)
+    return canvas.finish(plain(f"The {lens}{whose}"))
 
 
 def _whole(data: xr.Dataset) -> xr.Dataset:

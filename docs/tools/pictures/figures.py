@@ -1,4 +1,4 @@
-"""The pictures of figures.md, and the text lens of lens.md."""
+"""The picture of figures.md."""
 
 from matplotlib.figure import Figure
 
@@ -6,10 +6,6 @@ import vlm_lens as vl
 
 
 def draw(model, photos):
-    lens = vl.probes.TextLens(words=["cat", "dog"])
-    result = model.probe(photos["cat"], lens, "Which animal is this? Answer in one word.")["text_lens"]
-    yield "text-lens.png", result.plot()
-
     probes = [vl.probes.CKA(), vl.probes.Fourier()]
     results = model.probe(list(photos.values()), probes)
     blurred = model.probe(list(photos.values()), probes, edits=[vl.edits.low_pass(model, 0.2)])
