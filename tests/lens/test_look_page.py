@@ -215,6 +215,9 @@ def test_no_page_offers_to_upload_its_chart(browser, tmp_path):
     result.save(tmp_path / "page.html")
     result.plot(interactive=True).write_html(tmp_path / "own.html")
     with browser.new_context(offline=True) as context:
+        context.set_default_timeout(120_000)
+        # The buttons don't need WebGL, which is slow without a GPU.
+        context.add_init_script("HTMLCanvasElement.prototype.getContext = () => null")
         for name in ("page.html", "own.html"):
             tab = context.new_page()
             tab.goto((tmp_path / name).as_uri())

@@ -132,9 +132,9 @@ def _place(ax: Any, shared: Shared, dim: str) -> None:
             low, high = (np.atleast_1d(end)[along] for end in band)
             colour = curve.line.get_color()
             if len(x) > 1 and curve.line.get_linestyle() != "None":
-                curve.band = ax.fill_between(x, mean - error, mean + error, color=colour, alpha=0.2, lw=0)
+                curve.band = ax.fill_between(x, low, high, color=colour, alpha=0.2, lw=0)
             else:
-                curve.band = ax.vlines(x, mean - error, mean + error, color=colour)
+                curve.band = ax.vlines(x, low, high, color=colour)
     ax.autoscale_view()
     if dim.endswith("site"):
         short_site_axis(ax.xaxis, places, most=9)

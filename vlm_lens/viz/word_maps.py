@@ -88,7 +88,7 @@ def plot(
         for view in views or [None]:
             ax = next(axes)
             _draw_map(ax, canvas, view, maps[word], scale, label)
-            ax.set_title(text + (f"\n{plain(view.part)}" if view and each > 1 else ""), fontsize="medium")
+            ax.set_title(text + (f"\n{plain(view.part)}" if view and view.part else ""), fontsize="medium")
     return canvas.finish(plain(about["shows"].capitalize()) + "\n" + plain(describe(result)))
 
 

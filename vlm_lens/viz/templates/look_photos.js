@@ -2,6 +2,7 @@
 // Words may hold anything, so they reach the page only as textContent or value.
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
+const SMALLEST_VIEW = 110; // in pixels of height
 let sample = data.samples[0];
 let pointed = null; // the view and patch under the pointer
 // The parts of the page. Each may have build(), draw(), heat(), tipRows(view, patch) and click(view, patch).
@@ -42,19 +43,15 @@ function buildView(view) {
 
 // The views are as large as lets them all show below the controls, so that a word's whole map is seen at once.
 function sizeViews() {
-  const [gap, caption, smallest] = [12, 40, 150];
-  const width = $("views").clientWidth;
-  const height = Math.max(innerHeight - $("controls").offsetHeight - (data.lens ? 0 : $("controls").offsetTop) - 24, 240);
+  const room = Math.max(innerHeight - $("controls").offsetHeight - (data.lens ? 0 : $("controls").offsetTop) - 12, 240);
   const shapes = sample.views.map((view) => view.photo.width / view.photo.height);
-  const widest = Math.max(...shapes);
-  let tall = 0;
-  for (let columns = 1; columns <= shapes.length; columns++) {
-    const rows = Math.ceil(shapes.length / columns);
-    tall = Math.max(tall, Math.min((width - gap * (columns - 1)) / columns / widest, height / rows - caption - gap));
+  const width = $("views").clientWidth;
+  for (let height = room; height >= SMALLEST_VIEW; height *= 0.94) {
+    sample.views.forEach((view, number) => {
+      view.figure.style.width = `${Math.floor(Math.min(height * shapes[number], width))}px`;
+    });
+    if ($("views").offsetHeight <= room) break;
   }
-  sample.views.forEach((view, number) => {
-    view.figure.style.width = `${Math.floor(Math.min(Math.max(tall * shapes[number], smallest), width))}px`;
-  });
 }
 
 function drawHeat() {
