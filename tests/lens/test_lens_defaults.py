@@ -67,7 +67,7 @@ def test_the_shipped_transport_reads_tiles_only_when_transferred(tiled, untiled,
 def test_look_shows_the_photo_as_the_transport_was_fitted(tiled, untiled, photos, remote):
     model = loaded(tiled, remote=remote)
     result = vl.look(model, photos[0]).result
-    xr.testing.assert_allclose(result.data, read(untiled, photos[0]).data)
+    xr.testing.assert_allclose(result.data.drop_vars("reply"), read(untiled, photos[0]).data)
     assert result.meta["processor_kwargs"] == untiled.adapter.processor_kwargs
     assert model.adapter.processor_kwargs == {}
 

@@ -166,7 +166,7 @@ def _without_field(names: list[str]) -> tuple[str, list[str]]:
 def label_axis(axis: Any, dim: str, labels: Sequence[Any], at_values: bool = False) -> None:
     """For an axis whose entries stand at 0, 1, 2 and so on, or with `at_values` at their own numbers."""
     if dim.endswith("site"):
-        site_axis(axis, labels)
+        site_axis(axis, labels, most=8)
         return
     axis.set_label_text(plain(dim))
     if at_values or list(labels) == list(range(len(labels))):

@@ -14,7 +14,7 @@ def draw(model, photos):
     result = model.probe(photos["cat"], lens, "Which animal is this? Answer in one word.")["text_lens"]
     yield "text-lens.png", result.plot()
     page = vl.look(model, vl.Sample(photos["coffee"], id="coffee"), max_new_tokens=30)
-    yield "look.jpg", screenshot(page.html, "spoon")
+    yield "look.jpg", screenshot(page.html, "saucer")
 
 
 def screenshot(html, word):
