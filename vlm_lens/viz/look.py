@@ -100,7 +100,7 @@ def _render(data: dict[str, Any], lens: Drawable | None, maps: Drawable | None) 
             data={**data, "colours": colours},
             meta=results[0].meta,
             transport=lens and transport_caption(lens),
-            maps=maps and {**maps.meta["word_maps"], "label": describe(maps)},
+            maps=maps and {**maps.meta["word_maps"], "made": describe(maps)},
             notes=list(dict.fromkeys(note for result in results for note in result.notes)),
         )
     )
@@ -142,6 +142,7 @@ def _reply(result: Drawable, sample: int, shown: list[ShownPhoto]) -> dict[str, 
     return {
         "words": data["text"].to_numpy().tolist(),
         "mapped": (~np.isnan(maps)).any(-1).tolist(),
+        "unit": result.meta["word_maps"]["label"],
         "forced": bool(data["forced"]),
         "signed": bool(result.meta["word_maps"]["signed"] or (maps < 0).any()),
         "maps": [_packed(maps[:, view.patches], "<f4") for view in shown],  # each [word, patch]

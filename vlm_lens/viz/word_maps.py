@@ -42,14 +42,14 @@ def _own_words(data: xr.Dataset) -> xr.Dataset:
 
 
 def describe(result: Drawable) -> str:
-    """What the maps show, and from where in the model."""
+    """How the maps were made, and from where in the model."""
     data = result.dataset
     averaged = [f"{data.sizes[dim]} {dim}s" for dim in ("site", "head") if data.sizes.get(dim, 1) > 1]
     chosen = [
         f"{dim} {data[dim].item()}" for dim in ("site", "head") if dim in data.coords and data[dim].size == 1
     ]
     mean = [f"mean of {' and '.join(averaged)}"] if averaged else []
-    return ", ".join([result.meta["word_maps"]["label"], *chosen, *mean])
+    return ", ".join([f"method {result.meta['word_maps']['method']!r}", *chosen, *mean])
 
 
 def plot(
@@ -89,7 +89,7 @@ def plot(
             ax = next(axes)
             _draw_map(ax, canvas, view, maps[word], scale, label)
             ax.set_title(text + (f"\n{plain(view.part)}" if view and view.part else ""), fontsize="medium")
-    return canvas.finish(plain(about["shows"].capitalize()) + "\n" + plain(describe(result)))
+    return canvas.finish(plain(f"{about['shows'].capitalize()} ({describe(result)})"))
 
 
 def _draw_map(

@@ -13,7 +13,7 @@ const reply = {
     $("reply").replaceChildren();
     $("reply-kind").textContent = sample.reply.forced ? "Forced answer" : "Reply";
     this.buttons = sample.reply.words.map((text, word) => {
-      $("reply").append(text.slice(0, text.length - text.trimStart().length));
+      if (word) $("reply").append(text.slice(0, text.length - text.trimStart().length));
       const button = add($("reply"), "button", { textContent: text.trimStart(), disabled: !sample.reply.mapped[word] });
       if (button.disabled) return button;
       button.onpointerenter = button.onfocus = () => this.point(word);
@@ -38,10 +38,10 @@ const reply = {
     if (this.shown < 0) return null;
     const values = sample.views.map((view) => view.boxes.map((_, patch) => this.value(view, patch)));
     const high = values.flat().reduce((peak, x) => (Math.abs(x) > peak ? Math.abs(x) : peak), 0);
-    const { signed, words } = sample.reply;
+    const { signed, words, unit } = sample.reply;
     const reach = high || 1;
     const format = (x) => (high && x ? x.toPrecision(2) : "0");
-    return { name: `the word “${words[this.shown].trim()}”`, values, low: signed ? -reach : 0, high: reach, signed, format, unit: "" };
+    return { name: `the word “${words[this.shown].trim()}”`, values, low: signed ? -reach : 0, high: reach, signed, format, unit };
   },
 
   draw() {
