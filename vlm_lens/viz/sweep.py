@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from vlm_lens.data.previews import frame_of
 from vlm_lens.errors import InputError
 from vlm_lens.viz.averages import Average, average
 from vlm_lens.viz.canvas import Canvas
-from vlm_lens.viz.drawable import Drawable
+from vlm_lens.viz.drawable import Drawable, one_sample
 from vlm_lens.viz.overlay import draw, photo_panels
 from vlm_lens.viz.sharing import Series, Shared, draw_curves, draw_maps
 from vlm_lens.viz.style import plain, short_names
@@ -45,7 +46,7 @@ def plot(
     lines = textwrap.wrap(
         re.sub(r", [0-9a-f]{16}\b", "", name), int(11 * canvas.figure.get_figwidth()), max_lines=2
     )
-    shown = _one_sample(result.dataset, sample) if "patch" in result.data.dims else result.dataset
+    shown = one_sample(result.dataset, sample) if "patch" in result.data.dims else result.dataset
     baseline = shown["baseline"].to_numpy()
     own = result.meta["settings"]["objective"]
     level = f"{baseline.mean():.3g}" if own else f"p = {np.exp(baseline).mean():.2g}"
@@ -126,7 +127,7 @@ def _span(counts: xr.DataArray) -> str:
 
 
 def _on_photo(result: Drawable, canvas: Canvas, sample: int | str, sites: Sequence[str] | None) -> None:
-    data = _one_sample(result.dataset, sample)
+    data = one_sample(result.dataset, sample)
     photos = result.photos.get(str(data["sample"].item()), [])
     boxes = data["boxes"].to_numpy()
     keys = np.stack([data[n] for n in ("image", "frame", "overview")], -1)
@@ -148,21 +149,17 @@ def _on_photo(result: Drawable, canvas: Canvas, sample: int | str, sites: Sequen
             ax.set(xlabel="patch", ylabel=_label(result), ylim=(-1.05 * reach, 1.05 * reach))
         else:
             mine = (keys == view).all(-1)
-            drawn = draw(ax, photos[view[0]], boxes[mine], effect[mine], hatched="not in this view", **scale)
+            own = frame_of(photos[view[0]], view[1])
+            drawn = draw(
+                ax, own or photos[view[0]], boxes[mine], effect[mine], hatched="not in this view", **scale
+            )
             canvas.colourbar(drawn, ax, _label(result), shrink=0.85)
-            title = ", ".join(filter(None, [title, _view_name(view) if len(views) > 1 else ""]))
+            title = ", ".join(
+                filter(None, [title, _view_name(view, own is not None) if len(views) > 1 else ""])
+            )
         ax.set_title(plain(title), fontsize="medium")
         if len(shown) > 1 and view is not None:
             ax.set(xlabel="", ylabel="", xticks=[], yticks=[])
-
-
-def _one_sample(data: xr.Dataset, sample: int | str) -> xr.Dataset:
-    if "sample" not in data.dims:
-        return data
-    names = data["sample"].to_numpy().tolist()
-    if sample not in (*names, *range(len(names))):
-        raise InputError(f"There is no sample {sample!r}. Give a number below {len(names)}, or an id.")
-    return data.isel(sample=names.index(sample) if isinstance(sample, str) else sample)
 
 
 def _cuts(effect: xr.DataArray, sites: Sequence[str] | None, most: int) -> list[tuple[str, np.ndarray]]:
@@ -182,8 +179,8 @@ def _cuts(effect: xr.DataArray, sites: Sequence[str] | None, most: int) -> list[
     ]
 
 
-def _view_name(view: tuple[int, ...]) -> str:
+def _view_name(view: tuple[int, ...], is_kept: bool) -> str:
+    """Older results kept only a video's first frame."""
     image, frame, overview = view
-    return (f"image {image}" if frame < 0 else f"frame {frame}, over the first") + ", thumbnail" * int(
-        overview
-    )
+    name = f"image {image}" if frame < 0 else f"frame {frame}" + ", over the first" * (not is_kept)
+    return name + ", thumbnail" * int(overview)
