@@ -66,7 +66,7 @@ nav:
       - Inputs: inputs.md
       - Photos: photos.md
       - Question files: questions.md
-      - TransformerLens's tools: transformer-lens.md
+      - TransformerLens and nnsight: transformer-lens.md
       - Remote runs: remote.md
   - Notebooks: []  # docs/tools/pages.py lists docs/notebooks/
   - The concept study:
