@@ -35,7 +35,9 @@ def assert_sets(model, edit, site, index, value, batch=None):
         assert_close(model(batch, edits=edit), expected, **CLOSE)
 
 
-def test_heads_are_ablated_and_patched_at_every_token(model):
+@pytest.mark.parametrize("name", ["gemma3", "lw-gc"])
+def test_heads_are_ablated_and_patched_at_every_token(tiny, name):
+    model = tiny(name)
     every = slice(None)
     assert_sets(model, edits.ablate(model, heads={1: [0, 2]}, method="zero"), Z, (every, [0, 2]), 0)
     mean = torch.cat([cached(model, photo, Z) for photo in (B, C)]).mean(0)
@@ -47,7 +49,8 @@ def test_heads_are_ablated_and_patched_at_every_token(model):
     assert_sets(model, patched, Z, (slice(-2), 1), cached(model, B, Z)[:, 1], answered)
 
 
-def test_positions_count_in_the_samples_own_prompt(model):
+def test_positions_count_in_the_samples_own_prompt(tiny):
+    model = tiny("idefics3")
     longer = "Is it, on the whole, a dog?"
     edit = edits.patch(model, B, sites=STREAM, positions=[-3, -1], prompt=longer)
     source = cached(model, B, STREAM, longer)[[-3, -1]]
@@ -71,7 +74,7 @@ def test_text_takes_its_mean_from_the_same_kind_of_token(gemma):
     assert_sets(gemma, edits.ablate(gemma, sites=STREAM, tokens="last", prompt=QUESTION), STREAM, -1, grey)
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_steering_adds_the_difference_of_means(gemma, remote):
     model = vl.wrap(copy.deepcopy(gemma.hf_model), gemma.processor, remote="local") if remote else gemma
     last = [cached(gemma, photo, STREAM)[-1] for photo in (A, B, C)]

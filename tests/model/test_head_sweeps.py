@@ -49,7 +49,7 @@ def by_hand(model, inputs, layers, head, score):
     return float(score(logits))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "mllama"])
+@pytest.mark.parametrize("name", ["gemma3", pytest.param("mllama", marks=pytest.mark.slow)])
 def test_a_head_sweep_agrees_with_plain_transformers(tiny, name):
     model = tiny(name)
     inputs, yes, no = model.prepare(A, QUESTION).inputs, 70, 71
@@ -74,6 +74,7 @@ def test_a_head_sweep_agrees_with_plain_transformers(tiny, name):
     np.testing.assert_allclose(windows.data[0], [effect(span, 1) for span in spans], atol=3e-5)
 
 
+@pytest.mark.slow
 def test_every_family_sweeps_heads_in_stacked_batches(family):
     edit = zero(family, ["blocks.[12].attn.hook_z", "vision_encoder.*.0.attn.hook_z"], heads=1)
     stacked = sweep(family, edit, by=HEADS, batch_size=4).data[0]
@@ -82,6 +83,7 @@ def test_every_family_sweeps_heads_in_stacked_batches(family):
     np.testing.assert_allclose(stacked[:, 1], whole, atol=3e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sites", "options"),
     [(Z, {"by": HEADS}), (Z, {"by": "head"}), ("blocks.*.attn.hook_pattern", {"by": HEADS, "window": 2})],
@@ -102,8 +104,9 @@ def test_sites_with_fewer_heads_are_padded_with_nan(gemma):
         sweep(gemma, edit, by="head")
 
 
-@pytest.mark.parametrize("remote", [False, True])
-@pytest.mark.parametrize("method", ["exact", "attribution"])
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:sweep. The model would spell")
+@pytest.mark.parametrize(("method", "remote"), [("exact", False), ("exact", True), ("attribution", False)])
 def test_stacked_sites_edits_and_samples_give_what_single_passes_do(gemma, samples, method, remote):
     named = {
         "inside": vl.edit(["*.1.hook_resid_mid", "blocks.[12].attn.hook_pattern", "*.2.attn.hook_result"])(

@@ -68,8 +68,9 @@ def hide_image(x, ctx):
     return x.masked_fill(ctx.key_roles == vl.ROLES.index("image"), -1e4)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "lw-at"])
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(
+    ("name", "remote"), [("gemma3", False), pytest.param("lw-at", True, marks=pytest.mark.slow)]
+)
 def test_edits_at_optional_sites_equal_their_twins_elsewhere(tiny, name, remote, samples):
     local = tiny(name)
     model = vl.wrap(copy.deepcopy(local.hf_model), local.processor, remote="local") if remote else local

@@ -1,6 +1,8 @@
 """`model.trace` against TransformerLens's hooks at the same sites."""
 
+import ast
 import copy
+from pathlib import Path
 
 import nnsight
 import pytest
@@ -22,6 +24,7 @@ def traced(request, gemma):
     return vl.wrap(copy.deepcopy(gemma.hf_model), gemma.processor, remote="local")
 
 
+@pytest.mark.slow
 def test_every_site_is_read_and_edited_as_by_a_hook(family, samples):
     sites = [site for site in family.sites.every if (site.layer or 0) < 2]
     names = [site.name for site in sites]
@@ -82,8 +85,8 @@ def test_gradients_reach_a_site_that_is_worked_out(gemma, traced):
         ("blocks.2.attn.hook_rot_k", "blocks.2.attn.hook_z", "can't be edited"),
     ],
 )
-def test_a_site_that_cannot_be_used_says_so(traced, first, second, message):
-    with pytest.raises(SiteError, match=message), traced.trace(traced.prepare(PHOTO)) as trace:
+def test_a_site_that_cannot_be_used_says_so(gemma, first, second, message):
+    with pytest.raises(SiteError, match=message), gemma.trace(gemma.prepare(PHOTO)) as trace:
         trace[first].zero_()
         trace[second].save()
 
@@ -91,3 +94,17 @@ def test_a_site_that_cannot_be_used_says_so(traced, first, second, message):
 def test_a_trace_is_refused_while_edits_are_on(gemma):
     with gemma.edited(vl.edits.ablate(gemma, method="zero")), pytest.raises(InputError, match="without"):
         gemma.trace(gemma.prepare(PHOTO))
+
+
+def test_nnsight_is_not_imported_with_a_local_model():
+    """It changes every object. This follows the imports at the top of each file, which spares a new process."""
+    root = Path(vl.__file__).parents[1]
+    waiting, seen = {"vlm_lens.model.loading"}, set()
+    while waiting:
+        seen.add(name := waiting.pop())
+        if (path := root / f"{name.replace('.', '/')}.py").exists():
+            lines = ast.parse(path.read_text()).body
+            waiting |= {line.module for line in lines if isinstance(line, ast.ImportFrom)}
+            waiting |= {one.name for line in lines if isinstance(line, ast.Import) for one in line.names}
+            waiting -= seen
+    assert "vlm_lens.model.local_runner" in seen and not any(name.startswith("nnsight") for name in seen)

@@ -134,8 +134,11 @@ def test_activations_agree_with_transformer_bridge(tiny, photos, name):
         assert_close(ours[key], theirs[key], **CLOSE, msg=lambda text, key=key: f"{key}: {text}")
 
 
-def test_weights_give_the_activations_beside_them(ran):
-    model, batch, _, cache = ran
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_vl", "idefics"])
+def test_weights_give_the_activations_beside_them(tiny, samples, name):
+    model = tiny(name)
+    batch = model.prepare_batch(samples[:2])
+    cache = model.run_with_cache(batch)[1]
     layer = next(
         site.layer for site in model.sites.select("blocks.*.attn.hook_pattern") if site.keys == "sequence"
     )

@@ -26,8 +26,8 @@ from vlm_lens.model.placement import require_gradients
 from vlm_lens.model.reuse import TowerCache
 from vlm_lens.model.runner import Runner
 from vlm_lens.model.weights import Weights
+from vlm_lens.remote.importing import import_before_nnsight
 from vlm_lens.remote.settings import Remote
-from vlm_lens.remote.tracing import open_trace
 
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
 
@@ -233,6 +233,9 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
                 "A trace would run without the attached hooks and edits. Make their changes in its block, or use "
                 "run_with_cache."
             )
+        import_before_nnsight()
+        from vlm_lens.remote.tracing import open_trace
+
         return open_trace(self.hf_model, self.adapter, lambda job: self.runner.trace(call, job))
 
     def add_hook(self, name: Selector, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import difflib
-import importlib
 import inspect
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,6 +20,7 @@ from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.pretrained import Checkpoint
 from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
+from vlm_lens.remote.importing import import_before_nnsight
 from vlm_lens.remote.settings import LOCAL, Remote, as_remote
 from vlm_lens.storage.processes import Processes
 
@@ -178,20 +177,13 @@ def _hooked(
 ) -> HookedVLM:
     hooked = HookedVLM(model, adapter)
     if where is not None:
-        _import_before_nnsight()
+        import_before_nnsight()
         from vlm_lens.model.remote_runner import RemoteRunner
 
         runner = RemoteRunner(model, adapter, hooked.hook_dict, where, revision)
         runner.client.wanted_dtype = dtype
         hooked.runner = runner
     return hooked
-
-
-def _import_before_nnsight() -> None:
-    """nnsight gives every object a `save` method, after which anyio's socket modules fail to import."""
-    with suppress(ImportError, TypeError):
-        importlib.import_module("anyio.abc._sockets")
-        importlib.import_module("anyio.streams.tls")
 
 
 def call_settings(processor: Any, settings: dict[str, Any], built_with: bool = True) -> dict[str, Any]:

@@ -36,7 +36,6 @@ from vlm_lens.model.runner import Tally
 from vlm_lens.model.torch_hooks import attach_taps
 from vlm_lens.remote.on_server.trace_job import TraceJob
 from vlm_lens.remote.settings import Remote
-from vlm_lens.remote.tracing import trace_here
 from vlm_lens.storage.interrupts import uninterrupted
 
 Visit = Callable[[Site, Any, int], Tensor | None]
@@ -198,6 +197,8 @@ class LocalRunner:
         return ids
 
     def trace(self, call: Call, job: TraceJob) -> dict[str, Any]:
+        from vlm_lens.remote.tracing import trace_here  # which imports nnsight
+
         require_plain_adapters(self.model)
         with out_of_memory("tracing", SMALLER), uncompiled(self.model):
             return trace_here(self.model, job, call.batch.to(self.device))

@@ -17,7 +17,6 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.adapters.inside import remote_access
 from vlm_lens.adapters.site import Site
-from vlm_lens.errors import InputError
 from vlm_lens.remote.client import make_twin
 from vlm_lens.remote.internals import saved_ids
 from vlm_lens.remote.on_server.trace_job import Step, TraceJob
@@ -65,8 +64,6 @@ def _as_function(tracer: Any, frame: FrameType) -> tuple[Callable[..., Any], dic
     given = {
         name: outside[name] for name in sorted(assigned - {*own}) if _is_read(name, tracer.node, outside)
     }
-    if any(isinstance(node, ast.Return) for node in tracer.node.body):
-        raise InputError("A trace's block can't return. Save the value, and return it afterwards.")
     function: Any = ast.parse(
         f"def traced({', '.join([*(own or ['_trace']), *given])}): return locals()"
     ).body[0]
