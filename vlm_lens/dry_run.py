@@ -7,7 +7,6 @@ They need only the model's config and processor, and a few of the photos. They n
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -23,7 +22,6 @@ from vlm_lens.concepts.study_plan import Source, plan_study
 from vlm_lens.data.labelled import LabelledData
 from vlm_lens.data.preflight import readable_samples
 from vlm_lens.data.samples import Columns, Folder, Prompt, Sample, as_samples
-from vlm_lens.engine.edit import as_edits
 from vlm_lens.engine.plan import Plan
 from vlm_lens.errors import InputError, VLMLensError
 from vlm_lens.lens.fit import choose_fit
@@ -32,16 +30,17 @@ from vlm_lens.lens.on_server.jacobian import SAMPLED_PATCHES
 from vlm_lens.local_plan import Planner, plan_local_study, unread_photos, without_server
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hooks
-from vlm_lens.model.hooked_vlm import HookedVLM, require_model
+from vlm_lens.model.hooked_vlm import HookedVLM, intervening, require_model
 from vlm_lens.model.loading import load
 from vlm_lens.model.probing import plan_probes
 from vlm_lens.model.remote_runner import RemoteRunner
 from vlm_lens.model.run_loop import RunLoop
 from vlm_lens.remote import shipping
-from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, StageCost, readable, rehearse, size_after
+from vlm_lens.remote.estimate import MEASURED, Estimate, Photos, StageCost, rehearse, size_after
 from vlm_lens.remote.jobs import make_task
 from vlm_lens.remote.settings import Remote
 from vlm_lens.storage.atomic import PathLike
+from vlm_lens.storage.sizes import readable
 
 __all__ = ["dissect", "fit_transport", "probe", "weightless"]
 
@@ -84,7 +83,6 @@ def probe(
     require_model(model)
     options = Options(
         prompt=prompt,
-        edits=[*model.edits, *as_edits(edits)],
         generate=generate,
         batch_size=batch_size,
         limit=limit,
@@ -93,16 +91,17 @@ def probe(
         columns=columns,
         image_folder=image_folder,
     )
-    samples, number = _first(data, options)
-    if not (remote := model.remote):
-        planner = Planner(model, samples, batch_size)
-        planner.notes += [f"Memory and disk are for one value of {groupby!r}."] if groupby else []
-        return planner.probes(plan_probes(model, data, probes, options), number)
-    photos = _measure(model, samples, number)
-    notes = [f"Replies and memory are for one value of {groupby!r}."] if groupby else []
-    stages = []
-    with model.hooks(fwd_hooks) if fwd_hooks else nullcontext():
-        for plan in plan_probes(model, data, probes, options):
+    with intervening(model, options, edits, fwd_hooks) as options:
+        samples, number = _first(data, options)
+        plans = plan_probes(model, data, probes, options)
+        if not (remote := model.remote):
+            planner = Planner(model, samples, batch_size)
+            planner.notes += [f"Memory and disk are for one value of {groupby!r}."] if groupby else []
+            return planner.probes(plans, number)
+        photos = _measure(model, samples, number)
+        notes = [f"Replies and memory are for one value of {groupby!r}."] if groupby else []
+        stages = []
+        for plan in plans:
             # With no batches nothing is sent, and the runner still refuses whatever it would.
             model.runner.run(plan, [], RunLoop(model.runner, model.adapter, plan, options))
             stages.append(_probe_cost(model, plan, samples[0], photos, notes))

@@ -31,7 +31,8 @@ from vlm_lens.lens.on_server.records import Records
 from vlm_lens.model.allocations import Allocations
 from vlm_lens.model.footprint import Footprint, weight_bytes
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.remote.estimate import MEASURED, Estimate, StageCost, readable, rehearse, size_after
+from vlm_lens.remote.estimate import MEASURED, Estimate, StageCost, rehearse, size_after
+from vlm_lens.storage.sizes import readable
 
 # Square float64 matrices of the model's width that each step holds at once, with LAPACK's workspace.
 SOLVING = 7

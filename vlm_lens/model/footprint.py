@@ -16,7 +16,7 @@ from vlm_lens.adapters.tokens import Tokens
 from vlm_lens.errors import OutOfMemoryError
 from vlm_lens.model.calls import Cache, Call
 from vlm_lens.model.placement import device_of
-from vlm_lens.remote.estimate import readable
+from vlm_lens.storage.sizes import readable
 
 
 class Footprint:

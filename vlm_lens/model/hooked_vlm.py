@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -131,7 +132,6 @@ class HookedVLM(Hookable):
         """
         options = Options(
             prompt=prompt,
-            edits=[*self.edits, *as_edits(edits)],
             generate=generate,
             batch_size=batch_size,
             groupby=groupby,
@@ -141,9 +141,8 @@ class HookedVLM(Hookable):
             skip_unreadable=skip_unreadable,
             columns=columns,
             image_folder=image_folder,
-            leftover_hooks=list(self.list_hooks(dir="fwd")),
         )
-        with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+        with intervening(self, options, edits, fwd_hooks) as options:
             return run_probes(self, data, probes, options, out, overwrite)
 
     @property
@@ -208,7 +207,6 @@ class HookedVLM(Hookable):
         """
         options = Options(
             prompt=prompt,
-            edits=[*self.edits, *as_edits(edits)],
             generate=generate,
             batch_size=batch_size,
             limit=limit,
@@ -218,8 +216,9 @@ class HookedVLM(Hookable):
             image_folder=image_folder,
             label="Collecting",
         )
-        plan = plan_collection(self, sites, tokens, pool, options)
-        return run_collect(self, data, plan, options, out, overwrite)
+        with intervening(self, options, edits) as options:
+            plan = plan_collection(self, sites, tokens, pool, options)
+            return run_collect(self, data, plan, options, out, overwrite)
 
     # Edits
 
@@ -291,7 +290,6 @@ class HookedVLM(Hookable):
         """
         options = Options(
             prompt=prompt,
-            edits=[*self.edits, *as_edits(edits)],
             batch_size=batch_size,
             limit=limit,
             progress=progress,
@@ -299,9 +297,8 @@ class HookedVLM(Hookable):
             answer=answer,
             columns=columns,
             image_folder=image_folder,
-            leftover_hooks=list(self.list_hooks(dir="fwd")),
         )
-        with self.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+        with intervening(self, options, edits, fwd_hooks) as options:
             return run_sweep(
                 self, data, Sweep(edit, by, method, strength, objective, window), options, out, overwrite
             )
@@ -319,6 +316,14 @@ class HookedVLM(Hookable):
             f"HookedVLM({name}, {adapter.paradigm.upper()}, {adapter.n_layers} layers of {adapter.d_model}, "
             f"{len(self.sites)} sites, {edits}{self.runner})"
         )
+
+
+@contextmanager
+def intervening(model: HookedVLM, options: Options, edits: Any, fwd_hooks: Hooks = ()) -> Iterator[Options]:
+    """Attaches a run's hooks, and gives its options with its edits after those of any `with model.edited` block."""
+    leftover = list(model.list_hooks(dir="fwd"))
+    with model.hooks(fwd_hooks) if fwd_hooks else nullcontext():
+        yield replace(options, edits=[*model.edits, *as_edits(edits)], leftover_hooks=leftover)
 
 
 def require_model(model: Any) -> None:

@@ -23,6 +23,7 @@ from vlm_lens.remote.client import Client
 from vlm_lens.remote.jobs import room_for_samples
 from vlm_lens.remote.parcels import Packer, bytes_of
 from vlm_lens.remote.settings import Remote
+from vlm_lens.storage.sizes import readable
 
 T = TypeVar("T")
 MEASURED = 8  # samples, from which the size of all is judged
@@ -112,11 +113,6 @@ def in_groups(items: Iterable[T], fits: Callable[[list[T]], bool]) -> list[list[
         else:
             groups.append([item])
     return groups
-
-
-def readable(size: float) -> str:
-    unit, scale = next((pair for pair in (("GB", 1e9), ("MB", 1e6)) if size >= pair[1]), ("kB", 1e3))
-    return f"{size / scale:,.1f} {unit}"
 
 
 def _together(name: str, stages: list[StageCost]) -> StageCost:

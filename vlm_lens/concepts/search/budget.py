@@ -23,8 +23,9 @@ from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.methods import ONE_PASS
 from vlm_lens.lens.transport import Transport
 from vlm_lens.model.hooked_vlm import HookedVLM
-from vlm_lens.remote.estimate import CODE_BYTES, StageCost, in_groups, readable
+from vlm_lens.remote.estimate import CODE_BYTES, StageCost, in_groups
 from vlm_lens.remote.settings import LOCAL
+from vlm_lens.storage.sizes import readable
 
 SEARCH_BYTES = 2**30  # the exact search's working memory, at most
 FILL = 0.9  # of the server's memory, for a job that could be cut smaller: allocators waste some
