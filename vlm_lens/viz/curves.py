@@ -20,7 +20,7 @@ from vlm_lens.viz.sharing import DASHES, MOST_CURVES, Series, Shared, draw_curve
 from vlm_lens.viz.style import SEQUENTIAL, plain, site_axis
 
 MOST_FIELDS = 6
-GATE_FIELDS = {"gate": "gate", "relative_norm": "update's norm / stream's norm"}
+GATE_FIELDS = {"gate": "gate", "relative_norm": "update / stream, in norm"}
 GATE_KINDS = {"attention": "attn_out", "MLP": "mlp_out"}
 Show = str | Sequence[str] | None
 

@@ -82,7 +82,8 @@ def plot(
     label = plain(about["label"]) + ",\nover each word's peak" * (not shared_scale)
     shape = views[0].photo["height"] / views[0].photo["width"] if views else 0.6
     columns = each if 1 < each <= COLUMNS and COLUMNS % each else COLUMNS
-    axes = iter(photo_panels(canvas, len(chosen) * each, columns, 3.1, shape, margin=0.5, bar=1.2))
+    margin = 0.5 if len(chosen) * each > columns else 1.4  # one row must hold the colour bar's label too
+    axes = iter(photo_panels(canvas, len(chosen) * each, columns, 3.1, shape, margin=margin, bar=1.2))
     for word in chosen:
         text = plain(f"“{shortened(data['text'].to_numpy()[word].strip(), 24)}”")
         for view in views or [None]:
