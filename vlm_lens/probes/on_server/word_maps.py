@@ -87,7 +87,7 @@ class AttentionMaps(MapReducer):
     def maps(self, readings: Any, ctx: Context) -> Maps:
         count = len(said(ctx))
         if self.method == "choosing_attention":
-            return readings[:count].clone()  # type: ignore[no-any-return]
+            return torch.clone(readings[:count])
         maps = smooth(readings[1:], visual_patches(ctx)) if self.method == "contrast" else readings[1:]
         # The token that ends a reply never enters the model.
         return torch.cat([maps, maps.new_full((count - len(maps), *maps.shape[1:]), torch.nan)])
@@ -247,7 +247,8 @@ class LensMaps(MapReducer):
 
 def said(ctx: Context) -> Int[Tensor, " token"]:
     """The forced answer, or else the reply."""
-    return ctx.sample.ids[-ctx.sample.forced :] if ctx.sample.forced else ctx.generated_ids
+    ids: Tensor = ctx.sample.ids[-ctx.sample.forced :] if ctx.sample.forced else ctx.generated_ids
+    return ids
 
 
 def visual_patches(ctx: Context) -> Patches:
