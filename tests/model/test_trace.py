@@ -68,11 +68,13 @@ def test_a_block_takes_variables_from_outside_and_keeps_only_what_it_saves(gemma
     assert not any("forward" in vars(module) for module in traced.hf_model.modules())
 
 
-def test_gradients_reach_a_site_that_is_worked_out(gemma, traced):
+def test_gradients_reach_a_site_that_is_worked_out(gemma, traced, request):
+    request.addfinalizer(traced.hf_model.zero_grad)  # the model is shared
     batch, site = gemma.prepare(PHOTO), "blocks.1.hook_visual"
     with traced.trace(batch) as trace:
         visual = trace[site].requires_grad_()
-        grad = torch.autograd.grad(trace.logits[0, -1, 7], visual)[0].save()
+        with trace.logits[0, -1, 7].backward():
+            grad = visual.grad.save()
     cache = gemma.run_with_cache(batch, site, incl_bwd=True, metric=lambda logits: logits[0, -1, 7])[1]
     assert_close(grad, cache[f"{site}_grad"], **CLOSE)
 

@@ -97,7 +97,9 @@ def _heads_by_site(sites: list[Site], heads: Heads) -> dict[str, list[int]]:
         return dict.fromkeys((site.name for site in sites), whole_numbers("heads", heads))
     if missing := set(whole_numbers("heads", list(heads))) - {site.layer for site in sites}:
         raise SiteError(f"heads names layer {min(missing)}, which none of the edit's sites is in.")
-    return {site.name: whole_numbers("heads", heads[site.layer]) for site in sites if site.layer in heads}
+    return {
+        site.name: whole_numbers("heads", heads[site.layer or 0]) for site in sites if site.layer in heads
+    }
 
 
 def _describe_heads(sites: list[Site], heads: dict[str, list[int]] | None) -> Any:

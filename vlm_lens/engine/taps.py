@@ -121,7 +121,7 @@ class Taps:
         alone = torch.eye(heads, dtype=z.dtype, device=z.device).repeat_interleave(d_head, 1)
         results = self.call(site.module, (z[..., None, :] * alone).flatten(0, -2))
         bias = self.call(site.module, z.new_zeros(1, z.shape[-1]))
-        return (results - bias).unflatten(0, (*z.shape[:-1], heads))
+        return (results - bias).reshape(*z.shape[:-1], heads, -1)
 
     def _pick(self, site: Site, raw: Tensor) -> PaddedIndex:
         """Where each sample's visual tokens lie among the flattened tokens of `raw`."""

@@ -10,7 +10,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from vlm_lens.adapters.base import Adapter
-from vlm_lens.adapters.batch import Batch, pad_and_join
+from vlm_lens.adapters.batch import Batch
+from vlm_lens.adapters.tokens import pad_and_join
 from vlm_lens.errors import InputError
 
 

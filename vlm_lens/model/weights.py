@@ -32,6 +32,7 @@ class Weights(Tokenizing):
     def cfg(self) -> SimpleNamespace:
         adapter = self.adapter
         text = self.adapter.text_config
+        outputs = getattr(self.unembed, "out_features", text.vocab_size)
         return SimpleNamespace(
             model_name=adapter.config.name_or_path,
             n_layers=adapter.n_layers,
@@ -39,7 +40,7 @@ class Weights(Tokenizing):
             d_head=adapter.d_head,
             d_mlp=adapter.d_mlp,
             d_vocab=sum(table.num_embeddings for table in self._embeddings),
-            d_vocab_out=self.unembed.out_features + getattr(self.unembed, "out_additional_features", 0),
+            d_vocab_out=outputs + getattr(self.unembed, "out_additional_features", 0),
             n_ctx=getattr(text, "max_position_embeddings", None),
             n_heads=text.num_attention_heads,
             n_key_value_heads=getattr(text, "num_key_value_heads", None),
@@ -64,8 +65,9 @@ class Weights(Tokenizing):
     @property
     def _embeddings(self) -> list[nn.Embedding]:
         """Idefics 1 keeps its added tokens in a second table."""
-        modules = self.hf_model.get_input_embeddings().modules()
-        return [module for module in modules if isinstance(module, nn.Embedding)]
+        embedding = self.hf_model.get_input_embeddings()
+        tables = [module for module in embedding.modules() if isinstance(module, nn.Embedding)]
+        return tables if isinstance(embedding, nn.Embedding) else tables[:1]  # an adapter may hold a copy
 
     @property
     def W_E(self) -> Float[Tensor, "vocab d"]:

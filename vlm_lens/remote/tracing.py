@@ -34,8 +34,8 @@ def trace_here(model: nn.Module, job: TraceJob, batch: Batch) -> dict[str, Any]:
     """The job's saved variables, from a model whose weights are in this process."""
     traced = NNsight(make_twin(model))
     saved: dict[str, Any] = {}
-    with traced.trace(**batch.inputs, use_cache=False) as tracer:
-        saved.update(job.follow(traced, tracer, batch.samples))
+    with traced.trace(**batch.inputs, use_cache=False):
+        saved.update(job.follow(traced, batch.samples))
     return saved
 
 
@@ -97,7 +97,8 @@ def make_steps(model: nn.Module, adapter: Adapter) -> list[Step]:
     parts: list[Step] = []  # of the attention that is under way
     for stop in make_route(model, adapter, sites, editable):
         inside = list(stop.spec.sites.values()) if stop.spec else []
-        for site in [*inside, *stop.sites] or [None]:
+        here: list[Site | None] = [*inside, *stop.sites]
+        for site in here or [None]:
             if site:
                 numbers[site.name] = len(steps)
             if site and site.earlier:

@@ -75,14 +75,10 @@ class StepWalk(Walk):
 
 
 class Trace:
-    """What `with model.trace(batch) as trace:` gives. `trace[name]` reads or sets a site, in forward order.
+    """What `with model.trace(batch) as trace:` gives. `trace[name]` reads or sets a site, in forward order."""
 
-    Other attributes are those of nnsight's own tracer.
-    """
-
-    def __init__(self, model: Any, tracer: Any, steps: list[Step], samples: list[Tokens]) -> None:
+    def __init__(self, model: Any, steps: list[Step], samples: list[Tokens]) -> None:
         self._model = model
-        self._tracer = tracer
         self._steps = steps
         self._numbers = {step.site.name: number for number, step in enumerate(steps) if step.site}
         self._walk = StepWalk(model, steps, samples)
@@ -118,10 +114,6 @@ class Trace:
         logits: Tensor = self.model.output.logits
         self._at = len(self._steps)
         return logits
-
-    def __getattr__(self, name: str) -> Any:
-        self.settle()
-        return getattr(self._tracer, name)
 
     def settle(self) -> None:
         """Hands every edit to the model."""
@@ -180,13 +172,11 @@ class TraceJob:
         batch = work["batch"]
         inputs = {"logits_to_keep": 0, **batch.unpack()}
         with torch.set_grad_enabled(self.takes_gradients and not served.sandboxed):
-            return dict(
-                served.forward(inputs, lambda tracer: self.follow(served.model, tracer, batch.samples))
-            )
+            return dict(served.forward(inputs, lambda tracer: self.follow(served.model, batch.samples)))
 
-    def follow(self, model: Any, tracer: Any, samples: list[Tokens]) -> dict[str, Any]:
+    def follow(self, model: Any, samples: list[Tokens]) -> dict[str, Any]:
         """Call inside a trace of the samples. It gives the variables that the block saved, by name."""
-        trace = Trace(model, tracer, self.steps, samples)
+        trace = Trace(model, self.steps, samples)
         variables = self.block(trace, **self.given)
         trace.settle()
         return {name: value for name, value in variables.items() if id(value) in self.saved()}
