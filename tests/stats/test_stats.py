@@ -8,7 +8,7 @@ from scipy.linalg import subspace_angles
 import vlm_lens as vl
 from vlm_lens.errors import InputError
 from vlm_lens.stats.moments import mean_and_error, merge_moments, moments_of
-from vlm_lens.stats.pca import balanced_pca
+from vlm_lens.stats.pca import balanced_pca, principal_axes
 
 
 def noise(*shape, seed=0):
@@ -137,3 +137,23 @@ def test_moments_equal_numpy_with_a_large_offset_gaps_and_ragged_ends():
 def test_one_observation_has_no_standard_error():
     mean, error, count = mean_and_error(moments_of(torch.tensor([2.0, torch.nan])))
     assert mean[0] == 2 and mean[1].isnan() and error.isnan().all() and count.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        1 / np.arange(1, 151),
+        np.r_[1e4, 1 / np.arange(1, 150)],  # a massive channel
+        np.ones(150),  # noise, whose axes stand out least
+        np.r_[3, 2, np.zeros(148)],
+        np.zeros(150),
+    ],
+)
+def test_the_leading_axes_of_many_tokens_are_numpys(scales):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(200, 150)) * scales @ np.linalg.qr(rng.normal(size=(300, 150)))[0].T
+    axes, explained = principal_axes(torch.tensor(rows), 3)
+    _, singular, expected = np.linalg.svd(rows)
+    rank = min(np.count_nonzero(scales), 3)
+    np.testing.assert_allclose(np.abs(expected[:rank] @ axes.numpy()), np.eye(rank), atol=1e-5)
+    np.testing.assert_allclose(explained, singular[:rank] ** 2 / (singular**2).sum(), rtol=1e-6)
