@@ -28,6 +28,7 @@ from vlm_lens.lens.fit import choose_fit
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.on_server.jacobian import SAMPLED_PATCHES
 from vlm_lens.local_plan import Planner, plan_local_study, unread_photos, without_server
+from vlm_lens.model.batch_size import BatchSize
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hooks
 from vlm_lens.model.hooked_vlm import HookedVLM, intervening, require_model
@@ -67,7 +68,7 @@ def probe(
     *,
     edits: Iterable[Any] = (),
     generate: dict[str, Any] | None = None,
-    batch_size: int = 1,
+    batch_size: BatchSize = "auto",
     groupby: str | None = None,
     limit: int | None = None,
     early_stop: bool = True,
@@ -117,7 +118,7 @@ def fit_transport(
     prompt: Prompt | None = None,
     sweeps: int = 2,
     seed: int = 0,
-    batch_size: int = 1,
+    batch_size: BatchSize = "auto",
     limit: int | None = None,
     progress: bool = True,
     skip_unreadable: bool = False,
@@ -160,7 +161,7 @@ def dissect(
     untiled: bool = True,
     store: PathLike | None = None,
     memory: int = 2**31,
-    batch_size: int = 1,
+    batch_size: BatchSize = "auto",
     overwrite: bool = False,
     progress: bool = True,
     skip_unreadable: bool = False,

@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
@@ -29,6 +28,7 @@ from vlm_lens.lens.fit_run import RECORD_BYTES
 from vlm_lens.lens.on_server.affine import TUNING_BATCH
 from vlm_lens.lens.on_server.records import Records
 from vlm_lens.model.allocations import Allocations
+from vlm_lens.model.batch_size import BatchSize
 from vlm_lens.model.footprint import Footprint, weight_bytes
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.remote.estimate import MEASURED, Estimate, StageCost, rehearse, size_after
@@ -67,12 +67,12 @@ class LocalEstimate(Estimate):
 class Planner:
     """Plans for batches of the largest of these samples."""
 
-    def __init__(self, model: HookedVLM, samples: Sequence[Sample], batch_size: Any) -> None:
+    def __init__(self, model: HookedVLM, samples: Sequence[Sample], batch_size: BatchSize) -> None:
         self.model = model
         self.samples = samples
         self.notes = []
         if not isinstance(batch_size, int):
-            self.notes.append("This is for one sample a batch. The run takes more if they fit.")
+            self.notes.append("This is for one sample a batch. On a GPU the run takes more if they fit.")
         self.batch_size = batch_size if isinstance(batch_size, int) else 1
         self.tokens = self._largest(samples)
         self.cells = int(self.tokens.patches["visual"].used.sum())
@@ -200,7 +200,7 @@ class Planner:
 
 
 def plan_local_study(
-    model: HookedVLM, data: LabelledData | Preset, plan: StudyPlan, memory: int, batch_size: Any
+    model: HookedVLM, data: LabelledData | Preset, plan: StudyPlan, memory: int, batch_size: BatchSize
 ) -> LocalEstimate:
     if isinstance(data, Preset):
         numbers = (data.fit_photos, data.heldout_photos, data.concepts)

@@ -29,7 +29,7 @@ def collect(
     image_folder: options.ImageFolder = None,
     max_new_tokens: Annotated[int, Option(min=2, help="The longest reply, with --tokens generated.")] = 30,
     limit: options.Limit = None,
-    batch_size: options.BatchSize = 1,
+    batch_size: options.BatchSize = "auto",
     dtype: options.Dtype = None,
     device: options.Device = None,
     untiled: options.Untiled = False,

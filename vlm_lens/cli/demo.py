@@ -24,7 +24,7 @@ def demo(
     model: Annotated[str, Option(help="A Hugging Face model's name, or its folder.")] = MODEL,
     sites: options.Sites = None,
     limit: options.Limit = None,
-    batch_size: options.BatchSize = 1,
+    batch_size: options.BatchSize = "auto",
     dtype: options.Dtype = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,

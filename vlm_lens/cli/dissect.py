@@ -82,7 +82,7 @@ def dissect(
     prompt: options.Prompt = "Describe the image.",
     store: Annotated[Path | None, Option(help="Activations and finished work. Default: OUT/store.")] = None,
     memory: Annotated[float, Option(min=0.001, help="GiB for the fitting patches and the search.")] = 2,
-    batch_size: options.BatchSize = 1,
+    batch_size: options.BatchSize = "auto",
     dtype: options.Dtype = None,
     device: options.Device = None,
     untiled: options.Untiled = True,

@@ -29,7 +29,7 @@ def fit(
     rank: Annotated[int | None, Option(min=1, help="Store each map at this rank.")] = None,
     half: Annotated[bool, Option("--half", help="Store the matrices in float16.")] = False,
     limit: options.Limit = None,
-    batch_size: options.BatchSize = 1,
+    batch_size: options.BatchSize = "auto",
     dtype: options.Dtype = None,
     device: options.Device = None,
     untiled: options.Untiled = True,

@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 LONGEST_SHOWN = 2000  # characters of the first sample
 
+
+def _batch_size(text: str) -> int | str:
+    if text != "auto" and int(text) < 1:
+        raise ValueError(text)
+    return text if text == "auto" else int(text)
+
+
 Model = Annotated[
     str, Argument(help="A Hugging Face model's name, or the folder of a model or a PEFT adapter.")
 ]
@@ -39,7 +46,14 @@ Sites = Annotated[
     list[str] | None, Option(help="Site names or globs, with commas between or the flag repeated.")
 ]
 Limit = Annotated[int | None, Option(min=1, help="Use at most this many samples.")]
-BatchSize = Annotated[int, Option(min=1, help="Samples in each forward pass.")]
+BatchSize = Annotated[
+    Any,
+    Option(
+        parser=_batch_size,
+        metavar="N|auto",
+        help="Samples in each forward pass. auto is as many as fit on a CUDA device, and elsewhere 1.",
+    ),
+]
 Dtype = Annotated[str | None, Option(help="float32, bfloat16 or float16. Default: float32 on the CPU.")]
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, mps, or auto to spread over GPUs.")]
 Prompt = Annotated[str, Option(help="What the model is asked about each photo.")]

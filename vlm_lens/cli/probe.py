@@ -24,7 +24,7 @@ def probe(
         str | None, Option(help="A metadata field; 'folder' is each photo's subfolder.")
     ] = None,
     limit: options.Limit = None,
-    batch_size: options.BatchSize = 1,
+    batch_size: options.BatchSize = "auto",
     dtype: options.Dtype = None,
     device: options.Device = None,
     untiled: options.Untiled = False,

@@ -29,6 +29,7 @@ from vlm_lens.data.labelled import LabelledData
 from vlm_lens.errors import InputError
 from vlm_lens.lens.methods import applies
 from vlm_lens.lens.transport import Transport
+from vlm_lens.model.batch_size import BatchSize, check_batch_size
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import summarise
 from vlm_lens.model.memory import out_of_memory
@@ -53,7 +54,7 @@ def dissect(
     untiled: bool = True,
     store: PathLike | None = None,
     memory: int = 2**31,
-    batch_size: int = 1,
+    batch_size: BatchSize = "auto",
     overwrite: bool = False,
     progress: bool = True,
     skip_unreadable: bool = False,
@@ -110,8 +111,9 @@ def dissect(
         raise InputError(
             f"Expected labelled data, such as vl.data.coco_panoptic(DIR), not {type(data).__name__}."
         )
-    if batch_size < 1 or memory < 1:
-        raise InputError(f"batch_size and memory must be at least 1, not {batch_size} and {memory}.")
+    check_batch_size(batch_size)
+    if memory < 1:
+        raise InputError(f"memory must be at least 1, not {memory}.")
     # Asking a server for this also tells its dtype, which is part of what the store is keyed by.
     if not model.runner.has_gradients and transports is None and units is None and not plain:
         warnings.warn(

@@ -14,6 +14,7 @@ from vlm_lens.edits.on_server.selections import Everything
 from vlm_lens.edits.targets import VISUAL, Numbers, Target, find_target
 from vlm_lens.engine.plan import Kinds
 from vlm_lens.errors import InputError
+from vlm_lens.model.batch_size import BatchSize
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.identity import difference
@@ -52,7 +53,7 @@ def record(
     positions: Numbers | None = None,
     pool: int = POOL,
     seed: int = 0,
-    batch_size: int = 1,
+    batch_size: BatchSize = "auto",
     limit: int | None = None,
     progress: bool = True,
 ) -> Recording:

@@ -21,6 +21,7 @@ from vlm_lens.lens import methods
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.fit_run import FitRun
 from vlm_lens.lens.transport import Transport, file_contents, load_transport, publish
+from vlm_lens.model.batch_size import BatchSize
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM, require_model
 from vlm_lens.model.memory import out_of_memory
@@ -55,7 +56,7 @@ def fit_transport(
     prompt: Prompt | None = None,
     sweeps: int = 2,
     seed: int = 0,
-    batch_size: int = 1,
+    batch_size: BatchSize = "auto",
     limit: int | None = None,
     progress: bool = True,
     skip_unreadable: bool = False,

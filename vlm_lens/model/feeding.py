@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -29,7 +30,9 @@ from vlm_lens.engine.edit import Edit
 from vlm_lens.engine.plan import Plan
 from vlm_lens.engine.reducers import Measuring, photo_key
 from vlm_lens.errors import InputError, PhotoError
+from vlm_lens.model.batch_size import BatchLimit, BatchSize
 from vlm_lens.model.parts import OWN_PROMPTS, Part, Seen
+from vlm_lens.model.prefetch import MOST_WORKERS, Adapters, count_workers, is_file, prefetched
 from vlm_lens.storage.fingerprints import fingerprint
 
 MAX_PREVIEWS = 16
@@ -51,7 +54,7 @@ class Options:
     prompt: Prompt | None = None
     edits: list[Edit] = field(default_factory=list)
     generate: dict[str, Any] | None = None
-    batch_size: int = 1
+    batch_size: BatchSize = 1
     groupby: str | None = None
     limit: int | None = None
     early_stop: bool = True
@@ -108,12 +111,18 @@ def _content(source: Any) -> Any:
 class Feeder:
     """Prepares a run's samples. It is told of every sample in order, also of those that it needn't prepare."""
 
-    def __init__(self, adapter: Adapter, plan: Plan, options: Options, samples: Iterable[Sample]) -> None:
+    def __init__(
+        self, adapter: Adapter, plan: Plan, options: Options, samples: Iterable[Sample], limit: BatchLimit
+    ) -> None:
         self.adapter = adapter
         self.plan = plan
         self.options = options
         self.begun: dict[str, list[Tensor]] = {}  # a stopped sweep's effects so far, by the sample's digest
+        self.limit = limit
         self._samples = samples
+        # A stream isn't read ahead, since it may reuse or close what it has yielded.
+        self._workers = count_workers(limit.device, len(samples)) if isinstance(samples, Sequence) else 0
+        self._adapters = Adapters(adapter, threading.get_ident())
         self._names = Counter[str]()
         self._photos: Counter[tuple[str, str]] | None = None
 
@@ -132,23 +141,25 @@ class Feeder:
         """From samples with their digests. Each is noted in `part` as it is prepared."""
         # Sampling draws for a whole batch at once, which would tie a reply to its neighbours.
         sampled = self.plan.generate and self.plan.generate["do_sample"]
-        size = 1 if sampled or self.plan.takes_singly else self.options.batch_size
+        singly = sampled or self.plan.takes_singly
+        ahead = max(1 if singly else self.limit.size, MOST_WORKERS)
+        fetched = prefetched(self._encode, samples, self._shows_files, self._workers, ahead)
         items: list[Prepared] = []
-        for sample, digest in samples:
-            for item in self._prepare(sample, digest, part, shared):
+        for (sample, digest), encoded in fetched:
+            for item in self._prepare(sample, digest, encoded, part, shared):
                 if items and self._batch_key(item) != self._batch_key(items[0]):
-                    yield self._collate(items, size)
+                    yield self._collate(items)
                     items = []
                 items.append(item)
-                if len(items) == size:
-                    yield self._collate(items, size)
+                if singly or len(items) >= self.limit.size:
+                    yield self._collate(items)
                     items = []
         if items:
-            yield self._collate(items, size)
+            yield self._collate(items)
 
-    def _collate(self, items: list[Prepared], size: int) -> Batch:
+    def _collate(self, items: list[Prepared]) -> Batch:
         for item in items:
-            item.tokens.copies = min(size // len(items), self.plan.most_copies)
+            item.tokens.copies = self.limit.copies(len(items), self.plan.most_copies)
         return self.adapter.collate(items)
 
     def _batch_key(self, item: Prepared) -> tuple[Any, bool]:
@@ -162,12 +173,22 @@ class Feeder:
         replied.tokens.replied = True
         return replied
 
-    def _prepare(self, sample: Sample, digest: str, part: Part, shared: bool) -> list[Prepared]:
-        forced = replace(sample, answer=self._answer_to_force(sample))
+    def _shows_files(self, entry: tuple[Sample, str]) -> bool:
+        with suppress(InputError):  # the run reports it in its turn
+            return all(map(is_file, conversation(entry[0], self.adapter.marks)[1]))
+        return False
+
+    def _encode(self, entry: tuple[Sample, str]) -> list[Prepared]:
+        """The part of preparing a sample that depends on no other, and that a worker may do."""
+        adapter = self._adapters.own
+        forced = replace(entry[0], answer=self._answer_to_force(entry[0]))
+        return adapter.prepare_spellings(forced) if self.plan.stages else [adapter.prepare(forced)]
+
+    def _prepare(
+        self, sample: Sample, digest: str, encoded: Callable[[], list[Prepared]], part: Part, shared: bool
+    ) -> list[Prepared]:
         try:
-            items = (
-                self.adapter.prepare_spellings(forced) if self.plan.stages else [self.adapter.prepare(forced)]
-            )
+            items = encoded()
         except PhotoError as error:
             if not self.options.skip_unreadable:
                 raise
@@ -251,24 +272,26 @@ class Feeder:
             takes_mean = any(isinstance(one, Measuring) and one.reduce == "mean" for one in reducers)
             if takes_mean and isinstance(self._samples, Sequence):
                 sources = [conversation(sample, self.adapter.marks)[1] for sample in self._samples]
-                keys = _photo_keys(sources, self.options.progress)
+                keys = _photo_keys(sources, self.options.progress, self._workers)
                 self._photos.update(zip(keys, map(self._group, self._samples), strict=False))
         return self._photos
 
 
-def _photo_keys(sources: list[list[Any]], progress: bool) -> list[str]:
+def _photo_keys(sources: list[list[Any]], progress: bool, workers: int) -> list[str]:
     """Of each sample, from decoding each distinct source once; or none, where they can't be read ahead."""
     distinct = {_handle(source): source for shown in sources for source in shown}
     # Videos are dear to decode twice, and an open file may not allow it.
     if any(is_video(source) or hasattr(source, "read") for source in distinct.values()):
         return []
     hashes = {}
-    bar = tqdm(
-        distinct.items(), "Finding repeated photos", unit="photo", delay=QUIET_SECONDS, disable=not progress
+    fetched = prefetched(
+        lambda source: pixel_hash(load_photo(source)), distinct.values(), is_file, workers, MOST_WORKERS
     )
-    for handle, source in bar:
+    label = "Finding repeated photos"
+    bar = tqdm(fetched, label, len(distinct), unit="photo", delay=QUIET_SECONDS, disable=not progress)
+    for source, hashed in bar:
         with suppress(InputError):  # the run reports or skips it in its turn
-            hashes[handle] = pixel_hash(load_photo(source))
+            hashes[_handle(source)] = hashed()
     found = [[hashes.get(_handle(source), "") for source in shown] for shown in sources]
     return [photo_key(shown) if all(shown) else "" for shown in found]
 

@@ -19,6 +19,7 @@ from vlm_lens.data.samples import Answer, Columns, Folder, Prompt, Sample
 from vlm_lens.engine.edit import as_edits, plan_edits
 from vlm_lens.engine.plan import Kinds
 from vlm_lens.errors import InputError
+from vlm_lens.model.batch_size import BatchSize
 from vlm_lens.model.collecting import plan_collection, run_collect
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable, Hooks
@@ -93,7 +94,7 @@ class HookedVLM(Hookable):
         *,
         edits: Iterable[Any] = (),
         generate: dict[str, Any] | None = None,
-        batch_size: int = 1,
+        batch_size: BatchSize = "auto",
         groupby: str | None = None,
         limit: int | None = None,
         early_stop: bool = True,
@@ -115,7 +116,8 @@ class HookedVLM(Hookable):
             prompt: For samples without their own; "Describe the image." by default.
             edits: One edit or several, which act before probes read.
             generate: Settings for transformers' `generate`, where a probe follows the reply.
-            batch_size: Samples in each forward pass.
+            batch_size: Samples in each forward pass. On a CUDA device "auto" is as many as fit, up to 32, and
+                elsewhere it is 1.
             groupby: A field of the samples' metadata. Results gain an axis of that name.
             limit: Uses only the first so many samples.
             early_stop: Skips the layers that nothing reads.
@@ -163,7 +165,7 @@ class HookedVLM(Hookable):
         prompt: Prompt | None = None,
         edits: Iterable[Any] = (),
         generate: dict[str, Any] | None = None,
-        batch_size: int = 1,
+        batch_size: BatchSize = "auto",
         limit: int | None = None,
         progress: bool = True,
         skip_unreadable: bool = False,
@@ -249,7 +251,7 @@ class HookedVLM(Hookable):
         method: str = "exact",
         strength: float = 1.0,
         objective: Callable[..., Tensor] | None = None,
-        batch_size: int = 1,
+        batch_size: BatchSize = "auto",
         limit: int | None = None,
         progress: bool = True,
         skip_unreadable: bool = False,

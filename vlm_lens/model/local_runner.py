@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -28,7 +29,7 @@ from vlm_lens.errors import SiteError
 from vlm_lens.model.additions import require_plain_adapters
 from vlm_lens.model.calls import Cache, Call
 from vlm_lens.model.footprint import require_room
-from vlm_lens.model.memory import out_of_memory
+from vlm_lens.model.memory import is_out_of_memory, out_of_memory
 from vlm_lens.model.modes import frozen, uncompiled
 from vlm_lens.model.placement import device_of, head_of, require_gradients
 from vlm_lens.model.reuse import TowerCache, replaying
@@ -84,19 +85,37 @@ class LocalRunner:
         with self.towers.one_run(tally.total):
             for batch in batches:
                 with torch.set_grad_enabled(plan.needs_grad), frozen(self.model, plan.needs_grad):
-                    if isinstance(plan, SweepPlan):
-                        self._sweep(plan, batch.to(self.device), tally)
-                    else:
-                        self._reduce(plan, batch.to(self.device), tally)
+                    self._run_batch(plan, batch, tally)
 
-    def _reduce(self, plan: Plan, batch: Batch, tally: Tally) -> None:
+    def _run_batch(self, plan: Plan, batch: Batch, tally: Tally) -> None:
+        """Runs it whole, or else in the smaller batches that the tally's limit allows."""
+        if _rows(batch) <= tally.limit.size:
+            run = self._sweep if isinstance(plan, SweepPlan) else self._reduce
+            if run(plan, batch, tally):
+                return
+            gc.collect()  # the failed pass's frames hold its activations
+            torch.cuda.empty_cache()
+        size = tally.limit.size
+        for start in range(0, len(batch), size):
+            items = batch.prepared[start : start + size]
+            for item in items:
+                item.tokens.copies = tally.limit.copies(len(items), plan.most_copies)
+            self._run_batch(plan, self.adapter.collate(items), tally)
+
+    def _reduce(self, plan: Plan, batch: Batch, tally: Tally) -> bool:
+        """Whether the batch fitted."""
         engine = Pass(plan, batch.samples, self.head)
         generated = None
-        if not plan.generates(batch.samples):
-            self._follow_forward(engine, batch, {})
-        else:
-            generated = self._follow_reply(engine, batch)
-        engine.conclude(generated)
+        try:
+            if not plan.generates(batch.samples):
+                self._follow_forward(engine, batch.to(self.device), {})
+            else:
+                generated = self._follow_reply(engine, batch.to(self.device))
+            engine.conclude(generated)
+        except Exception as error:
+            if is_out_of_memory(error) and tally.limit.shrink(_rows(batch)):
+                return False
+            raise
         with uninterrupted():
             try:
                 engine.finish(tally.states, generated)
@@ -104,16 +123,28 @@ class LocalRunner:
                 tally.states.clear()  # some probes may have the batch, and others not
                 raise
             tally.advance(len(batch))
+        return True
 
-    def _sweep(self, plan: SweepPlan, batch: Batch, tally: Tally) -> None:
+    def _sweep(self, plan: Any, batch: Batch, tally: Tally) -> bool:
+        """Whether the batch and its variants fitted."""
+        batch = batch.to(self.device)
         kept: dict[str, Any] = {}
 
         def follow(engine: Pass, found: States) -> None:
             self._follow_forward(engine, batch, kept)
             engine.finish(found)
 
-        plan.sweep(follow, self.head, batch.samples, tally.states, tally.tell)
+        plan.batch_size = tally.limit.size
+        finished = len(_swept(tally.states))
+        try:
+            plan.sweep(follow, self.head, batch.samples, tally.states, tally.tell)
+        except Exception as error:
+            if is_out_of_memory(error) and tally.limit.shrink(plan.batch_size):
+                del _swept(tally.states)[finished:]
+                return False
+            raise
         tally.advance(len(batch))
+        return True
 
     def _follow_forward(self, engine: Pass, batch: Batch, kept: dict[str, Any]) -> None:
         copies = len(engine.samples) * engine.copies // len(batch)  # a sweep runs its variants together
@@ -264,6 +295,16 @@ class LocalRunner:
             x = x + self._anchor
         result: Tensor = point(x)
         return result
+
+
+def _rows(batch: Batch) -> int:
+    return len(batch) * batch.samples[0].copies
+
+
+def _swept(states: States) -> list[Any]:
+    """A sweep's entries so far, one for each sample."""
+    entries: list[Any] = states.get("sweep", {}).get(None, [])
+    return entries
 
 
 def _check_logits(module: nn.Module, args: Any, output: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -19,6 +19,7 @@ from vlm_lens.engine.edit import Edit, plan_edits
 from vlm_lens.engine.plan import Plan, States, make_plan
 from vlm_lens.engine.reducers import as_reducer
 from vlm_lens.errors import InputError, caller_level
+from vlm_lens.model.batch_size import check_batch_size
 from vlm_lens.model.decoding import settings_for_probes
 from vlm_lens.model.feeding import Options, read_data, sample_digest
 from vlm_lens.model.hook_calls import Hookable
@@ -161,9 +162,9 @@ def plan_run(model: Hookable, reducers: Mapping[str, Any], options: Options) -> 
 
 
 def check_options(model: Hookable, options: Options, more_edits: Iterable[Edit] = ()) -> None:
-    for name, value in (("batch_size", options.batch_size), ("limit", options.limit)):
-        if value is not None and value < 1:
-            raise InputError(f"{name} must be at least 1, not {value}.")
+    check_batch_size(options.batch_size)
+    if options.limit is not None and options.limit < 1:
+        raise InputError(f"limit must be at least 1, not {options.limit}.")
     if not all(any(edit is other for other in options.edits) for edit in model.edits):
         raise InputError(
             "This can't run inside `with model.edited(...)`: what it makes would pass for the unedited model's. "
@@ -285,6 +286,7 @@ def carry_out(
         raise
     if not folder:
         _drop(checkpoints, None)
+    options = replace(options, batch_size=loop.limit.size)  # what "auto" came to
     return Run(model, plan, options, part, identity, hooks, data=again)
 
 

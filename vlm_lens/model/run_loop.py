@@ -14,6 +14,7 @@ from vlm_lens.adapters.base import Adapter
 from vlm_lens.data.samples import Sample
 from vlm_lens.engine.plan import Plan, States
 from vlm_lens.errors import InputError, PhotoError, RemoteError, VLMLensError, caller_level
+from vlm_lens.model.batch_size import BatchLimit
 from vlm_lens.model.feeding import Feeder, Options, sample_digest
 from vlm_lens.model.parts import Part, Seen, join_parts, load_parts
 from vlm_lens.model.runner import Runner
@@ -52,6 +53,7 @@ class RunLoop:
         self.parts: list[Part] = []  # finished ones
         self.total: int | None = None
         self.may_export = False
+        self.limit = BatchLimit(options.batch_size, runner.device)
         self._begin(0)
         self._can_save = checkpoints is not None
 
@@ -68,7 +70,7 @@ class RunLoop:
         }
         self.may_export = export and not done and not self.processes
         mine = self._share(done)
-        feeder = Feeder(self.adapter, self.plan, self.options, samples)
+        feeder = Feeder(self.adapter, self.plan, self.options, samples, self.limit)
         feeder.begun = dict(part.begun for part in self.parts if part.begun)
         numbered = self._verified(samples, done, feeder)
         shown = self.options.progress and (not self.processes or self.processes.is_main)
@@ -130,8 +132,8 @@ class RunLoop:
 
     def _run_part(self, feeder: Feeder, numbered: Iterator[tuple[int, Sample]]) -> None:
         def with_digests() -> Iterator[tuple[Sample, str]]:
-            for number, sample in numbered:
-                if not self._part.seen:
+            for place, (number, sample) in enumerate(numbered):
+                if not place:
                     self._part.start = number
                 yield sample, sample_digest(self.adapter, sample) if self.checkpoints else ""
 

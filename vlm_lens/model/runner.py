@@ -13,6 +13,7 @@ from torch import Tensor
 from vlm_lens.adapters.batch import Batch
 from vlm_lens.engine.head import Head
 from vlm_lens.engine.plan import Plan, States
+from vlm_lens.model.batch_size import BatchLimit
 from vlm_lens.model.calls import Cache, Call
 from vlm_lens.remote.on_server.trace_job import TraceJob
 from vlm_lens.remote.settings import Remote
@@ -24,12 +25,14 @@ class Tally(Protocol):
     Attributes:
         states: What the reducers have gathered. A sweep's also has the pass that is under way.
         total: The number of samples in the whole run, if that is known.
+        limit: The batch size, which a runner may shrink if a batch doesn't fit.
         may_export: Whether these batches are the whole run, and its states are wanted exported.
         exported: Set by a runner that did export them.
     """
 
     states: States
     total: int | None
+    limit: BatchLimit
     may_export: bool
     exported: bool
 

@@ -20,6 +20,7 @@ from vlm_lens.engine.reducers import Reducer
 from vlm_lens.engine.sweep_pass import Cell, SweepPlan
 from vlm_lens.engine.variants import HEADS, EditEffect, Varied
 from vlm_lens.errors import InputError, SiteError
+from vlm_lens.model.batch_size import BatchLimit
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hook_calls import Hookable
 from vlm_lens.model.run import check_options
@@ -99,7 +100,8 @@ def plan_sweep(model: Hookable, settings: Sweep, options: Options) -> tuple[Swee
     clean = make_plan(sites, readers, always)
     clean.keeps = {path: last for stage in stages for path, last in stage.skips.items()}
     tapped = with_earlier(sites, {site.name for stage in stages for site in stage.sites})
-    return SweepPlan(clean, cells, tapped, parts, options.batch_size), columns
+    rows = BatchLimit(options.batch_size, model.runner.device).size
+    return SweepPlan(clean, cells, tapped, parts, rows), columns
 
 
 def _without_reply(edit: PlannedEdit) -> PlannedEdit:

@@ -36,6 +36,7 @@ from vlm_lens.data.samples import Sample
 from vlm_lens.lens.fit_plan import FitPlan
 from vlm_lens.lens.fit_run import FitRun
 from vlm_lens.lens.transport import Transport
+from vlm_lens.model.batch_size import BatchSize
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.storage.fingerprints import digest
@@ -53,7 +54,7 @@ class Job:
     store: Store
     processes: Processes
     memory: int
-    batch_size: int
+    batch_size: BatchSize
     progress: bool
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)
 

@@ -12,6 +12,7 @@ from vlm_lens.concepts.settings import make_arms
 from vlm_lens.data.labelled import LabelledPhoto
 from vlm_lens.lens.fit_run import FitRun
 from vlm_lens.lens.on_server.records import Records
+from vlm_lens.model.batch_size import BatchLimit
 from vlm_lens.model.feeding import Options
 from vlm_lens.model.run import reduce
 
@@ -46,6 +47,7 @@ def record_photos(job: Job, fit: FitRun) -> None:
 
 def _missing(job: Job, fit: FitRun) -> Iterator[PhotoBatch]:
     data = job.data
+    size = BatchLimit(job.batch_size, job.model.runner.device).size
     done = fit.kept_gradients.covered() if fit.kept_gradients else fit.plan.photos
     for photos, records, takes_gradients in (
         (data.heldout, Records(job.sites), False),
@@ -55,8 +57,8 @@ def _missing(job: Job, fit: FitRun) -> Iterator[PhotoBatch]:
         wanted = [
             p for p in photos if takes_gradients or not job.store.held(p.fingerprint()) >= records.names
         ]
-        for start in range(0, len(wanted), job.batch_size):
-            yield PhotoBatch(wanted[start : start + job.batch_size], records, takes_gradients)
+        for start in range(0, len(wanted), size):
+            yield PhotoBatch(wanted[start : start + size], records, takes_gradients)
 
 
 def _bytes_to_write(job: Job, fit: FitRun, batches: list[PhotoBatch]) -> int:
