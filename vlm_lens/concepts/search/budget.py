@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from vlm_lens.concepts.search.on_server.counts import bytes_for
+from vlm_lens.concepts.search.on_server.heads import SPARE
 from vlm_lens.concepts.search.pool import BINS, POOL_SIZE
 from vlm_lens.concepts.search.sizes import Sizes
 from vlm_lens.concepts.settings import (
@@ -28,6 +29,7 @@ from vlm_lens.remote.settings import LOCAL
 from vlm_lens.storage.sizes import readable
 
 SEARCH_BYTES = 2**30  # the exact search's working memory, at most
+LABEL_BYTES = 256  # for each patch: its labels and neighbours, in its layout and in the split
 FILL = 0.9  # of the server's memory, for a job that could be cut smaller: allocators waste some
 Arms = list[Arm]  # that read the same features
 
@@ -210,7 +212,8 @@ class Budget:
         joining = sum(patches) + max(patches)
         work = max(self.search_bytes * 5 // 4, self._vocabulary_work, 7 * matrix)
         searching = sum(patches) + self._vocabulary + work
-        return max(first_photo, solving, joining, searching) + self._carried_maps(group)
+        labels = LABEL_BYTES * self.sizes.fit.number * self.sizes.fit.cells * self.settings.upsample**2
+        return max(first_photo, solving, joining, searching) + labels + self._carried_maps(group)
 
     def _patch_bytes(self, site: str) -> int:
         """Means of a tower's patches, and differences between sites, need float32."""
@@ -290,17 +293,17 @@ class Budget:
     def _vocabulary(self) -> int:
         """A copy of the unembedding, which a sandbox must recover."""
         adapter = self.model.adapter
-        return int(adapter.text_config.vocab_size * adapter.d_model * self.model.hf_model.dtype.itemsize)
+        row = (adapter.d_model + SPARE) * self.model.hf_model.dtype.itemsize
+        return int(adapter.text_config.vocab_size * row)
 
     @cached_property
     def _vocabulary_work(self) -> int:
-        """Beside it: two blocks of logits, or a random vocabulary's covariance, its root and 4,096 rows."""
+        """Beside it: two blocks of logits and their float32 parts, or what a random vocabulary is made from."""
         adapter = self.model.adapter
         items = int(adapter.text_config.vocab_size)
         d = adapter.d_model
-        return max(
-            2 * 256 * items * self.model.hf_model.dtype.itemsize, 8 * d * (4 * d + 3 * min(items, 4096))
-        )
+        logits = items * (2 * 256 * self.model.hf_model.dtype.itemsize + 2 * 32 * 4)
+        return max(logits, 8 * d * (4 * d + 3 * min(items, 4096)))
 
     def _vocabularies(self, group: list[Arms]) -> int:
         return self._vocabulary * len({arms[0].control == RANDOM for arms in group})

@@ -136,10 +136,9 @@ class RemoteBackend(Backend):
         while waiting:
             unfitted = self._unfitted()
             arms = self.budget.search_groups(waiting[:most], unfitted)[0]
+            label = f"Search {total - len(waiting) + 1} of {total}"
             try:
-                found = self._search_once(
-                    arms, unfitted, photos, f"Search {total - len(waiting) + 1} of {total}"
-                )
+                found = self._search_once(arms, unfitted, photos, label)
             except TooLarge:
                 if len(arms) == 1:
                     raise
@@ -177,9 +176,8 @@ class RemoteBackend(Backend):
         for number, arms in enumerate(groups, 1):
             kept = self._checkpoints(arms, detectors)
             run = partial(self._run_pool_pass, kept, f"Group {number} of {len(groups)}")
-            for key, frozen in search_pools(
-                self.group(arms), self._fitting_photos, self.budget.sampled, run
-            ).items():
+            found = search_pools(self.group(arms), self._fitting_photos, self.budget.sampled, run)
+            for key, frozen in found.items():
                 detectors[Arm(*key)] = frozen
             kept.remove()
 
