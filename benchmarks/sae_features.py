@@ -2,8 +2,9 @@
 
 python benchmarks/sae_features.py coco-sample --out sae-study/
 
-The SAE sees only train2017. The same command again resumes. It writes top-patches.jpg (COCO's photos),
-feature-maps.jpg (the package's example photos) and the study, with its explorer, to the folder.
+It runs the tower 600 times: about 45 minutes of one core. The same command again resumes.
+The SAE sees only train2017. It writes top-patches.jpg (COCO's photos), feature-maps.jpg
+(the package's example photos) and the study, with its explorer, to the folder.
 """
 
 import argparse

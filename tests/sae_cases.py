@@ -45,3 +45,20 @@ def both(model, *args, **options):
     """SAELens's SAE, and ours of it."""
     theirs = their_sae(model, *args, **options)
     return theirs, vl.sae.load(model, theirs)
+
+
+def measured(model, photos):
+    """Every SAE probe under every SAE edit, in one run."""
+    saes = {kind: both(model, kind)[1] for kind in ("standard", "jumprelu", "topk")}
+    edits = [
+        vl.edits.steer_features(model, saes["standard"], 3, by=0.2),
+        vl.edits.ablate_features(model, saes["topk"], range(20), tokens="all"),
+        vl.edits.splice(model, saes["jumprelu"], lambda features, ctx: 2 * features),
+    ]
+    probes = {
+        "error": vl.probes.Reconstruction(saes["jumprelu"]),
+        "top": vl.probes.TopPatches(saes["topk"], top=2, words=0),
+        "maps": vl.probes.FeatureMaps(saes["standard"], [3, 4]),
+        "neurons": vl.probes.TopPatches("blocks.2.mlp.hook_post", [0, 1], top=2, words=2),
+    }
+    return model.probe(photos[:2], probes, edits=edits, progress=False)

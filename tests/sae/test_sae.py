@@ -5,12 +5,13 @@ import sys
 
 import pytest
 import torch
+import xarray as xr
 
 import vlm_lens as vl
 from vlm_lens.errors import FileFormatError, InputError, SiteError
 
 sae_lens = pytest.importorskip("sae_lens")
-from sae_cases import KINDS, SITE, WIDTH, both, their_sae  # noqa: E402
+from sae_cases import KINDS, SITE, WIDTH, both, measured, their_sae  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -222,3 +223,13 @@ def test_a_server_is_sent_only_what_it_needs(small):
     assert "directions" not in vl.probes.TopPatches(ours).reducer(remote).units.parts
     with pytest.raises(InputError, match="needs SAELens to run"):
         vl.edits.splice(remote, both(remote, "matching pursuit")[1])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*No transport ships")
+def test_the_remote_path_reads_and_edits_as_we_do(gemma, photos):
+    """Its request is refused if anything in it needs SAELens."""
+    here = measured(gemma, photos)
+    there = measured(vl.wrap(gemma.hf_model, gemma.processor, remote="local"), photos)
+    for probe in here:
+        xr.testing.assert_allclose(there[probe].dataset, here[probe].dataset, rtol=1e-4, atol=1e-5)
