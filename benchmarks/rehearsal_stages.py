@@ -59,8 +59,8 @@ def jacobian(materials):
 
 
 def study(materials):
-    """The forward-only transports with their controls, so every use of the unembedding."""
-    options = {"sites": EARLY, "transports": ["blend_forward", "identity"], "min_photos": 1, "draws": 20}
+    """A transport that scores by log-probability, with its controls, so every use of the unembedding."""
+    options = {"sites": EARLY, "transports": "blend_forward", "min_photos": 1, "draws": 20}
     return materials.twins(
         vl.dissect, vl.dry_run.dissect, materials.data, materials.folder / "study", **options
     )

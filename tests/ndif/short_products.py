@@ -13,6 +13,9 @@ from torch.nn import functional
 
 TERMS = 8
 LARGE = 2**28  # multiplications
+# Sums over a few photos' patches and the search's products have a shorter side. They stay whole, since a regression
+# and the search's bounds need numbers that agree.
+WIDE = 1100
 
 
 def shorten_products():
@@ -30,7 +33,8 @@ def shorten_products():
 
 
 def _mm(a, b):
-    return _multiply(a, b, a.new_empty(len(a), b.shape[1]))
+    out = a.new_empty(len(a), b.shape[1])
+    return _multiply(a, b, out) if min(b.shape) >= WIDE else torch.mm(a, b, out=out)
 
 
 def _addmm(bias, a, b, beta=1, alpha=1):
