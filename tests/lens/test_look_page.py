@@ -161,8 +161,9 @@ def point_at(page, word):
 def expected_opacity(maps, word):
     """In the page's order: by photo and frame, with tiles before their thumbnail."""
     order = np.lexsort([maps[name].to_numpy() for name in ("overview", "frame", "image")])
-    values = maps["map"].to_numpy()[word, order]
-    return FAINTEST + (STRONGEST - FAINTEST) * (values / values.max()) ** 0.75
+    values = (maps["map"].to_numpy()[word, order] - 1).clip(0)  # the default map is of ratios
+    steps = np.round(64 * values / values.max()) / 64
+    return FAINTEST + (STRONGEST - FAINTEST) * steps**0.75
 
 
 def test_pointing_at_a_word_of_the_reply_shows_its_map_in_a_narrow_window(tiny, photos, show):
@@ -178,8 +179,8 @@ def test_pointing_at_a_word_of_the_reply_shows_its_map_in_a_narrow_window(tiny, 
     tab.locator("h1").hover()
     assert (opacity(tab) == lens).all()
     tab.locator("#reply button").nth(1).click()
-    words, numbers = tip(tab, 0)
-    assert (words[0], numbers[0]) == ("red", pytest.approx(maps["map"][1, 0].item(), rel=0.01))
+    words, numbers = tip(tab, int(expected_opacity(maps, 1).argmax()))
+    assert (words[0], numbers[0]) == ("red", pytest.approx(maps["map"][1].max().item() - 1, rel=0.01))
     assert tab.evaluate("document.documentElement.scrollWidth") <= 700
     assert (
         tab.evaluate("$('views').offsetHeight + $('controls').offsetHeight") <= 800

@@ -20,7 +20,7 @@ def drawn(ax):
 
 
 def test_a_panel_for_each_word_and_view(tiny, photos):
-    result = run(tiny("idefics3"), photos, vl.probes.WordMaps(by=("site", "head")))
+    result = run(tiny("idefics3"), photos, vl.probes.WordMaps("attention", by=("site", "head")))
     maps = result.data[0].mean(["site", "head"])
     thumbnail = result["overview"][0] == 1
     tiles, small, _ = result.plot(words="cat").axes
@@ -45,7 +45,9 @@ def test_signed_maps_and_words_without_one(gemma, photos):
 def test_tokens_without_a_place_are_bars(tiny, photos):
     result = run(tiny("idefics"), photos, vl.probes.WordMaps())
     (ax,) = result.plot(words=1, shared_scale=True).axes
-    np.testing.assert_allclose([bar.get_height() for bar in ax.patches], result.data[0, 1])
+    np.testing.assert_allclose(
+        [bar.get_height() for bar in ax.patches], (result.data[0, 1] - 1).clip(0)
+    )  # ratios
     assert "<img" in result._repr_html_()
 
 

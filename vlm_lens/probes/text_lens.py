@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,13 +68,13 @@ class TextLens(Probe):
         tokens: Kinds = ("system", "template", "text"),
         transport: Transport | PathLike | None = None,
     ) -> None:
-        if not isinstance(top, Integral) or top < 1:
+        if not isinstance(top, int | np.integer) or top < 1:
             raise InputError(f"top must be a whole number of at least 1, not {top!r}.")
         if isinstance(sites, Transport):
             raise InputError("TextLens takes its sites first. Pass the transport as transport=.")
         self.sites = sites
         self.top = top
-        self.words = list(dict.fromkeys([words] if isinstance(words, str | int) else words))
+        self.words = list(dict.fromkeys([words] if isinstance(words, str | int | np.integer) else words))
         self.tokens = token_kinds(tokens)
         self.transport = as_transport(transport)
 
@@ -159,8 +158,8 @@ def _text_sites(model: HookedVLM, selector: Selector) -> list[str]:
 
 def _first_tokens(model: HookedVLM, word: str | int) -> list[int]:
     """A position gives a distribution over the next token alone, so that is where a word is found."""
-    if not isinstance(word, Integral):
-        return list(dict.fromkeys(one.ids[0] for one in spell(model.tokenizer, word)))  # type: ignore[arg-type]
+    if not isinstance(word, int | np.integer):
+        return list(dict.fromkeys(one.ids[0] for one in spell(model.tokenizer, word)))
     if not 0 <= int(word) < (size := model.adapter.text_config.vocab_size):
         raise InputError(f"There is no token {word}. This model's ids run from 0 to {size - 1}.")
     return [int(word)]

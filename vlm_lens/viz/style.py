@@ -87,7 +87,7 @@ def short_site_axis(axis: Any, names: Sequence[str], most: int = 11) -> None:
 
 def name_ticks(axis: Any, names: Sequence[Any], most: int = 11) -> None:
     """Writes up to `most` of the names of what stands at 0, 1, 2 and so on."""
-    ticks = np.arange(0, len(names), -(-len(names) // most))
+    ticks = range(0, len(names), -(-len(names) // most))
     labels = [plain(shortened(names[i])) for i in ticks]
     slanted = axis.axis_name == "x" and max(map(len, labels)) > 5
     axis.set_ticks(ticks, labels, **({"rotation": 45, "ha": "right"} if slanted else {}))

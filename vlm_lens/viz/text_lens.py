@@ -70,7 +70,7 @@ def _whole(data: xr.Dataset) -> xr.Dataset:
     for dim, names in ALONG.items():
         if dim in data.coords and dim not in data.dims:
             arrays = {
-                name: data[name].variable.set_dims((dim, *data[name].dims)) for name in names if name in data
+                name: ((dim, *data[name].dims), data[name].to_numpy()[None]) for name in names if name in data
             }
             data = data.drop_vars([dim, *arrays]).assign(arrays).assign_coords({dim: [data[dim].item()]})
     return data.isel(position=np.flatnonzero(data["index"] >= 0))

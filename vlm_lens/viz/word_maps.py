@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -64,11 +63,10 @@ def plot(
     data = sample_maps(result, sample)
     about = result.meta["word_maps"]
     views = sample_views(result, data)
-    if (
-        len(views) > len(canvas.given) > 0
-    ):  # thumbnails are the first to go, since tiles cover the same pixels
+    if len(views) > len(canvas.given) > 0:  # thumbnails go first, since tiles cover the same pixels
         views = [view for view in views if not view.is_thumbnail] or views
-    each = max(len(views), 1)
+    shown: list[ShownPhoto | None] = [*views] or [None]
+    each = len(shown)
     chosen = _choose_words(data, words, max(canvas.most(MOST_PANELS) // each, 1))
     if not chosen:
         canvas.panels(1, 1, 5.2, 1)[0].set_axis_off()
@@ -86,7 +84,7 @@ def plot(
     axes = iter(photo_panels(canvas, len(chosen) * each, columns, 3.1, shape, margin=margin, bar=1.2))
     for word in chosen:
         text = plain(f"“{shortened(data['text'].to_numpy()[word].strip(), 24)}”")
-        for view in views or [None]:
+        for view in shown:
             ax = next(axes)
             _draw_map(ax, canvas, view, maps[word], scale, label)
             ax.set_title(text + (f"\n{plain(view.part)}" if view and view.part else ""), fontsize="medium")
@@ -112,7 +110,7 @@ def _choose_words(data: xr.Dataset, words: Words, most: int) -> list[int]:
     if words is None:
         return ([i for i in mapped if any(map(str.isalnum, texts[i]))] or mapped)[:most]
     chosen: list[int] = []
-    for word in [words] if isinstance(words, str | int | Integral) else words:
+    for word in [words] if isinstance(words, str | int | np.integer) else words:
         if isinstance(word, str):
             found = [i for i, text in enumerate(texts) if text == word.strip().casefold()]
         else:

@@ -18,6 +18,7 @@ from vlm_lens import limits
 from vlm_lens.errors import FileFormatError, InputError, caller_level
 from vlm_lens.paradigms.studies import figures
 from vlm_lens.paradigms.studies.differences import Difference, result_differences, training_differences
+from vlm_lens.paradigms.studies.figures import Entry
 from vlm_lens.paradigms.studies.summaries import by_group, summarise
 from vlm_lens.paradigms.training import runs
 from vlm_lens.results import store
@@ -102,9 +103,9 @@ class Comparison:
             )
         return figure
 
-    def _entries(self, kind: str, colours: list[Any]) -> list[figures.Entry]:
+    def _entries(self, kind: str, colours: list[Any]) -> list[Entry]:
         found = [
-            figures.Entry(run_name, colour, name, result)
+            Entry(run_name, colour, name, result)
             for colour, (run_name, run) in zip(colours, self.runs.items(), strict=True)
             for name, result in run.results.items()
             if result.kind == kind
