@@ -242,7 +242,8 @@ class LensMaps(MapReducer):
         chunks = moved.masked_fill(absent, 1).flatten(0, 1).split(CHUNK)
         scores = torch.cat([ctx.unembed(chunk).log_softmax(-1)[:, ids] for chunk in chunks])
         scores = finite(scores, f"The lens's output for {ctx.sample_id}").unflatten(0, moved.shape[:2])
-        return scores.masked_fill(absent, torch.nan).permute(2, 0, 1)[:, :, None]
+        maps: Tensor = scores.masked_fill(absent, torch.nan).permute(2, 0, 1)
+        return maps[:, :, None]
 
 
 def said(ctx: Context) -> Int[Tensor, " token"]:
