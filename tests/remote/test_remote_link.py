@@ -1,6 +1,7 @@
 """Slow and unsteady connections, against a stand-in server on loopback. Timeouts are scaled down."""
 
 import io
+import os
 import threading
 import time
 from types import SimpleNamespace
@@ -72,6 +73,16 @@ def test_an_upload_outlasts_every_timeout_and_is_sent_once(mock, echo, tmp_path,
         shown = echo(16_000_000, stored, link.host, deadline=3.5)
     assert link.posts == mock.requests == 1 and link.upload_seconds > 3.5
     assert len({status for status in shown if status.startswith("sending") and "of 16.0MB" in status}) > 3
+
+
+@pytest.mark.skipif("SLOW_LINK" not in os.environ, reason="takes 3 minutes: set SLOW_LINK=1")
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_an_upload_of_90_seconds_needs_no_setting(mock, echo, tmp_path, monkeypatch, scheme):
+    context = certify(tmp_path, monkeypatch) if scheme == "https" else None
+    with SlowLink(mock.host, 250_000, context) as link:
+        echo(23_000_000, True, link.host)
+    print(f"\n{scheme}: {link.posts} upload of {link.upload_seconds:.0f} s")
+    assert link.posts == mock.requests == 1 and link.upload_seconds >= 90
 
 
 @pytest.mark.parametrize("stored", [False, True])
