@@ -187,7 +187,8 @@ class Planner:
             held += max(
                 (4 * one.count * (self.model.sites[site].width or 0) for site, one in units), default=0
             )
-        return copies * self.vocabulary * self.d_model * self.model.hf_model.dtype.itemsize + held + work
+        unembedding: int = self.vocabulary * self.d_model * self.model.hf_model.dtype.itemsize
+        return copies * unembedding + held + work
 
     def _estimate(self, stages: dict[str, int], disk: int) -> LocalEstimate:
         return LocalEstimate(
