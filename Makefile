@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q
 DOC_TESTS := tests/test_docs.py tests/test_notebooks.py
-REMOTE_TESTS := tests/remote/test_remote_sweeps.py tests/remote/test_remote_text_lens.py tests/remote/test_remote_server.py tests/remote/test_remote_link_server.py tests/remote/test_remote_sae.py tests/test_examples.py tests/test_notebooks.py
+REMOTE_TESTS := tests/remote/test_remote_words.py tests/remote/test_remote_collect.py tests/remote/test_remote_sweeps.py tests/remote/test_remote_text_lens.py tests/remote/test_remote_server.py tests/remote/test_remote_link_server.py tests/remote/test_remote_sae.py tests/test_examples.py tests/test_notebooks.py
 LOWEST := .venv/lowest
 # Between them, these use every dependency and every model family.
 LOWEST_TESTS := checkpoints cli collect copies data_coco data_download deep_photos families hooks identity \

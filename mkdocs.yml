@@ -60,7 +60,10 @@ nav:
       - Models and hooks: hooks.md
       - Running and writing probes: probes.md
       - Built-in probes: built-in-probes.md
+      - Collecting activations: activations.md
+      - Linear probes: linear-probes.md
       - The lens: lens.md
+      - Word by word: word-maps.md
       - Causal tests: causal.md
       - Neurons and sparse autoencoders: features.md
       - Inputs: inputs.md

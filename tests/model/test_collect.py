@@ -75,7 +75,9 @@ def test_rows_are_the_cache_and_the_index_describes_them(family, samples, tmp_pa
 
 def test_tokens_are_chosen_and_pooled(gemma, samples, whole, tmp_path):
     index = whole.index(STREAM)
-    text = collect(gemma, samples, {STREAM: "text", TOWER: "image"}, tmp_path / "text", pool="mean")
+    text = collect(
+        gemma, samples, {STREAM: "text", TOWER: "image"}, tmp_path / "text", pool="mean", batch_size=4
+    )
     words = index[index["role"] == "prompt"]
     assert "picture" in "".join(words["token"][words["sample"] == "a"])
     means = [whole[STREAM][rows.index].mean(0) for _, rows in words.groupby("sample")]
@@ -83,10 +85,10 @@ def test_tokens_are_chosen_and_pooled(gemma, samples, whole, tmp_path):
     assert text.index(STREAM)["sample"].tolist() == list("abcd")
     assert set(text.index(TOWER)["role"]) == {"image"}
 
-    grid = collect(gemma, samples[:1], [TOWER, VISUAL], tmp_path / "grid", pool="grid")
+    grid = collect(gemma, samples, [TOWER, VISUAL], tmp_path / "grid", pool="grid", batch_size=4)
     fine = whole.index(TOWER).query("sample == 'a'")
-    assert len(grid[TOWER]) == len(grid[VISUAL]) < len(fine)
-    for row, cell in grid.index(TOWER).iterrows():
+    assert len(grid[TOWER]) == len(grid[VISUAL]) == (index["role"] == "image").sum() < len(whole[TOWER])
+    for row, cell in grid.index(TOWER).query("sample == 'a'").iterrows():
         inside = fine[(fine.x0 + fine.x1).between(2 * cell.x0, 2 * cell.x1)]
         inside = inside[(inside.y0 + inside.y1).between(2 * cell.y0, 2 * cell.y1)]
         np.testing.assert_allclose(grid[TOWER][row], whole[TOWER][inside.index].mean(0), atol=1e-5)

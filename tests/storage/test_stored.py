@@ -75,11 +75,33 @@ def test_stored_results_are_what_the_stored_model_gives_today():
         assert result.meta["data_fingerprint"] == saved[name].meta["data_fingerprint"]
 
 
-@pytest.mark.parametrize("name", named("result") + named("sweep"))
+@pytest.mark.parametrize("name", named("result") + named("sweep") + named("ragged"))
 def test_one_result(name):
     result = vl.load_results(f"{name}.safetensors")
     assert make.describe_result(result) == expected(name)
     assert result.plot().axes and len(result.to_pandas())
+
+
+@pytest.mark.parametrize("name", named("collection"))
+def test_collections(name):
+    stored = vl.load_activations(name)
+    assert make.describe_collection(stored) == expected(name)
+    ((site, today),) = make.collect(make.load(), "today").items()
+    np.testing.assert_allclose(stored[site], today, atol=1e-4)
+
+
+def read_collection(path="collection-1"):
+    stored = vl.load_activations(path)
+    return [(repr(stored), stored[site][:], stored.index(site)) for site in stored]
+
+
+@pytest.mark.parametrize("pattern", ["*.safetensors", "index-*", "samples.*"])
+def test_a_collection_with_a_cut_or_missing_file_says_so(pattern):
+    (file,) = Path("collection-1").glob(f"rows-*/{pattern}")
+    for damage in (lambda: file.write_bytes(file.read_bytes()[:-9]), file.unlink):
+        damage()
+        with pytest.raises(FileFormatError, match=file.name):
+            read_collection()
 
 
 @pytest.mark.parametrize("name", named("transport"))
@@ -239,6 +261,8 @@ READERS = {
     "small_study-1/seed-0/in-ct/scores.json": lambda: vl.paradigms.compare(["small_study-1/seed-0/in-ct"]),
 }
 OTHER_READERS = {
+    "collection-1/activations.safetensors": read_collection,
+    "collection-1/rows-*/*.safetensors": read_collection,
     "study-1/run.json": resume_study,
     "study-1/store/*/photos/*": resume_study,
     "study-1/store/*/outcomes/*": resume_study,
@@ -306,6 +330,8 @@ def places(tree, path=()):
     ("name", "read"),
     [
         ("result-1.safetensors", vl.load_results),
+        ("ragged-2.safetensors", vl.load_results),
+        ("collection-1/activations.safetensors", read_collection),
         ("transport-1/small.safetensors", vl.load_transport),
         ("training-1/run.json", lambda path: vl.paradigms.compare([path.parent]).notes),
         ("small_study-1/seed-0/in-ct/scores.json", lambda path: vl.paradigms.compare([path.parent]).table),

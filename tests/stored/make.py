@@ -268,6 +268,31 @@ def unfinished(name):
     return {"finished": describe_result(found["norm"]), "partial": model.partial["norm"].data.values.tolist()}
 
 
+def describe_collection(stored):
+    described = {"samples": describe_table(stored.samples), "meta": summary(json.dumps(stored.meta))}
+    for site in stored:
+        described[site] = [summary(stored[site][:]), describe_table(stored.index(site).drop(columns="box"))]
+    return plain(described)
+
+
+def collect(model, out):
+    data = labelled().samples("heldout")
+    return model.collect(data, "blocks.0.hook_resid_post", out, prompt=PROMPT, progress=False)
+
+
+def collection(name):
+    return describe_collection(collect(load(), name))
+
+
+def ragged(name):
+    """A result whose sites differ in shape, which takes version 2."""
+    sites = [SITES[0], "blocks.0.hook_resid_post"]
+    norms = vl.probe(sites, reduce="none", dims="token")(lambda x, ctx: x.norm(dim=-1))
+    found = load().probe(samples()[:2], {"norms": norms}, progress=False)["norms"]
+    found.save(f"{name}.safetensors")
+    return describe_result(found)
+
+
 def small_study(name):
     """Only the two files that are the small study's own. The rest of it is training runs and results."""
     scratch = Path("scratch")
@@ -283,7 +308,7 @@ def small_study(name):
 
 MAKERS = {
     f.__name__: f
-    for f in (inputs, training, results, result, sweep, transport, sae, study, causal, unfinished, small_study)
+    for f in (inputs, training, results, result, sweep, transport, sae, study, causal, unfinished, small_study, collection, ragged)
 }
 
 if __name__ == "__main__":

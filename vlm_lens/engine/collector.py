@@ -15,6 +15,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from vlm_lens.adapters.tokens import IMAGE, Patches
+from vlm_lens.engine.batch_context import BatchContext
 from vlm_lens.engine.context import Context
 from vlm_lens.engine.labels import label_boxes, read_masks
 from vlm_lens.engine.plan import Request
@@ -47,14 +48,25 @@ class Collector(Reducer):
             kind = None if pool == "grid" else (site.space, tokens)
             self.tables[site.name] = kinds.setdefault(kind, len(kinds))
 
-    def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> tuple[Tensor, Context]:
+    def read_batch(
+        self, x: Float[Tensor, "batch token ..."], batch: BatchContext
+    ) -> list[tuple[Tensor, Context]]:
+        """Each sample's rows, with the context that describes them. They leave the device together."""
         # The model's precision, unless the site itself is computed in a finer one.
-        dtype = ctx.head.dtype if is_exact_in(x, ctx.head.dtype) else x.dtype
+        narrow = batch.contexts[0].head.dtype
+        dtype = narrow if is_exact_in(x, narrow) else x.dtype
+        counts = batch.counts
         if self.pool == "mean":
-            x = x.mean(0, keepdim=True)
+            x = (x.flatten(2).sum(1) / batch.valid.sum(1, keepdim=True)).reshape(len(x), 1, *x.shape[2:])
+            counts = [1] * len(x)
         elif self.pool == "grid":
-            x = ctx.pool(x.flatten(1))[0].unflatten(1, x.shape[1:])
-        return x.to(dtype).cpu(), ctx
+            x = batch.pool(x.flatten(2)).unflatten(2, x.shape[2:])
+            counts = [len(ctx.visual_patches) for ctx in batch.contexts]
+        samples = zip(x.to(dtype).cpu(), counts, batch.contexts, strict=True)
+        return [(rows[:count], ctx) for rows, count, ctx in samples]
+
+    def split(self, readings: dict[str, Any], batch: BatchContext) -> list[Any]:
+        return [{site: found[item] for site, found in readings.items()} for item in range(len(batch))]
 
     def masks(self, ctx: Context) -> dict[str, Tensor]:
         """Those that label the sample's rows, by name."""

@@ -235,10 +235,18 @@ class FunctionReducer(Measuring):
                 "or '' for a missing value."
             )
         values = {name: [fields[name] for fields in by_site] for name in by_site[0]}
-        stacked = {name: torch.stack(pad_alike(value, torch.nan)) for name, value in values.items()}
+        stacked = {name: self._over_sites(value) for name, value in values.items()}
         had_nan = any(part.isnan().any() for value in values.values() for part in value)
         listed = {name: [fields[name] for fields in texts] for name in texts[0]}
         return {**stacked, **listed, HAD_NAN: torch.tensor(float(had_nan))}
+
+    def _over_sites(self, values: list[Tensor]) -> Tensor | tuple[Tensor, ...]:
+        """What is kept for each sample isn't padded or widened, so sites that differ in shape give a tuple."""
+        if len({value.ndim for value in values}) > 1:
+            raise InputError("A probe's value must have the same number of axes at every site.")
+        if self.reduce != "none" or not values[0].ndim:
+            return torch.stack(pad_alike([value.double() for value in values], torch.nan))
+        return torch.stack(values) if len({value.shape for value in values}) == 1 else tuple(values)
 
     def _merge_moments(self, a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
         if a and _shapes(a) != _shapes(b):
@@ -291,4 +299,8 @@ def _checked(fields: dict[str, Tensor], site: str, ctx: Context) -> dict[str, Te
         raise NonFiniteError(
             f"A probe returned infinity at {site} for {ctx.sample_id}. Return NaN to skip it."
         )
-    return {name: value.double() for name, value in fields.items()}
+    # Floats, so that NaN can mark what is missing. Only float64 holds large whole numbers exactly.
+    narrow = (torch.float32, torch.bfloat16, torch.float16)
+    return {
+        name: value.float() if value.dtype in narrow else value.double() for name, value in fields.items()
+    }

@@ -28,7 +28,7 @@ from vlm_lens.results.activations.catalogue import FILE, read_catalogue
 from vlm_lens.results.activations.stored import Activations
 from vlm_lens.results.activations.tables import sample_fields
 from vlm_lens.results.activations.writing import CollectionWriter
-from vlm_lens.storage.atomic import PathLike
+from vlm_lens.storage.atomic import PARTIAL, PathLike
 from vlm_lens.storage.fingerprints import fingerprint
 from vlm_lens.storage.interrupts import uninterrupted
 from vlm_lens.storage.outputs import Earlier, Output, claim
@@ -119,6 +119,7 @@ def run_collect(
         with claim(out, key, overwrite=overwrite, main=FILE, inspect=_inspect) as output:
             if output.finished and not overwrite:
                 _require_same_samples(model, data, options, output)
+                output.processes.on_main(lambda: _remove_published_records(output))
             else:
                 if output.finished:
                     output.take_over("it is finished")
@@ -148,6 +149,8 @@ def _publish(run: Run, output: Output) -> None:
     meta = {**run.provenance(), "settings": settings, "samples_digest": digest}
     records = RecordFiles(output.work / RECORDS)
     token_text = cache(lambda token: run.model.tokenizer.decode([token]))
+    for left in output.path.glob(f"{PARTIAL}*/new/rows-*"):  # by a kill. Its links would hold on to the disk
+        shutil.rmtree(left.parents[1], ignore_errors=True)
     with output.publishing() as waiting:
         folder = f"rows-{fingerprint([output.keys[0], digest, run.skipped, run.part.dtype])[:12]}"
         writer = CollectionWriter(waiting, folder, collector.tables, token_text)
@@ -180,6 +183,14 @@ def _require_same_samples(model: Hookable, data: Any, options: Options, output: 
     digest = fingerprint([sample_digest(model.adapter, sample) for sample in samples])
     if read_catalogue(output.file).meta.get("samples_digest") != digest:
         output.take_over("it had other samples")
+
+
+def _remove_published_records(output: Output) -> None:
+    """A kill just after the end leaves them. Those of an attempt to replace the collection stay."""
+    headers = RecordFiles(output.work / RECORDS).headers()
+    digest = fingerprint([seen["digest"] for _, header in headers for seen in header["part"]["seen"]])
+    if digest == read_catalogue(output.file).meta["samples_digest"]:
+        shutil.rmtree(output.work, ignore_errors=True)
 
 
 def _describe(sample: Sample) -> dict[str, Any]:

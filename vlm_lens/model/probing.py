@@ -25,8 +25,9 @@ from vlm_lens.model.hook_calls import Hookable
 from vlm_lens.model.replies import Replies, keep_replies, label_steps, write_reply
 from vlm_lens.model.run import Run, measure, plan_run
 from vlm_lens.model.state import unchanged
-from vlm_lens.results.build import field_names, from_state, grouped, measured
+from vlm_lens.results.build import field_names, from_state, grouped, is_ragged, measured
 from vlm_lens.results.collection import Results
+from vlm_lens.results.ragged import RAGGED
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.viz.averages import with_photos
@@ -119,7 +120,7 @@ class FunctionProbe(Probe):
         notes = []
         if not isinstance(state, list) and state[HAD_NAN][1] > 0:
             notes.append("Some values were NaN and are left out of the means: see `.count`.")
-        return Result("values", dataset, fields[0], notes=notes)
+        return Result("values", dataset, fields[0], notes, {RAGGED: True} if is_ragged(state, fields) else {})
 
 
 class ProbeHooks(list[tuple[str, PassHook]]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 import xarray as xr
 
 from vlm_lens.errors import InputError, caller_level
+from vlm_lens.results.ragged import RAGGED, from_blocks
 from vlm_lens.results.result import Result
 from vlm_lens.stats.moments import mean_and_error, pad_alike
 from vlm_lens.stats.repeats import REPEATS, error_over_photos
@@ -39,6 +40,9 @@ def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str,
         if isinstance(state, list) and any(isinstance(fields.get(name), list) for _, fields in state):
             texts = _text_array(name, [fields.get(name, []) for _, fields in state])
             arrays[name] = (("sample", *_axes(name, axes, texts.ndim - 1)), texts)
+        elif is_ragged(state, [name]):
+            blocks = _site_blocks([fields.get(name) for _, fields in state])
+            arrays[name] = (("sample", *_axes(name, axes, blocks[0].ndim)), from_blocks(blocks))
         elif isinstance(state, list):
             absent = torch.empty((0,) * len(axes))  # some fields exist only for some samples
             values = [fields.get(name, absent) for _, fields in state]
@@ -51,6 +55,21 @@ def measured(state: Any, dims: Mapping[str, Sequence[str]], coords: Mapping[str,
         coords = {"sample": [name for name, _ in state], **coords}
     dataset = xr.Dataset(arrays, {dim: _labels(labels) for dim, labels in coords.items()})
     return dataset.assign_coords({dim: np.arange(n) for dim, n in dataset.sizes.items() if dim not in coords})
+
+
+def is_ragged(state: Any, names: Iterable[str]) -> bool:
+    """Whether any of these fields was kept for each sample at sites that differ in shape."""
+    return isinstance(state, list) and any(
+        isinstance(fields.get(name), tuple) for name in names for _, fields in state
+    )
+
+
+def _site_blocks(samples: list[Any]) -> list[np.ndarray]:
+    """For each site, `[sample, ...]`, from each sample's values by site or None."""
+    known = next(values for values in samples if values is not None)
+    absent = [torch.empty((0,) * value.ndim) for value in known]
+    by_site = zip(*(absent if values is None else values for values in samples), strict=True)
+    return [torch.stack(pad_alike(list(values), torch.nan)).numpy() for values in by_site]
 
 
 def _text_array(name: str, nested: Any) -> np.ndarray:
@@ -158,7 +177,8 @@ def grouped(results: Mapping[str, Result], field: str) -> Result:
         dataset = xr.concat(datasets, xr.DataArray(_labels(groups), dims=field), **options)
     notes = list(dict.fromkeys(note for part in parts for note in part.notes))
     photos = {name: photo for part in parts for name, photo in part.photos.items()}
-    return replace(parts[0], dataset=dataset.assign_coords(shared), notes=notes, photos=photos)
+    meta = next((part for part in parts if part.meta.get(RAGGED)), parts[0]).meta
+    return replace(parts[0], dataset=dataset.assign_coords(shared), notes=notes, photos=photos, meta=meta)
 
 
 def _second_labels(datasets: list[xr.Dataset]) -> dict[Any, xr.DataArray]:

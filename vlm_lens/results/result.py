@@ -11,6 +11,7 @@ import xarray as xr
 from vlm_lens.data.previews import Preview
 from vlm_lens.errors import InputError
 from vlm_lens.results import store, views
+from vlm_lens.results.ragged import RAGGED, trimmed
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.viz.averages import average
 from vlm_lens.viz.html import result_html
@@ -62,14 +63,20 @@ class Result:
 
     def sel(self, **labels: Any) -> Result:
         """A part, by label: `result.sel(task="ocr").plot()`. `layer` takes a number, a list or a slice of them."""
+        part = self._select(dict(labels))
+        if self.meta.get(RAGGED) and labels.keys() & {"site", "layer"}:
+            part.dataset = trimmed(part.dataset, labels)
+        return part
+
+    def _select(self, labels: dict[str, Any]) -> Result:
         for axis, name in LAYERS.items():
             if (
                 name in labels
                 and axis in self.dataset.dims
                 and name not in (*self.dataset.dims, self.meta.get("groupby"))
             ):
-                part = replace(self, dataset=self.dataset.sel({axis: sites_in(self[axis], labels.pop(name))}))
-                return part.sel(**labels)
+                sites = sites_in(self[axis], labels.pop(name))
+                return replace(self, dataset=self.dataset.sel({axis: sites}))._select(labels)
         if (field := self.meta.get("groupby")) in labels:  # groups are named by text, whatever their type was
             wanted = labels.pop(field)
             wanted = [str(one) for one in wanted] if isinstance(wanted, list) else str(wanted)

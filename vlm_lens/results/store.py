@@ -14,14 +14,16 @@ import torch
 import xarray as xr
 
 from vlm_lens.errors import FileFormatError, VLMLensError
+from vlm_lens.results.ragged import RAGGED, from_blocks, may_be_ragged, to_blocks
+from vlm_lens.results.tables import SUFFIXES, number_texts, table_suffix, write_table
 from vlm_lens.storage.atomic import PathLike
-from vlm_lens.storage.files import MARKS, holds, open_tensors, read_tensors, to_json, write_csv, write_tensors
+from vlm_lens.storage.files import MARKS, holds, open_tensors, read_tensors, to_json, write_tensors
 from vlm_lens.storage.outputs import PAGE, Earlier, Output, claim
 from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.html import is_drawn_from, is_report
 
 KIND = "results"
-FORMAT = 1
+FORMAT = 2  # the first to keep sites apart. A file that keeps none so is still written as 1
 FILE = "results.safetensors"
 FIELDS = ("kind", "main", "notes", "meta", "photos")
 
@@ -29,7 +31,7 @@ FIELDS = ("kind", "main", "notes", "meta", "photos")
 def save(results: Mapping[str, Drawable], path: PathLike, overwrite: bool, single: bool) -> None:
     file = _file(path)
     with claim_results(path, None, overwrite=overwrite, results=results) as output:
-        if output.finished and set(_saved_names(file)) != set(results):
+        if output.finished and set(_saved_tables(file)) != set(results):
             output.keys = []  # they are more than the call that has those keys gives
         _write(results, single, output)
 
@@ -42,7 +44,7 @@ def claim_results(
     def inspect(file: Path) -> Earlier:
         matches = compare_saved(file, results) if results else {}
         is_same = bool(matches) and all(matches.values())
-        files = _tables(file, _saved_names(file))
+        files = _tables(file, _saved_tables(file))
         page = file.with_name(PAGE)
         if has_page(file.parent) and not is_same and not (results and is_drawn_from(page, results)):
             files.append(page)
@@ -71,11 +73,13 @@ def publish(returned: Drawable | Mapping[str, Drawable], output: Output) -> None
 def _write(results: Mapping[str, Drawable], single: bool, output: Output) -> None:
     tensors: dict[str, torch.Tensor] = {}
     header = {"single": single, "results": {name: _entry(one, tensors) for name, one in results.items()}}
+    format = FORMAT if any(one.meta.get(RAGGED) for one in results.values()) else 1
+    suffixes = {name: table_suffix(one) for name, one in results.items()}
     with output.publishing():
-        write_tensors(output.file, KIND, FORMAT, tensors, header, output.keys)
+        write_tensors(output.file, KIND, format, tensors, header, output.keys)
         if output.file != output.path:
-            for table, result in zip(_tables(output.file, list(results)), results.values(), strict=True):
-                write_csv(table, result.to_pandas())
+            for table, result in zip(_tables(output.file, suffixes), results.values(), strict=True):
+                write_table(table, result)
 
 
 def read(path: PathLike) -> tuple[dict[str, dict[str, Any]], bool]:
@@ -105,16 +109,21 @@ def _fields(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str
     return {"dataset": xr.Dataset(arrays, coords), **{key: entry[key] for key in FIELDS}}
 
 
-def _saved_names(file: Path) -> list[str]:
+def _saved_tables(file: Path) -> dict[str, str]:
+    """The suffix of each saved result's table, by its name."""
     try:
         with open_tensors(file, KIND, FORMAT) as (_, header):
-            return [str(name) for name in header["results"]]
-    except (FileFormatError, LookupError, TypeError):
-        return []
+            return {
+                name: entry["table"] if entry.get("table") in SUFFIXES else ".csv"
+                for name, entry in header["results"].items()
+            }
+    except (FileFormatError, LookupError, TypeError, AttributeError):
+        return {}
 
 
-def _tables(file: Path, names: list[str]) -> list[Path]:
-    return [file.with_name(f"{stem}.csv") for stem in _stems(names)]
+def _tables(file: Path, suffixes: Mapping[str, str]) -> list[Path]:
+    stems = _stems(list(suffixes))
+    return [file.with_name(stem + suffix) for stem, suffix in zip(stems, suffixes.values(), strict=True)]
 
 
 def _file(path: PathLike) -> Path:
@@ -145,25 +154,43 @@ def _stems(names: list[str]) -> list[str]:
 
 
 def _entry(result: Drawable, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    arrays = {str(name): _encode(array, tensors) for name, array in result.dataset.data_vars.items()}
+    arrays = {
+        str(name): (_encode_by_site if result.meta.get(RAGGED) and may_be_ragged(array) else _encode)(
+            array, tensors
+        )
+        for name, array in result.dataset.data_vars.items()
+    }
     coords = {str(name): _encode(array, tensors) for name, array in result.dataset.coords.items()}
-    return {"arrays": arrays, "coords": coords, **{key: getattr(result, key) for key in FIELDS}}
+    fields = {key: getattr(result, key) for key in FIELDS}
+    return {"arrays": arrays, "coords": coords, "table": table_suffix(result), **fields}
 
 
 def _encode(array: xr.DataArray, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
     """Text is stored as indices into its distinct values, since a safetensors header holds only 100 MB."""
     values = array.to_numpy()
-    entry = dict[str, Any](dims=array.dims, tensor=str(len(tensors)))
-    if values.dtype.kind not in "biuf":
-        distinct: dict[Any, int] = {}
-        indices = [distinct.setdefault(text, len(distinct)) for text in values.ravel().tolist()]
-        values = np.array(indices, dtype=np.int32).reshape(values.shape)
-        entry["text"] = list(distinct)
-    tensors[entry["tensor"]] = torch.from_numpy(values.copy())
-    return entry
+    if values.dtype.kind in "biuf":
+        return {"dims": array.dims, "tensor": _add(values, tensors)}
+    indices, distinct = number_texts(values)
+    return {"dims": array.dims, "tensor": _add(indices, tensors), "text": distinct}
 
 
-def _decode(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> tuple[list[str], np.ndarray]:
+def _encode_by_site(array: xr.DataArray, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    return {
+        "dims": array.dims,
+        "shape": array.shape,
+        "blocks": [_add(block, tensors) for block in to_blocks(array)],
+    }
+
+
+def _add(values: np.ndarray, tensors: dict[str, torch.Tensor]) -> str:
+    name = str(len(tensors))
+    tensors[name] = torch.from_numpy(values.copy())
+    return name
+
+
+def _decode(entry: dict[str, Any], tensors: dict[str, torch.Tensor]) -> tuple[list[str], Any]:
+    if "blocks" in entry:
+        return entry["dims"], from_blocks([tensors[name].numpy() for name in entry["blocks"]], entry["shape"])
     values = tensors[entry["tensor"]].numpy()
     if "text" in entry:
         values = np.array(entry["text"], dtype=object)[values.ravel()].reshape(values.shape)

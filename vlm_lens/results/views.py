@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from vlm_lens.errors import InputError
+from vlm_lens.results.tables import SUFFIXES, write_table
 from vlm_lens.storage.atomic import PathLike, atomic
-from vlm_lens.storage.files import write_csv
 from vlm_lens.storage.outputs import check_page, write_page
 from vlm_lens.viz.drawable import Drawable
 from vlm_lens.viz.html import report
@@ -26,7 +26,7 @@ def names_view(path: PathLike, options: Mapping[str, Any]) -> bool:
         raise InputError(
             f"{next(iter(options))}= is for a figure, such as plot.pdf, and {path.name} isn't one."
         )
-    return ending in (*FIGURES, *PAGES, ".csv")
+    return ending in (*FIGURES, *PAGES, *SUFFIXES)
 
 
 def save_view(
@@ -43,8 +43,8 @@ def save_view(
             "results[name].save(path), or all as .pdf or .html."
         )
     check_page(path, overwrite)
-    if ending == ".csv":
-        write_csv(path, next(iter(results.values())).to_pandas())
+    if ending in SUFFIXES:
+        write_table(Path(path), next(iter(results.values())))
         return
     if options.get("interactive"):
         raise InputError("An interactive plot can't be saved as a picture. Save the result as .html.")

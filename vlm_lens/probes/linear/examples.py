@@ -91,7 +91,7 @@ def examples_of_patches(
     table = samples.loc[index["sample"].astype(object)].reset_index().set_index(index.index)
     if not _is_field(stored.samples, label):
         of_patches = index["label"].astype(object).where(index["cover"].notna(), None)
-        named = pd.Series(np.where(of_patches == label, label, OTHER), index.index).where(index["x0"].notna())
+        named = of_patches.where(of_patches == label, OTHER).where(index["x0"].notna())
         table["class"] = of_patches if label is None else named
     table = table.dropna().sample(frac=1, random_state=seed).groupby("sample").head(patches).sort_index()
     return Examples(table.reset_index(drop=True), lambda: stored[site].tensor(table.index).flatten(1).float())

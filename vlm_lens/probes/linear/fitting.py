@@ -121,7 +121,7 @@ def _shuffled(
 ) -> Int[np.ndarray, " row"]:
     """The classes, moved at random among units, each of which has one."""
     firsts = np.unique(units, return_index=True)[1]
-    return np.random.default_rng(seed).permutation(y[firsts])[units]
+    return np.take(np.random.default_rng(seed).permutation(y[firsts]), units)
 
 
 def _cross_validate(

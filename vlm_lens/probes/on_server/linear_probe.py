@@ -72,7 +72,7 @@ def _plain_fields(ctx: Context) -> dict[str, Any]:
     if not isinstance(ctx.labels, Mapping):
         return {**ctx.metadata} if ctx.labels is None else {**ctx.metadata, "label": ctx.labels}
     masks = mask_names(ctx.labels)
-    return {**ctx.metadata, **{name: value for name, value in ctx.labels.items() if name not in masks}}
+    return {**{name: value for name, value in ctx.labels.items() if name not in masks}, **ctx.metadata}
 
 
 def class_name(value: Any) -> str | None:
