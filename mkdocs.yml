@@ -66,6 +66,7 @@ nav:
       - Word by word: word-maps.md
       - Causal tests: causal.md
       - Neurons and sparse autoencoders: features.md
+      - Figures: figures.md
       - Inputs: inputs.md
       - Photos: photos.md
       - Question files: questions.md

@@ -31,6 +31,7 @@ from vlm_lens.results.ragged import RAGGED
 from vlm_lens.results.result import Result
 from vlm_lens.storage.atomic import PathLike
 from vlm_lens.viz.averages import with_photos
+from vlm_lens.viz.layers import with_layers
 
 LOOKED_AT = 32  # samples, to see whether the data has answers
 
@@ -138,7 +139,7 @@ class ProbeHooks(list[tuple[str, PassHook]]):
         ((name, reader),) = self._engine.plan.readers.items()
         result = self._present(self._states[name][None], [site.name for site, _ in reader.requests])
         photos = {sample.id: photo_key(sample.photo_hashes) for sample in self._engine.samples}
-        result.dataset = with_photos(result.dataset, photos)
+        result.dataset = with_layers(with_photos(result.dataset, photos))
         return result
 
 
