@@ -24,24 +24,13 @@ def timed(work):
     return time.perf_counter() - start, value
 
 
-def count_launches(layers=LAYERS):
-    """For each job, its launches and stalls with batches of one and of BATCH."""
-    model = deep_model(layers)
-    photo = vl.testing.photo(48, 40)
-    heads = vl.edits.ablate(model, sites="blocks.*.attn.hook_z", tokens="all", method="zero")
-    jobs = {
-        "sweep by site": lambda **size: model.sweep(photo, heads, QUESTION, answer="Y", **size),
-        "Jacobian of one photo": lambda **size: vl.fit_transport(
-            model, [photo], method="jacobian", sites="blocks.*0.hook_visual", **size
-        ),
-    }
-    counts = {}
-    for name, job in jobs.items():
-        for size in (1, BATCH):
-            with Queue(model.hf_model) as queue:
-                job(batch_size=size, progress=False)
-            counts[name, size] = queue.counts
-    return counts
+def count_launches(size):
+    """Of an exact sweep over every layer's attention, for one photo."""
+    model = deep_model(LAYERS)
+    edit = vl.edits.ablate(model, sites="blocks.*.attn.hook_z", tokens="all", method="zero")
+    with Queue(model.hf_model) as queue:
+        model.sweep(vl.testing.photo(48, 40), edit, QUESTION, answer="Y", batch_size=size, progress=False)
+    return f"{queue.counts['launches']:,} launches and {queue.counts['stalls']:,} stalls"
 
 
 def time_head_sweep(model, photo):
@@ -77,8 +66,8 @@ def time_patching(model, photo):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    for (job, size), counts in count_launches().items():
-        print(f"{job}, batch_size={size}: {counts['launches']:,} launches and {counts['stalls']:,} stalls")
+    for size in (1, BATCH):
+        print(f"{LAYERS} sites, batch_size={size}:", count_launches(size))
     smolvlm = vl.load("HuggingFaceTB/SmolVLM-256M-Instruct", untiled=True)
     cat = vl.data.example_photos()[0].images
     print("54 heads:", time_head_sweep(smolvlm, cat))

@@ -14,7 +14,10 @@ def draw(model, photos):
     by_head = model.sweep(cat, heads, QUESTION, by=("site", "head"), objective=margin, batch_size=16)
     estimate = model.sweep(cat, heads, QUESTION, by=("site", "head"), objective=margin, method="attribution")
     print(
-        "Largest effects:", by_head.to_pandas().nsmallest(3, "effect"), by_head["baseline"].item(), sep="\n"
+        "Largest effects:",
+        by_head.to_pandas().nsmallest(3, "effect")[["site", "head", "effect"]],
+        by_head["baseline"].item(),
+        sep="\n",
     )
     print("Correlation with attribution:", by_head.to_pandas()["effect"].corr(estimate.to_pandas()["effect"]))
     yield "head-sweep.png", by_head.plot()
