@@ -13,7 +13,7 @@ LOWEST_TESTS := checkpoints cli collect copies data_coco data_download deep_phot
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test test-slow test-docs test-wheel test-lowest test-remote lint docs bench record-api
+.PHONY: install demo test test-slow test-docs test-wheel test-lowest test-remote lint docs bench gpu record-api
 
 install: $(INSTALLED)
 
@@ -62,6 +62,10 @@ docs: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python benchmarks/peers/run.py
+
+# On a CUDA machine: the device tests, then speed and memory on random weights of Gemma 3 27B's sizes.
+gpu: $(INSTALLED)
+	$(BIN)/python benchmarks/gpu.py
 
 # After adding a public name, argument or flag.
 record-api: $(INSTALLED)
