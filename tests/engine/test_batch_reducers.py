@@ -77,10 +77,18 @@ def test_replies_that_end_at_different_steps(model, samples):
     cases = [
         (sites, ("text", "generated"), {}),
         (sites, "last", {"needs_generation": True, "each_step": True}),
+        (sites[0], "text", {"needs_generation": True, "each_step": True}),  # at the first step only
     ]
     generate = {"max_new_tokens": 6, "eos_token_id": int(reply[0, -2])}
     states = compare(model, samples, cases, generate=generate)
     assert len(states["Keep 1"][None]["a"]["blocks.1.hook_resid_post"]) <= 2
+
+
+def test_sites_whose_steps_do_not_line_up_are_refused(gemma, samples):
+    sites = {"blocks.0.hook_resid_post": "generated", "blocks.1.hook_resid_post": "last"}
+    probe = {"keep": KeepBatch(sites, "all", each_step=True)}
+    with pytest.raises(InputError, match="steps don't line up"):
+        gemma.probe(samples[:1], probe, generate={"min_new_tokens": 2, "max_new_tokens": 2})
 
 
 def test_a_sample_without_the_tokens_is_named(gemma, photos):

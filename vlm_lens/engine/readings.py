@@ -143,11 +143,11 @@ class BatchReadings(Readings):
 
     def gather(self) -> list[Any]:
         source = self.source
-        readings = {request[0].name: self._finished(request) for request in self.reader.requests}
         sequences = [torch.arange(len(sample)) for sample in source.whole]
         batch = source.batch_context(self.name, None, sequences, 0, CPU, "sequences")
         if self.reducer.each_step:
-            batch.steps = self.entries or self._steps_read(readings)
+            batch.steps = self.entries or self._steps_read()
+        readings = {request[0].name: self._finished(request) for request in self.reader.requests}
         gathered: list[Any] = list(self.reducer.split(readings, batch))
         if len(gathered) != len(batch):
             raise InputError(
@@ -156,11 +156,16 @@ class BatchReadings(Readings):
             )
         return gathered
 
-    def _steps_read(self, readings: dict[str, list[Any]]) -> list[int]:
-        """How many of each site's readings are a sample's own. Those of "generated" begin at step 1."""
-        taken = [self._steps(item) for item in range(len(self.source.samples))]
-        unread = max(taken) - max(map(len, readings.values()))
-        counts = [count - unread for count in taken]
+    def _steps_read(self) -> list[int]:
+        """How many of a site's readings are a sample's own. Those of "generated" begin at step 1."""
+        by_site = [[step for step, _ in found] for found in self.found.values()]
+        if len({steps[0] for steps in by_site}) > 1:
+            raise InputError(
+                f"The probe {self.name!r} reads only generated tokens at some sites and the prompt at others, so "
+                "their steps don't line up. Make it two probes, or write `read` in place of `read_batch`."
+            )
+        read = max(by_site, key=len, default=[])
+        counts = [sum(step < self._steps(item) for step in read) for item in range(len(self.source.samples))]
         if min(counts) < 1:
             raise self._no_tokens(counts.index(min(counts)), self.reader.requests[0])
         return counts
