@@ -68,9 +68,9 @@ def kept(folder):
 
 
 def test_passing_faults_are_retried_with_back_off_and_large_jobs_halved(mock, run, expected, tmp_path):
-    mock.script = [503, "cut", "Replica was evicted. Please try again later.", "CUDA out of memory"]
+    mock.script = [503, 429, "Replica was evicted. Please try again later.", "cut", "CUDA out of memory"]
     assert_same(expected, run())
-    assert mock.pauses == [1, 2, 4] and mock.requests == 4 + 3  # a photo each
+    assert mock.pauses == [1, 2, 4] and mock.requests == 5 + 3  # a photo each
     assert not kept(tmp_path)
 
 

@@ -15,7 +15,7 @@ from slow_link import SlowLink, certify
 
 import vlm_lens as vl
 from vlm_lens.errors import PhotoError, RemoteError
-from vlm_lens.remote import client, delivery, jobs, server
+from vlm_lens.remote import client, delivery, jobs, server, shipping
 from vlm_lens.remote.delivery import Delivery
 from vlm_lens.remote.settings import with_budget
 
@@ -49,7 +49,9 @@ def echo(mock, monkeypatch):
 
     def send(size, stored, host=mock.host, reply_bytes=1000, **settings):
         mock.reply_bytes, blob = reply_bytes, np.random.default_rng(0).bytes(size)
-        job = Delivery(server.Server(vl.Remote(host, **settings), mock.name, None), blob, {}, stored)
+        job = Delivery(
+            server.Server(vl.Remote(host, **settings), mock.name, None), blob, {}, stored, lambda: blob
+        )
         shown = []
         while not job.wait(0.01):
             shown.append(job.status)
@@ -113,10 +115,26 @@ def test_the_deadline_covers_the_download(mock, echo):
     assert mock.requests == 1
 
 
-def test_a_job_whose_socket_is_lost_goes_again_as_a_stored_one(mock, echo):
+def test_a_job_whose_socket_is_lost_goes_again_as_a_stored_one(mock, photos, monkeypatch):
+    """The server must know that it is one, or it could end so soon that its status stays "queued"."""
+    make_request, told = shipping.make_request, []
+
+    def noted(traced, layout, *rest):
+        told.append(layout["stored"])
+        return make_request(traced, layout, *rest)
+
+    monkeypatch.setattr(shipping, "make_request", noted)
     mock.script, mock.stored = ["cut"], {}
-    echo(1000, stored=False)
-    assert mock.requests == 2 and len(mock.stored) == 1
+    served(mock).probe(photos[0], PROBE, **QUIET)
+    assert told == [False, True] and mock.requests == 2 and len(mock.stored) == 1
+
+
+def test_a_job_that_its_hooks_make_large_is_stored(mock, photos):
+    ballast = torch.randn(400_000)
+    model, mock.stored = served(mock), {}
+    hooks = [("blocks.0.hook_visual", lambda x, hook: x + ballast[0])]
+    model.run_with_hooks(model.prepare(photos[0], "What?"), hooks)
+    assert mock.requests == len(mock.stored) == 1
 
 
 def test_a_large_job_is_stored_and_still_prints(mock, gemma, photos, capsys):
@@ -180,7 +198,7 @@ def test_a_small_job_tries_files_before_a_large_one_is_sent(mock, gemma, photos,
 
 def test_a_cancelled_job_stops_its_upload(mock):
     with SlowLink(mock.host, 1e6) as link:
-        job = Delivery(server.Server(vl.Remote(link.host), mock.name, None), bytes(10**8), {}, stored=True)
+        job = Delivery(server.Server(vl.Remote(link.host), mock.name, None), bytes(10**8), {}, True, bytes)
         while not link.posts:
             time.sleep(0.01)
         job.cancel()

@@ -112,15 +112,23 @@ class Client:
     def start(self, task: Any, work: Any, size: int, after: Job | None = None) -> Job:
         """A server gets the job while the caller goes on, and after it has accepted `after`."""
         traced = self.traced
+
+        def request(stored: bool) -> bytes:
+            layout = {**self.layout, "stored": stored, "least_seconds": LEAST_SECONDS}
+            return shipping.make_request(traced, layout, task, work)
+
         stored = bool(self.server) and size >= STORED_BYTES
-        layout = {**self.layout, "stored": stored, "least_seconds": LEAST_SECONDS}
-        blob = shipping.make_request(traced, layout, task, work)
+        blob = request(stored)
+        if self.server and not stored and len(blob) >= STORED_BYTES:  # `size` leaves out what hooks hold
+            stored = True
+            blob = request(stored)
         self.jobs += 1
         self.bytes_up += len(blob)
         if not self.server:
             return Here(traced, blob)
         env = {"attn_implementation": traced.attn_implementation}  # or the last user's choice would stand
-        return Delivery(self.server, blob, env, stored, after if isinstance(after, Delivery) else None)
+        before = after if isinstance(after, Delivery) else None
+        return Delivery(self.server, blob, env, stored, partial(request, True), before)
 
     def finish(self, job: Job, meanwhile: Callable[[], None]) -> Any:
         """Waits for the job's value, and calls `meanwhile` a few times a second."""

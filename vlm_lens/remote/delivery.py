@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, wait
 from contextlib import closing
 from typing import Any
@@ -35,13 +36,20 @@ class Delivery:
 
     Args:
         stored: Whether the server is to store the job's status and reply, in place of sending them to a socket.
+        make_stored: Gives the request as a stored job's, to be sent if the socket is lost.
 
     Attributes:
         status: How it stands, for a progress bar.
     """
 
     def __init__(
-        self, host: Server, blob: bytes, env: dict[str, Any], stored: bool, after: Delivery | None = None
+        self,
+        host: Server,
+        blob: bytes,
+        env: dict[str, Any],
+        stored: bool,
+        make_stored: Callable[[], bytes],
+        after: Delivery | None = None,
     ) -> None:
         self.host = host
         self.blob = blob
@@ -49,18 +57,25 @@ class Delivery:
         self.status = "waiting"
         self._envelope = {"model_key": host.model_key, "compress": True, "env": env}
         self._envelope |= {"trusted": False} if host.settings.sandbox else {}
+        self._make_stored = make_stored
         self._job = ""
         self._end = math.inf
         self._is_cancelled = False
         self._is_awaited = False
         self._accepted = threading.Event()
-        self._outcome = Future[Any]()
-        threading.Thread(target=self._live, args=(after and after._accepted,), daemon=True).start()
+        self._begin(after._accepted if after else None)
 
     def wait(self, seconds: float) -> bool:
         """Whether it has ended within that time."""
         self._is_awaited = True
-        return bool(wait([self._outcome], seconds).done)
+        if not wait([self._outcome], seconds).done:
+            return False
+        if not isinstance(self._outcome.exception(), LostSocket):
+            return True
+        self.blob = self._make_stored()  # here, since only the caller's thread may trace the model
+        self.stored = True
+        self._begin(None)
+        return False
 
     def reply(self) -> Any:
         """What the ended request saved as `reply`."""
@@ -69,6 +84,10 @@ class Delivery:
     def cancel(self) -> None:
         """Stops sending and waiting. NDIF has no way to take back a job that it has accepted."""
         self._is_cancelled = True
+
+    def _begin(self, turn: threading.Event | None) -> None:
+        self._outcome = Future[Any]()
+        threading.Thread(target=self._live, args=(turn,), daemon=True).start()
 
     def _live(self, turn: threading.Event | None) -> None:
         try:
@@ -100,9 +119,6 @@ class Delivery:
                 self._accepted.set()
                 self._end = time.monotonic() + self.host.settings.deadline
                 return self._load(self._follow(follower, first))
-        except LostSocket:
-            self.stored = True  # so that it can't happen again
-            raise
         finally:
             self._end = math.inf
 

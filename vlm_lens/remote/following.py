@@ -17,13 +17,14 @@ import httpx
 import websocket
 from nnsight.intervention.backends.remote import RemoteBackend
 
+from vlm_lens.errors import RemoteError
 from vlm_lens.remote import server
-from vlm_lens.remote.server import Passing, Server
+from vlm_lens.remote.server import Server
 
 LONGEST_PAUSE = 2.0  # seconds between polls
 
 
-class LostSocket(Passing):
+class LostSocket(RemoteError):
     """The subscription has ended, and the job's answer is lost with it."""
 
 
