@@ -73,5 +73,6 @@ def test_a_jacobian_from_copies_of_one_photo_equals_the_local_one(local, name):
     site = "blocks.1.hook_visual"
     served = vl.load(name, remote=True)
     options = {"method": "jacobian", "sites": site, "sweeps": 1, "progress": False}
-    found = vl.fit_transport(served, [B], batch_size=8, **options)[site].weight
-    assert_close(found, vl.fit_transport(local, [B], **options)[site].weight, atol=1e-4, rtol=1e-3)
+    basis = torch.eye(local.cfg.d_model)
+    found = vl.fit_transport(served, [B], batch_size=8, **options)[site](basis)
+    assert_close(found, vl.fit_transport(local, [B], **options)[site](basis), atol=1e-4, rtol=1e-3)
