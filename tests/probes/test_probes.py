@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 
 import vlm_lens as vl
-from vlm_lens.errors import InputError
+from vlm_lens.errors import InputError, SiteError
 from vlm_lens.stats.pca import balanced_pca
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -81,6 +81,11 @@ def test_fourier_keeps_grids_of_different_sizes_apart(tiny, samples, reduce):
     result = tiny("mllama").probe(samples, vl.probes.Fourier(reduce=reduce))["fourier"]
     assert len(result["side"]) > 1 and "different frequencies" in result.notes[-1]
     assert result.data.notnull().all()
+
+
+def test_pca_refuses_visual_tokens_of_another_width_than_text(tiny, photos):
+    with pytest.raises(SiteError, match="24 wide and its text 32"):
+        tiny("idefics").probe(photos[0], vl.probes.PCA())
 
 
 def test_pca_of_all_tokens_equals_pca_of_the_hidden_states(gemma, samples):

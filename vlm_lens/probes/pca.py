@@ -64,6 +64,11 @@ class PCA(Probe):
         if len(streams) > 1:
             raise SiteError("PCA reads one of the hybrid's visual streams at a time. Use a probe for each.")
         image = [model.sites[f"blocks.{layer}.{min(streams)}"].name for layer in layers]
+        if (width := model.sites[image[0]].width) not in (None, model.cfg.d_model):
+            raise SiteError(
+                f"This model's visual tokens are {width} wide and its text {model.cfg.d_model}, so they can't "
+                "share a basis. Use CKA on each."
+            )
         return PCAReducer(image, [f"blocks.{layer}.hook_resid_post" for layer in layers], self.settings())
 
     def present(self, state: dict[str, Any], run: Run) -> Result:
