@@ -32,6 +32,14 @@ def test_every_activation_has_its_size(family, photos):
     }
 
 
+def test_patterns_have_their_sizes_in_a_batch_that_begins_without_a_photo(gemma, photos):
+    batch = gemma.prepare_batch([vl.Sample(None, "Hi"), vl.Sample(photos[0], "Hi")])
+    sizes = Footprint(gemma.hf_model, gemma.sites, batch.samples)
+    _, cache = gemma.run_with_cache(batch, "*.0.attn.hook_pattern")
+    assert len(cache) == 2
+    assert [sizes.activation(gemma.sites[name]) for name in cache] == [x.nbytes for x in cache.values()]
+
+
 @pytest.mark.parametrize("name", ["idefics3", "gemma3"])
 def test_the_graph_is_about_what_autograd_keeps(tiny, photos, name):
     model = tiny(name)

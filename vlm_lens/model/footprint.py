@@ -59,7 +59,8 @@ class Footprint:
         tokens = self._tokens(site.space)
         if not site.is_pattern:
             return tokens * self._heads(site) * (site.width or 0) * self.itemsize
-        patches = self.samples[0].patches
+        # A sample without a photo lacks the tower's spaces.
+        patches = max((one.patches for one in self.samples), key=lambda own: len(own.get(site.space, ())))
         keys = len(patches.get(site.keys or "", ())) + len(patches.get("visual", ())) * bool(site.injector)
         tiles = len(patches[site.space].grids()) if tokens and site.part == "vision" else 1
         return 4 * tokens * self._heads(site) * keys // max(tiles, 1)
