@@ -11,6 +11,7 @@ from vlm_lens.concepts.search.remote import RemoteBackend
 from vlm_lens.engine.head import Head
 from vlm_lens.errors import InputError, RemoteError
 from vlm_lens.lens.on_server.affine import Affine
+from vlm_lens.remote.on_server.served import Served
 from vlm_lens.remote.server import TooLarge
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -87,6 +88,26 @@ def test_a_job_out_of_time_hands_back_its_maps_and_first_detectors(gemma, data, 
     vl.dissect(through_nnsight(gemma), data, tmp_path, **OPTIONS)
     assert [size for _, size in passes.seen] == [14, 13, 13, 6, 6, 1, 14]
     assert_same_detectors(local, tmp_path)
+
+
+@pytest.mark.slow
+def test_a_half_precision_study_that_can_read_no_weight_agrees(data, tmp_path, monkeypatch):
+    """As on NDIF: in bfloat16, under autocast, and with the vocabulary recovered through the head."""
+    make = Served.__init__
+
+    def as_in_a_sandbox(served, model, layout):
+        make(served, model, layout)
+        served.sandboxed = True
+        served.head.weight = None
+
+    monkeypatch.setattr(Served, "__init__", as_in_a_sandbox)
+    hf_model, processor = vl.testing.tiny("gemma3")
+    model = vl.wrap(hf_model.bfloat16(), processor)
+    options = {**OPTIONS, "sites": SITES[:2], "transports": "blend_forward", "upsample": 2}
+    with torch.autocast("cpu", torch.bfloat16):
+        vl.dissect(model, data, tmp_path / "here", **options)
+        vl.dissect(through_nnsight(model), data, tmp_path / "there", **options)
+    assert_same_detectors(tmp_path / "here", tmp_path / "there")
 
 
 def test_a_reading_that_no_job_can_finish_ends_the_study(gemma, data, tmp_path, passes):
