@@ -19,7 +19,9 @@ class Materials:
         self.photos = [photo.image() for photo in self.data.fit]
 
     def twins(self, run, plan, *arguments, **options):
-        return [partial(one, self.model, *arguments, progress=False, **options) for one in (run, plan)]
+        # On a GPU "auto" would run larger batches than it plans for.
+        options = {"batch_size": 1, "progress": False, **options}
+        return [partial(one, self.model, *arguments, **options) for one in (run, plan)]
 
     def probing(self, probes, **options):
         return self.twins(vl.HookedVLM.probe, vl.dry_run.probe, self.photos, probes, **options)
@@ -42,6 +44,12 @@ def lens(materials):
     return materials.probing(vl.probes.Lens(transport))
 
 
+def reading(materials):
+    """Word maps over a short reply, the text lens, and some neurons' top patches with their words."""
+    neurons = vl.probes.TopPatches("blocks.0.mlp.hook_post", range(8))
+    return materials.probing([vl.probes.WordMaps(), vl.probes.TextLens(), neurons], generate=REPLY)
+
+
 def gradients(materials):
     @vl.probe(sites=[TOWER, EARLY], tokens="image", needs_grad=True)
     def attribution(x, ctx):
@@ -55,7 +63,7 @@ def fit(materials):
 
 
 def jacobian(materials):
-    return materials.fitting("jacobian", EARLY, sweeps=1)
+    return materials.fitting("jacobian", EARLY, sweeps=1, batch_size=8)
 
 
 def study(materials):
@@ -100,6 +108,6 @@ def check(materials):
 
 STAGES = {
     stage.__name__: stage
-    for stage in (probes, lens, gradients, sweep, attribution, words, fit, study, check, jacobian)
+    for stage in (probes, lens, reading, gradients, sweep, attribution, words, fit, study, check, jacobian)
 }
 NEED_GRADIENTS = {"gradients", "attribution"}
