@@ -2,7 +2,7 @@
 
 python benchmarks/sae_features.py coco-sample --out sae-study/
 
-It runs the tower 600 times: about 45 minutes of one core. The same command again resumes.
+It takes about 25 minutes of one core, most of them in the tower. The same command again resumes.
 The SAE sees only train2017. It writes top-patches.jpg (COCO's photos), feature-maps.jpg
 (the package's example photos) and the study, with its explorer, to the folder.
 """
@@ -19,19 +19,30 @@ import vlm_lens as vl
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 STREAM = "blocks.15.hook_visual"
 NEURONS = "blocks.15.mlp.hook_post"
+VIEWED = 30  # held-out photos, for the reconstruction error and the top patches
 DRAWN = ("cat", "person", "cup", "sky-other-merged")  # on the example photos
+
+
+def study_settings(out):
+    return {
+        "sites": [NEURONS, STREAM],
+        "transports": {"words": vl.shipped_transport(MODEL)},
+        "store": out / "store",
+    }
 
 
 def trained_sae(model, data, out):
     if (out / "sae" / "cfg.json").exists():
         return vl.sae.load(model, out / "sae")
-    stored = model.collect(data.samples("fit"), STREAM, out / "activations", tokens="image")
+    # A study's store holds collected activations, so the photos run once for the SAE and for both studies.
+    vl.dissect(model, data, out / "words", **study_settings(out))
+    stored = vl.load_activations(out / "store")
+    fitting = stored.index(STREAM)["split"] == "fit"
     config = sae_lens.TopKTrainingSAEConfig(
         d_in=model.adapter.d_model, d_sae=1024, k=16, normalize_activations="expected_average_only_in"
     )
-    return vl.sae.train(
-        model, stored, config, out / "sae", epochs=30, batch_size=256, lr=2e-3, dead_feature_window=100
-    )
+    training = {"epochs": 30, "batch_size": 256, "lr": 2e-3, "dead_feature_window": 100}
+    return vl.sae.train(model, stored, config, out / "sae", site=STREAM, rows=fitting, **training)
 
 
 def print_study(study):
@@ -67,21 +78,14 @@ def main():
     data = replace(data, fit=data.fit[: arguments.fit_photos], heldout=heldout)
     sae = trained_sae(model, data, out)
 
-    study = vl.dissect(
-        model,
-        data,
-        out / "study",
-        sites=[NEURONS, STREAM],
-        transports={"words": vl.shipped_transport(MODEL)},
-        units=["neurons", sae],
-    )
+    study = vl.dissect(model, data, out / "study", units=["neurons", sae], **study_settings(out))
     print_study(study)
 
     detectors = study.detectors[study.detectors["transport"] == "features"]
     best = detectors[detectors["concept"].isin(study.meta["common"])].nlargest(8, "fit_iou")
     print(best[["concept", "token", "fit_iou", "heldout_iou"]].round(3).to_string(index=False))
     probes = {"error": vl.probes.Reconstruction(sae), "top": vl.probes.TopPatches(sae, best["token_id"])}
-    results = model.probe(data.samples("heldout"), probes, out=out / "heldout")
+    results = model.probe(data.samples("heldout"), probes, limit=VIEWED, out=out / "heldout")
     print(results["error"].to_pandas().round(3).to_string(index=False))
     results["top"].plot().savefig(out / "top-patches.jpg", dpi=100)
 

@@ -111,7 +111,9 @@ def _check(model: HookedVLM, stored: Activations, site: str, config: Any) -> Non
             f"These activations are of {stored.meta['model']['name']} in {stored.meta['dtype']}, and this model has "
             "other weights. Give the model as it was when they were collected."
         )
-    if stored.meta["settings"]["pool"]:
+    pool = stored.meta["settings"]["pool"]
+    # The language model's own visual tokens are the grid, so pooling onto it leaves them as they are.
+    if pool and (pool != "grid" or model.sites[site].space not in ("sequence", "visual")):
         raise InputError(
             "These activations are pooled, and an SAE reads single tokens. Collect without pool=."
         )
