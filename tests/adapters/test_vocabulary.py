@@ -19,7 +19,8 @@ def test_words_join_to_the_text_and_cut_no_character(gemma, words):
     ids = [*tokenizer.encode("".join(words), add_special_tokens=False), tokenizer.eos_token_id]
     found = split_words(tokenizer, ids)
     assert [word.text for word in found] == words
-    assert [tokenizer.decode(ids[word.first : word.last + 1]) for word in found] == words
+    spelt = [tokenizer.decode(ids[word.first : word.last + 1]) for word in found]
+    assert spelt == [word.lstrip() or word for word in words]
 
 
 def test_a_reply_that_ends_within_a_character_keeps_its_last_token(gemma):

@@ -115,3 +115,13 @@ def test_steering_moves_the_mean_visual_token_to_the_other_photos(model):
 def test_a_target_that_cannot_work_says_so(gemma, make, message):
     with pytest.raises((InputError, SiteError), match=message):
         gemma(gemma.prepare(A, QUESTION), edits=make(gemma))
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [("all", slice(-2)), ("last", -3)])
+def test_the_assistants_turns_in_a_prompt_are_patched_and_a_forced_answer_is_not(gemma, tokens, rows):
+    turns = [("user", "<image>Hi"), ("assistant", "Hello"), ("user", "What?"), ("assistant", "It is:")]
+    chat = [{"role": role, "content": content} for role, content in turns]
+    answered = gemma.prepare(A, chat, answer=gemma.tokenizer.convert_tokens_to_ids(["o", "x"]))
+    source = cached(gemma, B, STREAM, chat)
+    edit = edits.patch(gemma, B, sites=STREAM, prompt=chat, tokens=tokens)
+    assert_sets(gemma, edit, STREAM, rows, source if tokens == "all" else source[-1], answered)

@@ -26,6 +26,7 @@ def test_a_step_is_the_same_position_in_every_result_and_has_its_tokens(gemma, s
         "own": vl.probe(PATTERN, "generated", reduce="none", dims="step")(on_image),
         "ids": vl.probe(SITE, ("last", "generated"), reduce="none")(lambda x, ctx: ctx.token_ids),
         "width": vl.probe(SITE, "generated", reduce="none")(lambda x, ctx: x.mean(0)),
+        "heads": vl.probe(PATTERN, ("last", "generated"), dims="head")(lambda x, ctx: x.amax((0, 2))),
         "mean": vl.probes.AttentionMass(PATTERN),
     }
     batch = gemma.prepare_batch(samples[:2])
@@ -51,6 +52,7 @@ def test_a_step_is_the_same_position_in_every_result_and_has_its_tokens(gemma, s
         assert labelled["token_chosen"].sel(sample="a")[-1] == ""
     assert results["ids"].data.sel(sample="b")[0].values.tolist() == ids[1, :-1].tolist()
     assert "token_chosen" not in results["mean"].dataset
+    assert results["heads"].data.sizes["head"] == 4 and "step" not in results["heads"].dataset
 
 
 def test_a_mean_over_one_reply_has_its_tokens_and_a_run_without_replies_has_none(gemma, photos):

@@ -18,7 +18,7 @@ from vlm_lens.viz.word_maps import sample_maps
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 WordMaps = vl.probes.WordMaps
 ANSWER = "a red ox."
-WORDS = [(0, 1), (1, 5), (5, 8), (8, 9)]  # in the tiny models' tokens, which are bytes
+WORDS = [(0, 1), (2, 5), (6, 8), (8, 9)]  # in the tiny models' tokens, which are bytes, without the spaces
 HEADS = ("site", "head")
 SITE = "blocks.1.hook_visual"
 
@@ -127,7 +127,7 @@ def test_maps_by_layer_and_head(tiny, plain, photos, family):
     results = run(tiny(family), vl.Sample(photos[0], "What?", ANSWER), probes)
     assert results["attention"].data.dims == ("sample", "word", "site", "head", "patch")
     assert_close(results["attention"].data[0, 1].sel(head=1), plain(family).rows[5, :, 1])
-    expected = sum(map(plain(family).attention_gradient, range(1, 5)))
+    expected = sum(map(plain(family).attention_gradient, range(2, 5)))
     assert_close(results["attention_gradient"].data[0, 1].sel(head=3), expected[:, 3])
 
 
@@ -272,3 +272,10 @@ def test_a_plot_shows_only_where_the_contrast_exceeds_one(gemma, photos):
     result = run(gemma, vl.Sample(photos[0], answer="ox"), WordMaps())["word_maps"]
     assert (result.data < 1).any()
     np.testing.assert_allclose(sample_maps(result, 0)["map"], np.maximum(result.data[0] - 1, 0))
+
+
+def test_a_chosen_word_after_a_line_break_has_its_map(gemma, photos):
+    sample = vl.Sample(photos[0], answer="a:\n\nox")
+    results = run(gemma, sample, {"all": WordMaps("gradcam"), "one": WordMaps("gradcam", words="ox")})
+    assert results["one"].data[0, 2].notnull().all()
+    np.testing.assert_allclose(results["one"].data[0, 2], results["all"].data[0, 2], rtol=1e-4)

@@ -84,8 +84,8 @@ def test_deletion_equals_replacing_embeddings_in_plain_transformers(llava, maps,
     def log_probability(deleted):
         embedded = llava.hf_model(**inputs, output_hidden_states=True).hidden_states[0]
         embedded[0, image[deleted]] = embedded[0, np.delete(image.numpy(), deleted)].mean(0)
-        scores = llava.hf_model(inputs_embeds=embedded).logits[0, -4:-1].log_softmax(-1)
-        return scores[range(3), ids[-3:]].sum().item()
+        scores = llava.hf_model(inputs_embeds=embedded).logits[0, -3:-1].log_softmax(-1)
+        return scores[range(2), ids[-2:]].sum().item()
 
     expected = [
         log_probability([]) - log_probability(deleted) for deleted in ([60, 61, 62, 63], [27, 28, 35, 36])

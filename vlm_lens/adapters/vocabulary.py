@@ -14,7 +14,10 @@ UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "T
 
 
 class Word(NamedTuple):
-    """Its text, with any space before it, and the places of its first and last token."""
+    """Its text, with any space before it, and the places of its first and last token.
+
+    Tokens of white space alone before it aren't among its tokens, since they say nothing of the word.
+    """
 
     text: str
     first: int
@@ -38,7 +41,8 @@ def split_words(tokenizer: Any, ids: Sequence[int]) -> list[Word]:
     words: list[Word] = []
     for piece in _whole_characters(tokenizer, ids):
         if words and words[-1].last + 1 == piece.first and _continues(words[-1].text, piece.text):
-            words[-1] = Word(words[-1].text + piece.text, words[-1].first, piece.last)
+            first = piece.first if words[-1].text.isspace() else words[-1].first
+            words[-1] = Word(words[-1].text + piece.text, first, piece.last)
         else:
             words.append(piece)
     return words

@@ -20,7 +20,7 @@ from vlm_lens.adapters.sites import Selector
 from vlm_lens.edits.making import called, made, number
 from vlm_lens.edits.on_server.changes import Steer
 from vlm_lens.edits.on_server.gathering import Readers
-from vlm_lens.edits.on_server.selections import EveryToken, Selection
+from vlm_lens.edits.on_server.selections import Everything, Selection
 from vlm_lens.edits.probe_directions import IMAGE, Directions, class_directions
 from vlm_lens.edits.regions import as_selection
 from vlm_lens.engine.edit import Edit
@@ -140,7 +140,7 @@ def _steer(
             raise InputError(
                 f"`where` chooses visual tokens, and the probe read {found.tokens}. Leave it out."
             )
-        chosen = EveryToken()
+        chosen = Everything()
     lines = {}
     for site, (directions, centre) in found.sites.items():
         units = unit(directions, site)

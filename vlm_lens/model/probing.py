@@ -281,13 +281,14 @@ def _present(name: str, probe: Probe, run: Run) -> Result:
 
 
 def _label_steps(result: Result, probe: Probe, reader: Reader, found: Replies, tokenizer: Any) -> None:
-    """For a probe that reads one token a step: its axis "step", or else the first of a function's own axes."""
+    """For a probe that reads one token a step: its axis "step", or else a function's first if it has no name."""
     kinds = {kind for _, tokens in reader.requests for kind in tokens}
     if not reader.needs_generation or not kinds <= {"last", "generated"}:
         return
     data = result.dataset
     axes = [(array, "step") for array in data.data_vars.values() if "step" in array.dims]
-    if not axes and isinstance(probe, FunctionProbe):
+    # An axis with another name may be as long as the reply by chance.
+    if not axes and isinstance(probe, FunctionProbe) and not probe._dims:
         own = ((array, array.dims[array.dims.index("site") + 1 :]) for array in data.data_vars.values())
         axes = [(array, str(dims[0])) for array, dims in own if dims]
     first = 0 if "last" in kinds else 1

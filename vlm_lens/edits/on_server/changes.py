@@ -116,7 +116,7 @@ class Patch:
         if self.numbered:
             return self.where.choose(ctx)
         if self.before_answer and ctx.space == "sequence":
-            return ctx.sample.roles[ctx.index] != ANSWER
+            return ctx.index <= ctx.sample.last  # by place, since the prompt's own turns may be answers too
         return torch.ones(len(ctx.index), dtype=torch.bool)
 
 

@@ -59,13 +59,6 @@ class Selection:
         return self.name
 
 
-class EveryToken(Selection):
-    """All that an edit is given, text too."""
-
-    def choose(self, ctx: Context) -> Bool[Tensor, " token"]:
-        return torch.ones(len(ctx.index), dtype=torch.bool)
-
-
 class Combined(Selection):
     def __init__(self, sign: str, parts: list[Selection]) -> None:
         if not all(isinstance(part, Selection) for part in parts):
