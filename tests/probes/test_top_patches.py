@@ -60,6 +60,16 @@ def test_a_photo_counts_once_however_often_it_is_asked_about(gemma, photos):
     np.testing.assert_allclose(patches.data[0], x[:, 4].topk(6).values, atol=1e-5)
 
 
+@pytest.mark.parametrize("one_per_photo", [True, False])
+def test_a_photo_is_the_same_one_beside_any_other(gemma, one_per_photo):
+    a, b, c = (vl.testing.photo(32, 32, seed) for seed in range(3))
+    probe = vl.probes.TopPatches(TOWER, range(4), top=40, one_per_photo=one_per_photo, words=0)
+    alone = run(gemma, [a, b, c], probe)
+    paired = run(gemma, [vl.Sample(pair, "Which?") for pair in ([a, b], [b, a], [a, c])], probe)
+    for name in ("activation", "x0", "y1"):
+        np.testing.assert_allclose(paired[name], alone[name], atol=1e-4)
+
+
 def test_order_jobs_and_saving_change_nothing(gemma, samples, tmp_path):
     samples = samples[:2]
     probe = vl.probes.TopPatches(NEURONS, range(6), top=3)
@@ -145,6 +155,7 @@ def test_features_count_only_where_they_fire(tiny, samples):
     pytest.importorskip("sae_lens")
     from sae_cases import their_sae
 
+    samples = samples[:3]  # the last repeats a photo, whose patches count once
     model = tiny("idefics3")
     theirs = their_sae(model, "topk")
     theirs.b_enc[0] = -100

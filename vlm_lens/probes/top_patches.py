@@ -39,7 +39,7 @@ class TopPatches(Probe):
 
     The main array is `activation`, [unit, rank], which is NaN where too few patches qualify. `sample_id`, `image`,
     `frame`, `token` and the box `x0` to `y1` say where each patch is. Each unit also has its `mean`, its `frequency`
-    (the share of patches on which it is above 0), and its `word`s.
+    (the share of patches on which it is above 0, or with `lowest` below), and its `word`s.
 
     Args:
         source: A site, whose channels are the units: at `blocks.3.mlp.hook_post` those are neurons. Or an SAE from

@@ -73,6 +73,15 @@ class TopPatchesReducer(Reducer):
 
     def read(self, x: Float[Tensor, "token ..."], ctx: Context) -> Kept:
         rows = _placed(ctx)
+        images = ctx.patches.image[rows]
+        kept, *others = [self._read_photo(x, rows[images == n], n, ctx) for n in images.unique().tolist()]
+        for other in others:
+            kept = self.merge(kept, other)
+        return kept
+
+    def _read_photo(
+        self, x: Float[Tensor, "token ..."], rows: Int[Tensor, " patch"], image: int, ctx: Context
+    ) -> Kept:
         values = self.units.encode(x.flatten(1)[rows.to(x.device)]).T
         scores = self.sign * values
         if self.sparse:
@@ -83,7 +92,7 @@ class TopPatchesReducer(Reducer):
         return {
             "score": scores[:, :kept].clone(),
             "boxes": ctx.boxes[rows.to(x.device)][best],
-            "facts": self._facts(rows, ctx).to(x.device)[best],
+            "facts": self._facts(rows, image, ctx).to(x.device)[best],
             "count": torch.tensor(len(rows)),
             "sum": values.sum(1).to(float64_device(x.device)).double(),
             "active": (self.sign * values > 0).sum(1),
@@ -106,13 +115,20 @@ class TopPatchesReducer(Reducer):
             **{name: a[name] + b[name] for name in ("count", "sum", "active")},
         }
 
-    def _facts(self, rows: Int[Tensor, " patch"], ctx: Context) -> Int[Tensor, "patch fact"]:
+    def _facts(self, rows: Int[Tensor, " patch"], image: int, ctx: Context) -> Int[Tensor, "patch fact"]:
         patches = ctx.patches[rows]
         token = torch.arange(len(rows))
-        photo = text_key(photo_key(ctx.sample.photo_hashes) or ctx.sample_id)
-        key = photo + token * (not self.one_per_photo)
+        key = text_key(_shown(image, ctx)) + token * (not self.one_per_photo)
         sample = torch.full_like(token, text_key(ctx.sample_id))
         return torch.stack([key, sample, patches.image, patches.frame, rows], -1)
+
+
+def _shown(image: int, ctx: Context) -> str:
+    """Names one of the sample's photos by its own pixels, whatever others stand beside it."""
+    hashes = ctx.sample.photo_hashes
+    if len(hashes) == len(ctx.sample.sizes):
+        return photo_key([hashes[image]])
+    return f"{image} {photo_key(hashes) or ctx.sample_id}"  # a video has a hash for each frame
 
 
 def _repeats(keys: Int[Tensor, "unit rank"]) -> Tensor:
