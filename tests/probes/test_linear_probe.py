@@ -164,6 +164,14 @@ def test_collected_activations_order_and_a_server_give_the_same(gemma, data, pla
             probe.fit(stored)
 
 
+def test_a_photo_with_an_empty_mask_lacks_the_thing(gemma, data, tmp_path):
+    cats = [replace(one, labels={"cat": one.labels["cat"] & (n < 4)}) for n, one in enumerate(data[:7])]
+    probe = LinearProbe("cat", LATE, folds=2)
+    stored = gemma.collect(cats, LATE, tmp_path, batch_size=7, progress=False)
+    for found in (run(gemma, cats, probe), probe.fit(stored, progress=False)):
+        assert found["examples"].isel(site=0).to_series().to_dict() == {"cat": 4, "other": 3}
+
+
 def activations(model, sample, site, edits):
     read = vl.probe(site, reduce="none")(lambda x, ctx: x)
     return model.probe(sample, {"x": read}, edits=edits, progress=False)["x"].data.values[0, 0]

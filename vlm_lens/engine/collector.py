@@ -69,8 +69,8 @@ class Collector(Reducer):
         return [{site: found[item] for site, found in readings.items()} for item in range(len(batch))]
 
     def masks(self, ctx: Context) -> dict[str, Tensor]:
-        """Those that label the sample's rows, by name."""
-        return read_masks(ctx.sample)
+        """Those that label the sample's rows, by name. An empty one says that the photo lacks the thing."""
+        return {name: mask for name, mask in read_masks(ctx.sample).items() if mask.any()}
 
     def entry(self, readings: dict[str, tuple[Tensor, Context]], ctx: Context) -> dict[str, Any]:
         masks = self.masks(ctx)

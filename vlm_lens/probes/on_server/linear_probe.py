@@ -62,7 +62,7 @@ class ExampleReducer(Collector):
         if self.pool == "mean":
             if self.label is None:
                 raise InputError(f"{ctx.sample_id} has no one label. {WHICH_MASK}")
-            return [self.label if masks and self.masks(ctx)[self.label].any() else OTHER]
+            return [self.label if masks else OTHER]
         placed = (~record["0/boxes"][:, 0].isnan()).tolist()
         rest = None if self.label is None else OTHER
         return [masks[n] if n >= 0 else rest if has else None for n, has in zip(found, placed, strict=True)]
