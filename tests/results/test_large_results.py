@@ -89,6 +89,14 @@ def test_a_long_table_is_parquet_with_the_same_rows(kept, gemma, samples, tmp_pa
     assert {path.name for path in tmp_path.glob("*.parquet")} == {"cka.parquet", "mine.parquet"}
 
 
+@pytest.mark.parametrize("texts", [["ab", "ab\0", None, "", "ab"], ["ab", "\ud800", "ab"], ["1", 1], []])
+def test_equal_texts_get_one_number_and_no_others_do(texts):
+    values = np.array([texts, texts[::-1]], dtype=object).T
+    numbers, distinct = tables.number_texts(values)
+    assert distinct == list(dict.fromkeys(values.ravel()))
+    np.testing.assert_array_equal(np.array(distinct, dtype=object)[numbers], values, strict=True)
+
+
 def test_a_folder_takes_about_twice_the_numbers(tmp_path):
     values = np.random.default_rng(0).normal(size=(10, 2, 64, 200)).astype(np.float32)
     names = {"sample": [f"photos/{n}.jpg" for n in range(10)], "site": [TOWER, VISUAL]}

@@ -21,7 +21,7 @@ class Results(dict[str, Result]):
         raise InputError(f"No result named {name!r}. This run has {', '.join(self)}.")
 
     def save(self, path: PathLike, overwrite: bool = False, **options: Any) -> None:
-        """A folder with everything in results.safetensors and a CSV table for each probe.
+        """A folder with everything in results.safetensors and a table for each probe: CSV, or Parquet if long.
 
         A path that ends in .safetensors gets that file alone. Another run's results are kept unless `overwrite`.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +50,16 @@ def write_table(path: Path, result: Drawable) -> None:
 
 def number_texts(values: NDArray[Any]) -> tuple[NDArray[np.int32], list[Any]]:
     """Each value as its place among the distinct ones, and those."""
-    flat = values.ravel().tolist()
+    flat = values.astype(object, copy=False).ravel()
+    with suppress(pa.ArrowException, UnicodeError):  # Arrow is faster, but takes only UTF-8 text and None
+        encoded = pa.array(flat, pa.large_string()).dictionary_encode("encode")
+        return encoded.indices.to_numpy().reshape(values.shape), encoded.dictionary.to_pylist()
     places = {text: place for place, text in enumerate(dict.fromkeys(flat))}
     return np.fromiter(map(places.__getitem__, flat), np.int32, len(flat)).reshape(values.shape), list(places)
 
 
 def _parts(dataset: xr.Dataset, main: str) -> Iterator[pa.Table]:
-    """Arrays are indexed and never broadcast, and text stays numbered, so no row costs a Python object."""
+    """Text stays numbered, so no row costs a Python object."""
     dims = dataset[main].dims
     alike = dataset[[name for name, array in dataset.data_vars.items() if array.dims == dims]]
     if not dims:
@@ -68,18 +72,16 @@ def _parts(dataset: xr.Dataset, main: str) -> Iterator[pa.Table]:
         part = alike.isel({dims[0]: slice(start, start + step)}).compute()
         # Entries that only pad the shorter samples mean nothing.
         kept = part[main].notnull().to_numpy() if "sample" in dims else np.ones(part[main].shape, bool)
-        places = dict(zip(dims, np.nonzero(kept), strict=True))
-        yield pa.table({storable_text(str(name)): _column(part.variables[name], places) for name in names})
+        arrays = {name: part.variables[name].set_dims(dims).to_numpy() for name in names}
+        yield pa.table({storable_text(str(name)): _column(values, kept) for name, values in arrays.items()})
 
 
-def _column(variable: xr.Variable, places: dict[Any, NDArray[np.intp]]) -> pa.Array:
-    values = variable.to_numpy()
-    rows = next(iter(places.values())).shape
-    where = tuple(places[dim] for dim in variable.dims)
+def _column(values: NDArray[Any], kept: NDArray[np.bool_]) -> pa.Array:
+    """`values` has all the axes of `kept`, with a length of 1 where it doesn't vary."""
     if values.dtype.kind in "biuf":
-        return pa.array(np.broadcast_to(values[where], rows))
+        return pa.array(np.broadcast_to(values, kept.shape)[kept])
     numbers, distinct = number_texts(values)
     is_missing = np.array([text is None or text != text for text in distinct], bool)
-    numbers = np.broadcast_to(numbers[where], rows)
+    numbers = np.broadcast_to(numbers, kept.shape)[kept]
     texts = pa.array([storable_text(str(text)) for text in distinct], pa.string())
     return pa.DictionaryArray.from_arrays(pa.array(numbers, mask=is_missing[numbers]), texts)
