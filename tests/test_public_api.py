@@ -67,3 +67,10 @@ def test_importing_the_package_imports_nothing_heavy():
     code = "import sys, vlm_lens as vl; dir(vl), dir(vl.probes), dir(vl.data); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "vlm_lens.probes" in loaded and not {"torch", "numpy", "transformers"} & set(loaded)
+
+
+@pytest.mark.slow
+def test_a_probe_that_imports_nnsight_leaves_anyio_importable():
+    code = "import vlm_lens as vl; vl.probes.WordMaps; import anyio.abc._sockets, anyio.streams.tls"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-1000:]

@@ -26,7 +26,6 @@ from vlm_lens.model.placement import require_gradients
 from vlm_lens.model.reuse import TowerCache
 from vlm_lens.model.runner import Runner
 from vlm_lens.model.weights import Weights
-from vlm_lens.remote.importing import import_before_nnsight
 from vlm_lens.remote.settings import Remote
 
 Hooks = Sequence[tuple[Any, Callable[..., Any]]]
@@ -233,8 +232,7 @@ class Hookable(Weights, HookedRootModule):  # type: ignore[misc]
                 "A trace would run without the attached hooks and edits. Make their changes in its block, or use "
                 "run_with_cache."
             )
-        import_before_nnsight()
-        from vlm_lens.remote.tracing import open_trace
+        from vlm_lens.remote.tracing import open_trace  # which imports nnsight
 
         return open_trace(self.hf_model, self.adapter, lambda job: self.runner.trace(call, job))
 

@@ -20,7 +20,6 @@ from vlm_lens.model.hooked_vlm import HookedVLM
 from vlm_lens.model.memory import out_of_memory
 from vlm_lens.model.pretrained import Checkpoint
 from vlm_lens.paradigms import auto  # noqa: F401  (so that the Auto classes know the reference models)
-from vlm_lens.remote.importing import import_before_nnsight
 from vlm_lens.remote.settings import LOCAL, Remote, as_remote
 from vlm_lens.storage.processes import Processes
 
@@ -177,8 +176,7 @@ def _hooked(
 ) -> HookedVLM:
     hooked = HookedVLM(model, adapter)
     if where is not None:
-        import_before_nnsight()
-        from vlm_lens.model.remote_runner import RemoteRunner
+        from vlm_lens.model.remote_runner import RemoteRunner  # which imports nnsight
 
         runner = RemoteRunner(model, adapter, hooked.hook_dict, where, revision)
         runner.client.wanted_dtype = dtype
