@@ -198,11 +198,11 @@ def test_settings_are_checked_and_read_from_text(tmp_path, monkeypatch):
 def test_an_interrupted_study_repeats_no_job(mock, name, tmp_path):
     data = vl.data.coco_panoptic(vl.testing.write_coco(tmp_path / "coco", fit=2, heldout=1))
     options = {"sites": "blocks.1.hook_visual", "transports": "ridge", "controls": "none", "min_photos": 1}
-    mock.script = ["ok", "ok", "ok", 403]  # the greeting, the fit, the search, and then the counts
+    mock.script = ["ok", "ok", 403]  # the greeting, the fit with its search, and then the counts
     with pytest.raises(RemoteError):
         vl.dissect(vl.load(name, remote=True), data, tmp_path / "out", draws=20, **options)
     study = vl.dissect(vl.load(name, remote=True), data, tmp_path / "out", draws=20, **options)
-    assert mock.requests == 4 + 2 and study.detectors["fit_iou"].notna().any()
+    assert mock.requests == 3 + 2 and study.detectors["fit_iou"].notna().any()
 
 
 def test_a_state_keeps_its_types_or_is_refused():

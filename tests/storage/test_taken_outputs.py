@@ -138,10 +138,9 @@ def test_a_rerun_may_replace_its_results_from_an_earlier_release():
         again.save("results-1")
 
 
-def test_a_folder_named_like_a_picture_is_noted():
-    with pytest.warns(UserWarning, match="savefig"):
-        results("cka").save("cat.PNG")
-    assert "cka" in vl.load_results("cat.PNG")
+def test_a_name_like_a_picture_saves_the_figure():
+    results("cka")["cka"].save("cat.PNG")
+    assert Path("cat.PNG").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_transport_is_replaced_unasked_only_by_itself():

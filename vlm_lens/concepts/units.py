@@ -92,7 +92,7 @@ def unit_maps(sources: Mapping[str, str | Transport]) -> list[tuple[str, UnitMap
 
 def unit_names(transports: Mapping[str, Transport], arm: Arm) -> Callable[[list[int]], list[str]] | None:
     """What names the arm's items, if they are units."""
-    units = transports[arm.transport][arm.site] if arm.transport else None
+    units = transports[arm.transport][arm.site] if arm.transport in transports else None
     return (lambda items: list(map(units.name, items))) if isinstance(units, UnitMap) else None
 
 

@@ -33,7 +33,8 @@ class Subscription:
 
     def __init__(self, host: Server) -> None:
         address = f"ws{host.host.removeprefix('http')}/subscribe"
-        self._socket: Any = websocket.create_connection(address, server.SILENCE, header=host.headers())
+        connection: Any = websocket.create_connection(address, server.SILENCE, header=host.headers())
+        self._socket = connection
         self._messages = queue.SimpleQueue[str | bytes]()
         try:
             self.session: str | None = json.loads(self._socket.recv())["session_id"]
@@ -68,7 +69,8 @@ class Subscription:
     def _receive(self) -> str | bytes:
         while True:
             try:
-                return self._socket.recv()
+                message: str | bytes = self._socket.recv()
+                return message
             except websocket.WebSocketTimeoutException:
                 self._socket.ping()  # so that a dead line is noticed
 

@@ -72,7 +72,7 @@ def _parts(dataset: xr.Dataset, main: str) -> Iterator[pa.Table]:
         part = alike.isel({dims[0]: slice(start, start + step)}).compute()
         # Entries that only pad the shorter samples mean nothing.
         kept = part[main].notnull().to_numpy() if "sample" in dims else np.ones(part[main].shape, bool)
-        arrays = {name: part.variables[name].set_dims(dims).to_numpy() for name in names}
+        arrays = {name: part.variables[name].set_dims(dims).to_numpy() for name in names}  # type: ignore[no-untyped-call]
         yield pa.table({storable_text(str(name)): _column(values, kept) for name, values in arrays.items()})
 
 

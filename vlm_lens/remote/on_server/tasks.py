@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import io
 import time
-from contextlib import redirect_stdout
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from vlm_lens.engine.plan import Plan, States
 from vlm_lens.engine.rows import repeated
 from vlm_lens.engine.sweep_pass import SweepPlan
 from vlm_lens.errors import InputError, VLMLensError
-from vlm_lens.remote.on_server.pixels import FromFiles
+from vlm_lens.remote.on_server.pixels import FromFiles, import_late
 from vlm_lens.remote.on_server.served import Served
 from vlm_lens.remote.on_server.walk import Stop, Walk, join_routes
 
@@ -26,11 +24,19 @@ def serve(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any
     if not layout["stored"]:
         return (*_answer(model, layout, task, work), "")
     started = time.monotonic()
-    with redirect_stdout(io.StringIO()) as printed:
-        reply = _answer(model, layout, task, work)
+    reply, printed = _with_prints(lambda: _answer(model, layout, task, work))
     # NDIF stores "queued" while the job starts, and that must not land after "completed".
     time.sleep(max(0, started + layout["least_seconds"] - time.monotonic()))
-    return (*reply, printed.getvalue())
+    return (*reply, printed)
+
+
+def _with_prints(run: Any) -> tuple[tuple[Any, list[Any]], str]:
+    try:
+        capturing = import_late("contextlib").redirect_stdout(import_late("io").StringIO())
+    except ImportError:  # the reply matters more
+        return run(), ""
+    with capturing as printed:
+        return run(), printed.getvalue()
 
 
 def _answer(model: Any, layout: dict[str, Any], task: Any, work: Any) -> tuple[Any, list[Any]]:

@@ -7,7 +7,6 @@ the vocabulary does.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -125,9 +124,11 @@ class UnitGroup(Group):
         memory: int,
         known: Mapping[Any, detect.Frozen],
     ) -> dict[Key, detect.Frozen]:
-        if reading.scoring == ACTIVATIONS and not reading.random:
-            search = partial(search_columns, search)
-        return Group.choose(self, reading, features, splits, search, memory, known)
+        def by_columns(*arguments: Any, **options: Any) -> Detectors:
+            return search_columns(search, *arguments, **options)
+
+        chosen = by_columns if reading.scoring == ACTIVATIONS and not reading.random else search
+        return Group.choose(self, reading, features, splits, chosen, memory, known)
 
 
 def search_columns(
