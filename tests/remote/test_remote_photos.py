@@ -2,7 +2,6 @@
 
 import io
 import weakref
-from importlib import import_module
 
 import numpy as np
 import pytest
@@ -169,17 +168,17 @@ def test_a_server_that_cannot_make_our_pixels_is_named_and_gets_them(gemma, monk
         photo.paste(photo.point(lambda value: value + 1).crop((0, 0, 3, 3)))
         return photo
 
-    def no_pillow(name):
+    def no_pillow(name, *arguments, real=__import__, **options):
         if name.startswith("PIL"):
             raise ModuleNotFoundError("No module named 'PIL'")
-        return import_module(name)
+        return real(name, *arguments, **options)
 
     def run_there(*arguments, run=client.run_here):
         with monkeypatch.context() as there:
             if fault == "rounds":
                 there.setattr(Image.Image, "convert", one_level_off)
             else:
-                there.setattr("importlib.import_module", no_pillow)
+                there.setattr("builtins.__import__", no_pillow)
             return run(*arguments)
 
     monkeypatch.setattr(client, "run_here", run_there)
