@@ -121,6 +121,7 @@ def test_the_first_site_and_sample_with_a_bad_value_are_named(gemma, samples, va
             gemma.probe(samples, probe, batch_size=4, fwd_hooks=[("blocks.2.hook_resid_post", spoil)])
 
 
+@pytest.mark.slow
 def test_the_built_in_probes_seldom_stall_the_device():
     """A stall at each of 4 layers for each of 8 samples would be 32."""
     measure = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "launches.py"))["measure"]

@@ -285,6 +285,7 @@ def test_a_compiled_model_is_the_same_model_under_the_same_hooks(tiny, compiled)
         assert model.identity == plain.identity
 
 
+@pytest.mark.slow
 def test_compiling_the_hooked_model_itself_is_refused():
     model = vl.wrap(*vl.testing.tiny("llava"))
     with pytest.raises(InputError, match=r"torch\.compile"):

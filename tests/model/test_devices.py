@@ -105,6 +105,7 @@ def test_with_every_weight_offloaded_from_a_stand_in(same_on_stand_in, family):
         same_on_stand_in(family, "offloaded", case)
 
 
+@pytest.mark.slow
 def test_offloaded_to_disk(on_cpu, tmp_path):
     for part in vl.testing.tiny("gemma3"):
         part.save_pretrained(tmp_path / "model")
